@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.18)
+project(foredraft LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# The compiler must not fuse multiplies and adds by itself: it would do so in a loop's body and not
+# in its tail, and a row's bits would then depend on where it lies.
+set(common_options -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+nanobind_add_module(_native NOMINSIZE
+  csrc/batch.cpp csrc/bindings.cpp csrc/dispatch.cpp csrc/program.cpp csrc/sampler.cpp
+  csrc/thread_pool.cpp)
+target_compile_options(_native PRIVATE ${common_options})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+function(add_instruction_set name source)
+  add_library(${name} OBJECT csrc/isa/${source})
+  target_compile_definitions(${name} PRIVATE FOREDRAFT_ISA=${name})
+  # GCC's own AVX-512 headers trip its warnings about uninitialised values.
+  target_compile_options(${name} PRIVATE ${common_options} ${ARGN}
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+add_instruction_set(portable portable.cpp)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_options -mavx2 -mfma -mf16c)
+  set(avx512_options ${avx2_options} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_instruction_set(avx2 avx2.cpp ${avx2_options})
+  add_instruction_set(avx512 avx512.cpp ${avx512_options})
+  add_instruction_set(avx512_bf16 avx512.cpp ${avx512_options} -mavx512bf16)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION foredraft)

@@ -1,0 +1,53 @@
+#include "batch.h"
+
+#include <algorithm>
+
+#include "device.h"
+
+namespace foredraft {
+
+namespace {
+
+void check(const Segment& segment) {
+  const int64_t end = int64_t(segment.start) + int64_t(segment.tokens.size());
+  require(!segment.tokens.empty(), "a segment has no tokens");
+  require(segment.start >= 0 && end <= int64_t(segment.pages.size()) * kPage,
+          "a segment runs past its pages");
+  require(segment.wanted >= 0 && size_t(segment.wanted) <= segment.tokens.size(),
+          "a segment wants more rows than it has");
+  int64_t entry = end - int64_t(segment.parents.size());
+  for (const int parent : segment.parents) {
+    require(0 <= parent && parent < entry++, "a parent must come before its child");
+  }
+}
+
+Row trace_ancestors(const Segment& segment, int index) {
+  const int tree_start = segment.start + int(segment.tokens.size()) - int(segment.parents.size());
+  Row row{segment.tokens[index], segment.start + index, 0, {}};
+  int entry = row.entry;
+  for (; entry >= tree_start; entry = segment.parents[entry - tree_start]) {
+    row.branch.push_back(entry);
+  }
+  // Ancestors that already lie at their positions are cheaper to read as part of the trunk.
+  for (row.trunk = entry + 1; !row.branch.empty() && row.branch.back() == row.trunk; ++row.trunk) {
+    row.branch.pop_back();
+  }
+  std::reverse(row.branch.begin(), row.branch.end());
+  return row;
+}
+
+}  // namespace
+
+Batch::Batch(std::vector<Segment> parts) : segments(std::move(parts)) {
+  for (const Segment& segment : segments) {
+    check(segment);
+    first_rows.push_back(int(rows.size()));
+    const int count = int(segment.tokens.size());
+    for (int index = 0; index < count; ++index) {
+      if (index >= count - segment.wanted) wanted_rows.push_back(int(rows.size()));
+      rows.push_back(trace_ancestors(segment, index));
+    }
+  }
+}
+
+}  // namespace foredraft

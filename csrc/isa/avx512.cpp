@@ -1,0 +1,57 @@
+// Primitives for AVX-512 with VNNI. Compiled twice: with and without the BF16 extension.
+#include <immintrin.h>
+
+constexpr int kLanes = 16;
+#include "vector.h"
+
+namespace foredraft {
+namespace {
+
+constexpr int kTileVectors = 2;
+constexpr int kTileRows = 4;
+constexpr int kAttentionRows = 12;
+
+FOREDRAFT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
+
+FOREDRAFT_INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
+FOREDRAFT_INLINE float max_lane(Floats x) { return _mm512_reduce_max_ps(x); }
+
+FOREDRAFT_INLINE bool any_above(Floats x, Floats limit) {
+  return _mm512_cmp_ps_mask(x, limit, _CMP_GT_OQ);
+}
+
+FOREDRAFT_INLINE Floats load_halves(const void* from) {
+  return _mm512_cvtph_ps(load<__m256i>(from));
+}
+
+FOREDRAFT_INLINE void store_halves(void* to, Floats x) {
+  store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+FOREDRAFT_INLINE void store_bytes(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8(__m512i(x))); }
+
+struct Int8Dot {
+  using Weights = Ints;
+  static FOREDRAFT_INLINE Weights weights(Ints biased) { return biased; }
+  static FOREDRAFT_INLINE Ints start(int32_t correction) { return splat(correction); }
+  static FOREDRAFT_INLINE Ints step(Ints sums, Weights weights, Ints inputs) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
+  }
+  static FOREDRAFT_INLINE Ints finish(Ints sums, int32_t) { return sums; }
+};
+
+using Int4Dot = Int8Dot;
+
+#ifdef __AVX512BF16__
+#define FOREDRAFT_HAS_PAIR_DOT
+FOREDRAFT_INLINE Floats pair_dot(Floats sums, Words weights, Ints inputs) {
+  return _mm512_dpbf16_ps(sums, __m512bh(weights), __m512bh(inputs));
+}
+#endif
+
+}  // namespace
+}  // namespace foredraft
+
+#include "../kernels/table.h"

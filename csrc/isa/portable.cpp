@@ -1,0 +1,80 @@
+// Primitives for any processor, in the compiler's generic vectors.
+constexpr int kLanes = 4;
+#include "vector.h"
+
+namespace foredraft {
+namespace {
+
+constexpr int kTileVectors = 1;
+constexpr int kTileRows = 2;
+constexpr int kAttentionRows = 4;
+
+typedef Half Halves __attribute__((vector_size(kLanes * 2)));
+typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
+
+// Not fused: without the instruction, fusing costs a library call.
+FOREDRAFT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+FOREDRAFT_INLINE float sum_lanes(Floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
+
+FOREDRAFT_INLINE float max_lane(Floats x) {
+  return greater(greater(x[0], x[2]), greater(x[1], x[3]));
+}
+
+FOREDRAFT_INLINE bool any_above(Floats x, Floats limit) {
+  const Ints above = x > limit;
+  return above[0] | above[1] | above[2] | above[3];
+}
+
+constexpr uint32_t kExponentGap = (127 - 15) << 23;
+
+FOREDRAFT_INLINE Floats load_halves(const void* from) {
+  const Words halves = __builtin_convertvector(load<Halves>(from), Words);
+  const Words size = halves & 0x7FFF;
+  const Words normal = (size << 13) + kExponentGap;
+  const Words subnormal = Words(to_floats(Ints(size)) * 0x1p-24f);
+  const Words bits = size < 0x400 ? subnormal : size < 0x7C00 ? normal : normal + kExponentGap;
+  return Floats(bits | (halves & 0x8000) << 16);
+}
+
+FOREDRAFT_INLINE void store_halves(void* to, Floats x) {
+  const Floats size = magnitude(x);
+  const Words bits = Words(size);
+  const Words normal = (bits - kExponentGap + 0xFFF + (bits >> 13 & 1)) >> 13;
+  const Words subnormal = Words(round_to_ints(size * 0x1p24f));
+  const Words beyond = size == size ? Words{} + 0x7C00 : Words{} + 0x7E00;
+  const Words halves = size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : beyond;
+  store(to, __builtin_convertvector(halves | (Words(x) >> 16 & 0x8000), Halves));
+}
+
+FOREDRAFT_INLINE void store_bytes(void* to, Ints x) {
+  for (int lane = 0; lane < kLanes; ++lane) static_cast<int8_t*>(to)[lane] = int8_t(x[lane]);
+}
+
+// A biased weight times an input fits in 16 bits, though the sum of two does not.
+struct Int8Dot {
+  struct Weights {
+    Shorts even, odd;
+  };
+  static FOREDRAFT_INLINE Weights weights(Ints biased) {
+    return {Shorts(biased & 0x00FF00FF), Shorts(biased >> 8 & 0x00FF00FF)};
+  }
+  static FOREDRAFT_INLINE Ints start(int32_t correction) { return splat(correction); }
+  static FOREDRAFT_INLINE Ints step(Ints sums, const Weights& weights, Ints inputs) {
+    const Shorts even = Shorts(Words(inputs) << 8) >> 8, odd = Shorts(inputs) >> 8;
+    return sums + add_pairs(weights.even * even) + add_pairs(weights.odd * odd);
+  }
+  static FOREDRAFT_INLINE Ints finish(Ints sums, int32_t) { return sums; }
+
+ private:
+  static FOREDRAFT_INLINE Ints add_pairs(Shorts x) {
+    return (Ints(Words(x) << 16) >> 16) + (Ints(x) >> 16);
+  }
+};
+
+using Int4Dot = Int8Dot;
+
+}  // namespace
+}  // namespace foredraft
+
+#include "../kernels/table.h"

@@ -1,0 +1,94 @@
+// Vector types, and what the compiler can do with them on any processor. An instruction set
+// defines kLanes and includes this header, then adds its own primitives.
+//
+// Kernels live in an anonymous namespace and use no standard templates: the linker would be free to
+// keep one instruction set's copy of those for all.
+#pragma once
+
+#include "../kernels.h"
+
+namespace foredraft {
+namespace {
+
+typedef float Floats __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
+
+#define FOREDRAFT_INLINE inline __attribute__((always_inline))
+#define FOREDRAFT_UNROLL _Pragma("GCC unroll 32")
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class T>
+FOREDRAFT_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+FOREDRAFT_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Into the second-level cache, which can have more lines on their way than the first.
+FOREDRAFT_INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+
+template <class T>
+FOREDRAFT_INLINE T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+// Gives `b` if `a` is not a number.
+template <class T>
+FOREDRAFT_INLINE T greater(T a, T b) {
+  return a > b ? a : b;
+}
+
+FOREDRAFT_INLINE Floats splat(float value) { return value - Floats{}; }
+FOREDRAFT_INLINE Ints splat(int32_t value) { return value + Ints{}; }
+FOREDRAFT_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+FOREDRAFT_INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7FFFFFFF); }
+
+// Adding 1.5 * 2^23 leaves the nearest integer in the low bits. Holds below 2^22.
+constexpr float kRounder = 0x1.8p23f;
+FOREDRAFT_INLINE Ints round_to_ints(Floats x) {
+  return Ints(Words(x + kRounder) - Words(splat(kRounder)));
+}
+
+// The first `count` lanes from memory, and `filler` in the rest.
+FOREDRAFT_INLINE Floats load_first(const float* from, int count, float filler) {
+  if (count >= kLanes) return load<Floats>(from);
+  Floats lanes = splat(filler);
+  for (int lane = 0; lane < count; ++lane) lanes[lane] = from[lane];
+  return lanes;
+}
+
+FOREDRAFT_INLINE void store_first(float* to, int count, Floats lanes) {
+  if (count >= kLanes) return store(to, lanes);
+  for (int lane = 0; lane < count; ++lane) to[lane] = lanes[lane];
+}
+
+template <int Value>
+struct Constant {
+  static constexpr int value = Value;
+};
+
+template <int Most, class Visit>
+FOREDRAFT_INLINE void visit_remainder(int first, int count, Visit visit) {
+  if constexpr (Most > 0) {
+    if (count == Most) return visit(first, Constant<Most>{});
+    visit_remainder<Most - 1>(first, count, visit);
+  }
+}
+
+// Covers `rows` with calls of visit(first row, Constant<rows in this tile>).
+template <int TileRows, class Visit>
+FOREDRAFT_INLINE void for_each_tile(int rows, Visit visit) {
+  int first = 0;
+  for (; first + TileRows <= rows; first += TileRows) visit(first, Constant<TileRows>{});
+  visit_remainder<TileRows - 1>(first, rows - first, visit);
+}
+
+}  // namespace
+}  // namespace foredraft

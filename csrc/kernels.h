@@ -1,0 +1,82 @@
+// The table of kernels that each instruction set fills in.
+//
+// Every kernel is invariant: what it computes for one row has the same bits whichever rows share
+// the call and whichever thread runs it.
+#pragma once
+
+#include "layout.h"
+
+namespace foredraft {
+
+// One panel of weights times up to kRowChunk rows.
+struct Product {
+  Format format;
+  const uint8_t* panel;
+  int blocks;
+  const uint8_t* inputs;  // [block][row], as written by prepare_inputs
+  int rows;
+  const float* residual;  // added to the result unless null; same stride as `out`
+  float* out;
+  size_t out_stride;
+};
+
+// One layer and head of the cache, as one sequence sees it.
+struct CachedHead {
+  Half* first_page;
+  size_t page_stride;
+  const int* pages;
+  int size;
+};
+
+// A query attends to cache entries [0, trunk), then to the ascending entries in `branch`.
+struct AttentionQuery {
+  const float* vector;
+  float* out;
+  int trunk;
+  const int* branch;
+  int branch_length;
+};
+
+constexpr int kQueryTile = 48;
+
+static constexpr size_t score_stride(int entries) { return round_up(entries, kPage) + kPage / 2; }
+
+static constexpr size_t attention_scratch_floats(int entries, int head_size) {
+  return kQueryTile * (score_stride(entries) + 2 * size_t(round_up(head_size, kPanel)));
+}
+
+struct Kernels {
+  const char* name;
+
+  // Weights. `panel` starts as zeros and takes one output's row at a time.
+  void (*pack_row)(Format from, const uint8_t* row, int inputs, Format to, uint8_t* panel,
+                   int output);
+  void (*unpack_row)(Format format, const uint8_t* panel, int output, int inputs, float* row);
+
+  // Products. prepare_inputs turns `count` floats into blocks that lie `stride` bytes apart.
+  size_t (*input_block_bytes)(Format format);
+  void (*prepare_inputs)(Format format, const float* x, int count, uint8_t* out, size_t stride);
+  void (*multiply)(const Product& product);
+
+  // Rows, which may be read and written up to the next multiple of kPanel.
+  void (*rms_norm)(const float* x, const float* weight, int count, float epsilon, float* out);
+  void (*rotate)(const float* x, int count, const float* angles, int head_size, float* out);
+  void (*swiglu)(const float* gate, const float* up, int count, float* out);
+
+  // Attention, for up to kQueryTile queries that see no entry at or past `entries`.
+  void (*store_entry)(const CachedHead& head, int entry, const float* key, const float* value);
+  void (*attend)(const CachedHead& head, const AttentionQuery* queries, int count, int entries,
+                 float scale, float* scratch);
+
+  // Sampling.
+  float (*maximum)(const float* x, int count);
+  // Writes exp((x - shift) * factor) and returns the sum.
+  float (*exponentiate)(const float* x, int count, float shift, float factor, float* out);
+  // The first index from `start` whose value exceeds `threshold`, or `count`.
+  int (*next_above)(const float* x, int start, int count, float threshold);
+  // Writes an upper bound on x - shift + temperature * noise.
+  void (*noise_ceiling)(const float* x, int count, float shift, float temperature, uint64_t key,
+                        float* out);
+};
+
+}  // namespace foredraft

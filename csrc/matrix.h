@@ -1,0 +1,47 @@
+// A weight matrix, packed into panels.
+#pragma once
+
+#include "device.h"
+#include "memory.h"
+#include "processor.h"
+
+namespace foredraft {
+
+class Matrix {
+ public:
+  Matrix(Format format, int outputs, int inputs)
+      : format(format), outputs(outputs), inputs(inputs), memory_(bytes(format, outputs, inputs)) {}
+
+  static size_t bytes(Format format, int outputs, int inputs) {
+    constexpr int kLargest = 1 << 24;
+    require(0 < outputs && outputs <= kLargest && 0 < inputs && inputs <= kLargest,
+            "a matrix's sides must be from 1 to 2^24");
+    return block_bytes(format) * ceil_div(outputs, kPanel) * ceil_div(inputs, kBlock);
+  }
+
+  int panels() const { return ceil_div(outputs, kPanel); }
+  int blocks() const { return ceil_div(inputs, kBlock); }
+  uint8_t* panel(int index) const { return memory_.data() + block_bytes(format) * blocks() * index; }
+
+  // Packs whole rows of plain numbers, from output `first` on. Threads may fill different rows.
+  void fill(const Device& device, int first, Format from, const uint8_t* rows, size_t size) {
+    require(from == Format::F32 || from == Format::F16 || from == Format::BF16,
+            "rows must hold plain numbers");
+    const size_t row_bytes = size_t(inputs) * (from == Format::F32 ? 4 : 2);
+    require(first >= 0 && size % row_bytes == 0 && first + size / row_bytes <= size_t(outputs),
+            "rows do not fit the matrix");
+    const FixedFloatMode mode;
+    for (int output = first; size > 0; ++output, rows += row_bytes, size -= row_bytes) {
+      device.kernels.pack_row(from, rows, inputs, format, panel(output / kPanel), output % kPanel);
+    }
+  }
+
+  const Format format;
+  const int outputs;
+  const int inputs;
+
+ private:
+  Mapping memory_;
+};
+
+}  // namespace foredraft

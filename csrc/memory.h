@@ -1,0 +1,62 @@
+// Owned memory: large zeroed mappings, and scratch that only grows.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+#include "layout.h"
+
+namespace foredraft {
+
+// Zeros that take no memory until they are touched, in huge pages where the system has them.
+class Mapping {
+ public:
+  explicit Mapping(size_t bytes) : length_(bytes + kHugePage) {
+    base_ = mmap(nullptr, length_, PROT_READ | PROT_WRITE,
+                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (base_ == MAP_FAILED) throw std::bad_alloc();
+    data_ = static_cast<uint8_t*>(base_) + -reinterpret_cast<uintptr_t>(base_) % kHugePage;
+#ifdef MADV_HUGEPAGE
+    madvise(data_, bytes, MADV_HUGEPAGE);
+#endif
+  }
+  ~Mapping() { munmap(base_, length_); }
+  Mapping(const Mapping&) = delete;
+
+  uint8_t* data() const { return data_; }
+
+ private:
+  static constexpr size_t kHugePage = 2 << 20;
+  size_t length_;
+  void* base_;
+  uint8_t* data_;
+};
+
+template <class T>
+class Scratch {
+ public:
+  // Room for `count` items. Growing loses the contents.
+  T* reserve(size_t count) {
+    if (!data_ || count > capacity_) {
+      const size_t lines = count * sizeof(T) / kCacheLine + 1;
+      data_.reset(static_cast<T*>(std::aligned_alloc(kCacheLine, lines * kCacheLine)));
+      if (!data_) throw std::bad_alloc();
+      capacity_ = count;
+    }
+    return data();
+  }
+
+  T* data() const { return data_.get(); }
+
+ private:
+  struct Free {
+    void operator()(T* data) const { std::free(data); }
+  };
+  std::unique_ptr<T, Free> data_;
+  size_t capacity_ = 0;
+};
+
+}  // namespace foredraft

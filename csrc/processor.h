@@ -1,0 +1,47 @@
+// The two things that threads need from the processor itself.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace foredraft {
+
+inline void relax() {
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// While one lives, its thread rounds to nearest and flushes denormals, whatever other libraries in
+// the process have set. Results would otherwise depend on the thread that computed them.
+class FixedFloatMode {
+ public:
+  FixedFloatMode() : saved_(read()) { write(kMode); }
+  ~FixedFloatMode() { write(saved_); }
+  FixedFloatMode(const FixedFloatMode&) = delete;
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kMode = 0x9FC0;  // Flush to zero, denormals are zero, no traps.
+  static uint64_t read() { return _mm_getcsr(); }
+  static void write(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kMode = 1 << 24;  // Flush to zero.
+  static uint64_t read() {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void write(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+#error "foredraft supports x86-64 and 64-bit Arm"
+#endif
+  uint64_t saved_;
+};
+
+}  // namespace foredraft

@@ -1,0 +1,68 @@
+// A list of operations, recorded once and replayed for each batch in a single call.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "batch.h"
+#include "cache.h"
+#include "matrix.h"
+
+namespace foredraft {
+
+// Rows of floats, padded to whole panels.
+struct Buffer {
+  int width = 0;
+  int rows = 0;
+  Scratch<float> memory;
+
+  size_t stride() const { return round_up(width, kPanel); }
+  float* operator[](int row) const { return memory.data() + row * stride(); }
+
+  void resize(int count) {
+    memory.reserve(count * stride());
+    rows = count;
+  }
+};
+
+class Program {
+ public:
+  explicit Program(std::shared_ptr<Device> device);
+
+  // Operations name buffers by the numbers that this returns. None may write over its own input.
+  int add_buffer(int width);
+
+  void embed(std::shared_ptr<Matrix> table, int out);
+  void norm(int x, std::vector<float> weight, float epsilon, int out);
+  // Matrices of one format share the work of preparing x.
+  void linear(int x, std::vector<std::shared_ptr<Matrix>> matrices, std::optional<int> residual,
+              std::vector<int> outs);
+  void angles(std::vector<float> frequencies, int out);
+  void rotary(int x, int angles, int out);
+  void attention(int queries, int keys, int values, std::shared_ptr<Cache> cache, int layer,
+                 float scale, int out);
+  void swiglu(int gate, int up, int out);
+  void keep_wanted(int x, int out);
+
+  // Runs every operation and hands over the buffer `result`.
+  Buffer run(const Batch& batch, int result);
+
+ private:
+  Buffer& buffer(int number);
+  Buffer& output(int number, int width, std::initializer_list<int> inputs);
+
+  template <class Work>
+  void for_each_row(const Buffer& rows, const Work& work);
+
+  std::shared_ptr<Device> device_;
+  const Kernels& kernels_;
+  std::deque<Buffer> buffers_;  // A deque, so that operations can keep references.
+  std::vector<std::function<void(const Batch&)>> operations_;
+  Scratch<uint8_t> prepared_inputs_;
+  std::vector<Scratch<float>> attention_scratch_;  // One for each thread.
+};
+
+}  // namespace foredraft

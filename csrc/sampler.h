@@ -1,0 +1,53 @@
+// Turns a row of logits into ranked tokens, a distribution or log-probabilities.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "kernels.h"
+
+namespace foredraft {
+
+// Mirrors Sampling in foredraft/_core/records.py, which explains the fields.
+struct Sampling {
+  int vocabulary;
+  int prompt_length;
+  uint64_t seed;
+  double temperature;
+  int top_k;
+  double top_p;
+  double min_p;
+  float repetition_penalty;
+  float presence_penalty;
+  float frequency_penalty;
+  std::vector<std::pair<int, float>> bias;
+  std::vector<int> withheld;
+  int withheld_until;
+};
+
+struct Query {
+  int row;
+  const Sampling* sampling;
+  int position;
+  std::vector<int> history;  // Needed for penalties only.
+};
+
+struct Ranking {
+  std::vector<int> tokens;     // Best first; none if the logits are not finite.
+  std::vector<double> scores;  // In units of logits.
+  int eligible = 0;            // The tokens after these were cut by top-k, top-p or min-p.
+};
+
+// The best `count` tokens by logit + temperature * noise; by logit alone unless `noisy`.
+Ranking rank(const Kernels& kernels, const float* logits, int width, const Query& query, int count,
+             bool noisy);
+
+// The distribution that the first token of a noisy ranking follows, for a positive temperature.
+std::vector<float> probabilities(const Kernels& kernels, const float* logits, int width,
+                                 const Query& query);
+
+// The log-probability of `token`, and the best `count` tokens with theirs.
+std::pair<double, Ranking> log_probabilities(const Kernels& kernels, const float* logits, int width,
+                                             int token, int count);
+
+}  // namespace foredraft

@@ -1,0 +1,123 @@
+#include "thread_pool.h"
+
+#include <chrono>
+#include <stdexcept>
+#include <utility>
+
+#include "processor.h"
+
+namespace foredraft {
+
+namespace {
+
+// Long enough to span the Python between two passes, since waking a thread costs far more.
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
+
+// Spins for some microseconds, then offers the core to any thread that wants it.
+template <class Condition>
+bool spin_until(Condition condition) {
+  for (int spins = 0; spins < 512; ++spins) {
+    if (condition()) return true;
+    relax();
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) {
+  if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
+  lanes_ = std::vector<Lane>(threads);
+  try {
+    for (int thread = 1; thread < threads; ++thread) {
+      threads_.emplace_back([this, thread] { serve(thread); });
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
+  stopping_ = true;
+  announce();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void ThreadPool::announce() {
+  ++job_;
+  if (sleepers_ > 0) {
+    const std::lock_guard lock(mutex_);
+    wake_.notify_all();
+  }
+}
+
+void ThreadPool::dispatch(int count, const void* task, Invoke invoke) {
+  const FixedFloatMode mode;
+  if (count <= 1 || size() == 1) {
+    for (int index = 0; index < count; ++index) invoke(task, index, 0);
+    return;
+  }
+  task_ = task;
+  invoke_ = invoke;
+  unfinished_.store(count, std::memory_order_relaxed);
+  for (int lane = 0, begin = 0; lane < size(); ++lane) {
+    const int end = int((int64_t(count) * (lane + 1) + size() - 1) / size());
+    lanes_[lane].end = end;
+    lanes_[lane].unclaimed.store(end - begin, std::memory_order_release);
+    begin = end;
+  }
+  announce();
+  drain(0);
+  while (!spin_until([this] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+  }
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+// The job is read only after a claim has succeeded. It cannot change then, so a thread that arrives
+// late either finds nothing or joins the job that is current.
+void ThreadPool::drain(int thread) {
+  int finished = 0;
+  for (int offset = 0; offset < size(); ++offset) {
+    Lane& lane = lanes_[(thread + offset) % size()];
+    for (int left = lane.unclaimed.load(std::memory_order_relaxed); left > 0;) {
+      if (!lane.unclaimed.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) {
+        continue;
+      }
+      try {
+        invoke_(task_, lane.end - left, thread);
+      } catch (...) {
+        const std::lock_guard lock(mutex_);
+        failure_ = std::current_exception();
+      }
+      ++finished;
+      --left;
+    }
+  }
+  if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);
+}
+
+void ThreadPool::serve(int thread) {
+  const FixedFloatMode mode;
+  for (unsigned seen = job_; !stopping_; seen = job_) {
+    drain(thread);
+    await_job(seen);
+  }
+}
+
+void ThreadPool::await_job(unsigned seen) {
+  const auto announced = [&] { return job_ != seen; };
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  while (std::chrono::steady_clock::now() < deadline) {
+    if (spin_until(announced)) return;
+  }
+  std::unique_lock lock(mutex_);
+  ++sleepers_;
+  wake_.wait(lock, announced);
+  --sleepers_;
+}
+
+}  // namespace foredraft
