@@ -1,0 +1,3 @@
+from foredraft._cli import main
+
+main()

@@ -1,0 +1,84 @@
+"""Loads checkpoints into models that run on the CPU."""
+
+import os
+from collections.abc import Sequence
+
+from foredraft import _native
+from foredraft._backends.native.logits import NativeLogits
+from foredraft._backends.native.recorder import Recorder
+from foredraft._backends.native.weights import WeightLoader, Weights
+from foredraft._core.records import Batch
+from foredraft._errors import ForedraftError
+from foredraft._model.checkpoint import Checkpoint
+from foredraft._model.description import Description
+from foredraft._model.transformer import forward
+from foredraft._options import Quantization
+
+
+class NativeModel:
+    page_size = _native.PAGE_SIZE
+
+    def __init__(
+        self, device: _native.Device, shape: Description, weights: Weights, cache_tokens: int
+    ) -> None:
+        self.vocabulary = shape.vocabulary
+        self.max_context = shape.max_context
+        self.page_count = -(-cache_tokens // self.page_size)
+        self._device = device
+        self._weights = weights  # Keeps them on offer to other engines.
+        self._cache = _native.Cache(shape.layers, shape.kv_heads, shape.head_size, self.page_count)
+        self._program = _native.Program(device)
+        self._logits = forward(Recorder(self._program, weights, self._cache), shape).buffer
+
+    def run(self, batch: Batch) -> NativeLogits:
+        return NativeLogits(self._device, self._program.run(batch, self._logits))
+
+    def move(self, pages: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
+        self._cache.move(self._device, pages, moves)
+
+    def halt(self) -> None:
+        self._device.halt()
+
+
+class NativeBackend:
+    """Its models take turns on one pool of threads: two pools would spin on each other's cores."""
+
+    def __init__(self, threads: int) -> None:
+        self.instruction_set = _instruction_set()
+        self._threads = threads
+        try:
+            self._device = _native.Device(self.instruction_set, threads)
+        except RuntimeError as error:
+            raise ForedraftError(f"cannot start {threads} threads: {error}") from None
+
+    def bytes_to_load(self, checkpoint: Checkpoint, quantize: Quantization | None) -> int:
+        loader = WeightLoader(checkpoint, quantize, self.instruction_set)
+        return 0 if loader.is_loaded else loader.packed_bytes
+
+    def cache_bytes_per_token(self, checkpoint: Checkpoint) -> int:
+        shape = checkpoint.description
+        page = _native.Cache.page_bytes(shape.layers, shape.kv_heads, shape.head_size)
+        return page // _native.PAGE_SIZE
+
+    def load(
+        self, checkpoint: Checkpoint, quantize: Quantization | None, cache_tokens: int
+    ) -> NativeModel:
+        loader = WeightLoader(checkpoint, quantize, self.instruction_set)
+        try:
+            weights = loader.load(self._device, self._threads)
+            return NativeModel(self._device, checkpoint.description, weights, cache_tokens)
+        except MemoryError:
+            raise ForedraftError(
+                f"the system refused the memory for {checkpoint.name} and its cache; "
+                "quantize it, or lower kv_cache_tokens"
+            ) from None
+
+
+def _instruction_set() -> str:
+    available = _native.instruction_sets()
+    chosen = os.environ.get("FOREDRAFT_ISA") or available[0]
+    if chosen not in available:
+        raise ForedraftError(
+            f"FOREDRAFT_ISA is {chosen!r}, but this processor runs {', '.join(available)}"
+        )
+    return chosen

@@ -1,0 +1,1 @@
+"""Measures methods and peers on the same prompts."""

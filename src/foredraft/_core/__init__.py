@@ -1,0 +1,1 @@
+"""The records and interfaces through which engine, drafters and back ends meet."""

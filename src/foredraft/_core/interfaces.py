@@ -1,0 +1,52 @@
+"""What the engine needs from a model and from a drafter."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft._core.records import Batch, Context, Draft, Query, Ranking
+from foredraft._results import TokenLogprob
+
+
+class Logits(Protocol):
+    """The wanted rows of one pass, in order. They stay with the back end."""
+
+    def rank(self, queries: Sequence[Query], count: int, *, noisy: bool = True) -> list[Ranking]:
+        """With shared noise, the first token of a ranking is an exact sample."""
+
+    def probabilities(self, query: Query) -> NDArray[np.float32]:
+        """The distribution of that sample, for a positive temperature."""
+
+    def logprobs(self, picks: Sequence[tuple[int, int]], count: int) -> list[TokenLogprob]:
+        """Scores each (row, token), with `count` alternatives."""
+
+
+class Model(Protocol):
+    """A transformer and the memory of its cache. Callers own the pages."""
+
+    vocabulary: int
+    max_context: int
+    page_size: int
+    page_count: int
+
+    def run(self, batch: Batch) -> Logits: ...
+
+    def move(self, pages: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
+        """Copies cache entries, each (from, to) in turn, to keep a branch of a tree."""
+
+    def halt(self) -> None:
+        """From any thread: makes the pass under way, and every later one, raise."""
+
+
+class Drafter(Protocol):
+    """Guesses ahead. It learns what was accepted from the next context, and from nothing else."""
+
+    def propose(self, contexts: Sequence[Context]) -> list[Draft]:
+        """One draft for each context, within its budget."""
+
+    def release(self, sequence: int) -> None:
+        """Forgets a sequence, known or not."""
+
+    def close(self) -> None: ...

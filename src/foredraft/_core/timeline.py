@@ -1,0 +1,13 @@
+"""Where the parts of the engine report what they spent time on."""
+
+from typing import Protocol
+
+
+class Timeline(Protocol):
+    def add(self, track: str, name: str, start: float, end: float, **details: object) -> None:
+        """Records a span, in seconds by time.perf_counter."""
+
+
+class NoTimeline:
+    def add(self, track: str, name: str, start: float, end: float, **details: object) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""Speculative speculative decoding (Kumar, Dao and May, arXiv 2603.03251)."""

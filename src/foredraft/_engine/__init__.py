@@ -1,0 +1,1 @@
+"""The one loop: schedule, propose, run, accept, commit, emit."""

@@ -1,0 +1,61 @@
+"""The cores and memory that this process may really use."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+_CPUS = Path("/sys/devices/system/cpu")
+_PERFORMANCE_CPUS = Path("/sys/devices/cpu_core/cpus")
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUP = Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical performance cores, within the affinity mask and any cgroup quota."""
+    if sys.platform == "darwin":
+        asked = subprocess.run(["sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True)
+        return int(asked.stdout or psutil.cpu_count(logical=False) or 1)
+    allowed = os.sched_getaffinity(0)
+    allowed = allowed & _cpu_list(_read(_PERFORMANCE_CPUS)) or allowed
+    cores = {_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed}
+    return max(1, min([len(cores), *_cpu_quotas()]))
+
+
+def available_memory() -> int:
+    """Bytes that can be taken without swapping or passing a cgroup's limit."""
+    headrooms = [psutil.virtual_memory().available]
+    limits = [(group, "memory.max", "anon") for group in _cgroups()]
+    for group, limit_file, usage in [*limits, (_CGROUPS / "memory", "memory.limit_in_bytes", "rss")]:
+        if (limit := _read(group / limit_file)).isdigit():
+            used = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            headrooms.append(int(limit) - int(used.get(usage, 0)))
+    return max(0, min(headrooms))
+
+
+def _cpu_quotas() -> list[int]:
+    quotas = [_read(group / "cpu.max").partition(" ")[::2] for group in _cgroups()]
+    version_1 = _CGROUPS / "cpu"
+    quotas.append((_read(version_1 / "cpu.cfs_quota_us"), _read(version_1 / "cpu.cfs_period_us")))
+    return [int(quota) // int(period) for quota, period in quotas if quota.isdigit()]
+
+
+def _cgroups() -> list[Path]:
+    """This process's version 2 cgroup and those above it, each of which may set limits."""
+    lines = _read(_OWN_CGROUP).splitlines()
+    own = Path(next((line[3:] for line in lines if line.startswith("0::")), "").lstrip("/"))
+    return [_CGROUPS / group for group in (own, *own.parents)]
+
+
+def _cpu_list(text: str) -> set[int]:
+    spans = [[int(end) for end in span.split("-")] for span in text.split(",") if span]
+    return {cpu for span in spans for cpu in range(span[0], span[-1] + 1)}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

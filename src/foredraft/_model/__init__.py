@@ -1,0 +1,1 @@
+"""Checkpoints, and the transformer that they describe."""

@@ -1,0 +1,181 @@
+"""Every option, declared once. Its validation and its flag are derived from the declaration."""
+
+import os
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import msgspec
+from msgspec import Meta
+
+from foredraft._errors import OptionError
+
+MAX_DRAFT_TOKENS = 64
+MAX_OUTCOMES = 256
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Size = Annotated[int, Meta(ge=1, lt=2**31)]
+Threads = Annotated[int, Meta(ge=1, le=1024)]
+Temperature = Annotated[float, Meta(ge=0, le=1e30)]
+TopP = Annotated[float, Meta(gt=0, le=1)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+RepetitionPenalty = Annotated[float, Meta(ge=1e-6, le=1e6)]
+Penalty = Annotated[float, Meta(ge=-1e6, le=1e6)]
+Bias = Annotated[float, Meta(le=1e30)]
+DraftTokens = Annotated[int, Meta(ge=1, le=MAX_DRAFT_TOKENS)]
+Outcomes = Annotated[int, Meta(ge=1, le=MAX_OUTCOMES)]
+
+Method = Literal["auto", "off", "lookup", "chain", "ssd"]
+Acceptance = Literal["shared-noise", "ratio"]
+FanOut = Literal["adaptive", "geometric", "uniform"]
+Backup = Literal["auto", "draft", "lookup"]
+Quantization = Literal["int8", "int4"]
+
+
+def _doc(description: str) -> Meta:
+    return Meta(description=description)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens, and when to stop.
+
+    The steps apply in this order: penalties, bias and masks, temperature, top-k, top-p, min-p. The
+    first five fields, when unset, take the checkpoint's generation config, or else do nothing.
+    """
+
+    temperature: Annotated[Temperature | None, _doc("0 is greedy; anything above samples.")] = None
+    top_k: Annotated[Count | None, _doc("Keep the k likeliest tokens; 0 keeps all.")] = None
+    top_p: Annotated[TopP | None, _doc("Keep the likeliest tokens that reach this mass.")] = None
+    min_p: Annotated[Fraction | None, _doc("Drop tokens below this share of the likeliest.")] = None
+    repetition_penalty: Annotated[
+        RepetitionPenalty | None, _doc("Above 1, discourages tokens in the prompt or output.")
+    ] = None
+    presence_penalty: Annotated[Penalty, _doc("Subtracted from tokens in the output.")] = 0.0
+    frequency_penalty: Annotated[Penalty, _doc("Subtracted for each use in the output.")] = 0.0
+    logit_bias: Annotated[Mapping[Count, Bias] | None, _doc("Added to a token's logit.")] = None
+    seed: Annotated[int | None, _doc("Fixes the text. Unset, each request draws its own.")] = None
+    max_tokens: Annotated[Size | None, _doc("The most tokens to generate.")] = None
+    min_tokens: Annotated[Count, _doc("Tokens to generate before anything may stop.")] = 0
+    stop: Annotated[Sequence[str] | str | None, _doc("Text that ends the answer.")] = None
+    stop_token_ids: Annotated[Sequence[Count] | None, _doc("Tokens that end the answer.")] = None
+    ignore_eos: Annotated[bool, _doc("Carry on past the end of text.")] = False
+    logprobs: Annotated[
+        Count | None, _doc("Report log-probabilities, with this many alternatives.")
+    ] = None
+    prompt_logprobs: Annotated[Count | None, _doc("The same for the prompt's tokens.")] = None
+
+    def __post_init__(self) -> None:
+        _validate(self)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise OptionError(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})"
+            )
+        if self.stop == "" or "" in (self.stop or ()):
+            raise OptionError("stop holds an empty string, which would match everywhere")
+
+
+_DRAFTING_METHODS = ("auto", "lookup", "chain", "ssd")
+_METHODS_BY_OPTION = {
+    "draft_tokens": _DRAFTING_METHODS,
+    "acceptance": _DRAFTING_METHODS,
+    "outcomes": ("ssd",),
+    "fan_out": ("ssd",),
+    "backup": ("ssd",),
+    "downweight": ("ssd",),
+}
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """How to draft. Under the shared-noise rule, nothing here can change the text."""
+
+    method: Annotated[Method, _doc("How to draft.")] = "auto"
+    _: KW_ONLY
+    draft_tokens: Annotated[
+        DraftTokens | None, _doc("Drafted tokens to verify in a round. Unset, each round decides.")
+    ] = None
+    acceptance: Annotated[Acceptance, _doc("The rule that tests a draft.")] = "shared-noise"
+    outcomes: Annotated[
+        Outcomes | None, _doc("SSD: outcomes to draft ahead for. Unset, as many as time allows.")
+    ] = None
+    fan_out: Annotated[FanOut, _doc("SSD: how outcomes are spread over a draft.")] = "adaptive"
+    backup: Annotated[Backup, _doc("SSD: what drafts after a miss.")] = "auto"
+    downweight: Annotated[
+        Fraction | None, _doc("SSD: the constant C of Saguaro sampling. Needs the ratio rule.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        _validate(self)
+        for name, methods in _METHODS_BY_OPTION.items():
+            if self.method not in methods and getattr(self, name) != getattr(Speculation, name):
+                raise OptionError(
+                    f"{name} has no meaning under the method {self.method!r}; "
+                    f"leave it out, or use {' or '.join(map(repr, methods))}"
+                )
+        if self.downweight is not None and self.acceptance != "ratio":
+            raise OptionError("downweight needs acceptance='ratio'")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """The keyword arguments of LLM, apart from `speculation`."""
+
+    draft: Annotated[
+        str | None, _doc("The draft model, a worker's tcp://host:port, auto or none.")
+    ] = "auto"
+    quantize: Annotated[
+        Quantization | None, _doc("The target's weight format. Unset, as stored.")
+    ] = None
+    draft_quantize: Annotated[
+        Literal["auto", Quantization] | None, _doc("The draft model's; none is as stored.")
+    ] = "auto"
+    threads: Annotated[Threads | None, _doc("The verifier's threads.")] = None
+    draft_threads: Annotated[Threads | None, _doc("The SSD worker's threads.")] = None
+    max_context: Annotated[Size | None, _doc("The longest sequence, prompt included.")] = None
+    kv_cache_tokens: Annotated[Size | None, _doc("The cache's size. Unset, by free memory.")] = None
+    draft_key: Annotated[
+        str | None, _doc("The engine's key file for a worker that uses CURVE.")
+    ] = None
+    trace: Annotated[str | None, _doc("Write a Perfetto timeline to this file.")] = None
+
+    def __post_init__(self) -> None:
+        _validate(self)
+
+
+def checked(name: str, value: Any, annotation: Any) -> Any:
+    """A copy of `value` as the annotated type, or an error that names the option."""
+    try:
+        return msgspec.convert(_plain(value), annotation)
+    except msgspec.ValidationError as error:
+        problem = str(error).replace("`", "").replace("null", "None")
+        if problem.startswith("Invalid enum"):
+            problem = "expected one of " + ", ".join(choices(annotation))
+        raise OptionError(
+            f"{name} cannot be {reprlib.repr(value)}: {problem[0].lower()}{problem[1:]}"
+        ) from None
+
+
+def choices(annotation: Any) -> list[str]:
+    """The words that an annotation's Literal allows."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [word for part in get_args(annotation) for word in choices(part)]
+
+
+def _validate(options: Any) -> None:
+    for field in fields(options):
+        value = checked(field.name, getattr(options, field.name), field.type)
+        object.__setattr__(options, field.name, value)
+
+
+def _plain(value: Any) -> Any:
+    """Turns paths and NumPy's numbers and arrays into built-in values."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
