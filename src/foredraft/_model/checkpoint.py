@@ -58,7 +58,9 @@ def _match_tensors(
                 f"the supported types are {', '.join(ELEMENT_BYTES)}"
             )
     if unused:
-        raise ForedraftError(f"{model} has the tensor {min(unused)}, which config.json does not use")
+        raise ForedraftError(
+            f"{model} has the tensor {min(unused)}, which config.json does not use"
+        )
     return matched
 
 

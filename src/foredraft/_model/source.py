@@ -7,13 +7,15 @@ from typing import Any
 
 from foredraft._errors import ForedraftError
 
+_HUB_TIMEOUT_SECONDS = 10
+
 
 class Source(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
 
     @abstractmethod
-    def find(self, filename: str) -> Path | None:
+    def find(self, filename: str, *, download: bool = True) -> Path | None:
         """The file's place on disk, after any download; None if the checkpoint lacks it."""
 
     def require(self, filename: str) -> Path:
@@ -21,8 +23,8 @@ class Source(ABC):
             return path
         raise self._absent(filename)
 
-    def read_text(self, filename: str) -> str | None:
-        path = self.find(filename)
+    def read_text(self, filename: str, *, download: bool = True) -> str | None:
+        path = self.find(filename, download=download)
         try:
             return path.read_text(encoding="utf-8-sig") if path else None
         except (OSError, UnicodeError) as error:
@@ -60,7 +62,7 @@ class _Folder(Source):
         super().__init__(name)
         self._folder = folder.absolute()
 
-    def find(self, filename: str) -> Path | None:
+    def find(self, filename: str, *, download: bool = True) -> Path | None:
         path = self._folder / filename
         return path if path.is_file() else None
 
@@ -71,40 +73,53 @@ class _HubRepository(Source):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._revision: str | None = None
-        self._unreachable: Exception | None = None
+        self._outage: Exception | None = None
         # Every file comes from the commit that the first came from.
         self._revision = self.require("config.json").parent.name
 
-    def find(self, filename: str) -> Path | None:
+    def find(self, filename: str, *, download: bool = True) -> Path | None:
         import huggingface_hub as hub  # Slow to import, and folders do without it.
-        from huggingface_hub import errors
 
         try:
             cached = hub.try_to_load_from_cache(self.name, filename, revision=self._revision)
-            if cached is not None or self._unreachable:
-                return Path(cached) if isinstance(cached, str) else None
-            return Path(hub.hf_hub_download(self.name, filename, revision=self._revision))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.LocalEntryNotFoundError as error:
-            # Another tool may have cached the model without noting which files it lacks.
-            self._unreachable = error.__cause__ or error  # type: ignore[assignment]
-            return None
-        except errors.GatedRepoError:
-            raise ForedraftError(
-                f"{self.name} is gated: accept its terms at https://huggingface.co/{self.name}, "
-                "then run `hf auth login` or set HF_TOKEN"
-            ) from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        except ValueError:
             raise self._unknown() from None
+        if cached is not None or not download or not self._is_served(filename):
+            return Path(cached) if isinstance(cached, str) else None
+        try:
+            return Path(hub.hf_hub_download(self.name, filename, revision=self._revision))
         except Exception as error:  # The hub's client lets its transport's own errors through.
             raise ForedraftError(f"cannot download {filename} of {self.name}: {error}") from None
 
+    def _is_served(self, filename: str) -> bool:
+        """Asks once. A download would retry for half a minute, and then blur the cause."""
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        if self._outage:
+            return False
+        try:
+            url = hub.hf_hub_url(self.name, filename, revision=self._revision)
+            hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS)
+        except errors.RemoteEntryNotFoundError:
+            return False
+        except Exception as error:
+            # Not yet an error: the file may be one that the checkpoint can do without.
+            self._outage = error
+        return not self._outage
+
     def _absent(self, filename: str) -> ForedraftError:
-        if self._unreachable is None:
+        from huggingface_hub import errors
+
+        if self._outage is None:
             return super()._absent(filename)
-        response = getattr(self._unreachable, "response", None)
-        if response is not None and response.status_code in (401, 403, 404):
+        if isinstance(self._outage, errors.GatedRepoError):
+            return ForedraftError(
+                f"{self.name} is gated: accept its terms at https://huggingface.co/{self.name}, "
+                "then run `hf auth login` or set HF_TOKEN"
+            )
+        status = getattr(getattr(self._outage, "response", None), "status_code", None)
+        if status in (401, 403, 404) or isinstance(self._outage, errors.HFValidationError):
             return self._unknown()
         return ForedraftError(
             f"{filename} of {self.name} is not downloaded, and the Hugging Face Hub cannot be "

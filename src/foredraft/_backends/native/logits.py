@@ -18,7 +18,9 @@ class NativeLogits:
         self.rows = rows
 
     def rank(self, queries: Sequence[Query], count: int, *, noisy: bool = True) -> list[Ranking]:
-        ranked = self._device.rank(self.rows, [_translate(query) for query in queries], count, noisy)
+        ranked = self._device.rank(
+            self.rows, [_translate(query) for query in queries], count, noisy
+        )
         return [Ranking(*fields) for fields in ranked]
 
     def probabilities(self, query: Query) -> NDArray[np.float32]:

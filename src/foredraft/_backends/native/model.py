@@ -13,6 +13,7 @@ from foredraft._model.checkpoint import Checkpoint
 from foredraft._model.description import Description
 from foredraft._model.transformer import forward
 from foredraft._options import Quantization
+from foredraft._resources import Footprint
 
 
 class NativeModel:
@@ -51,14 +52,14 @@ class NativeBackend:
         except RuntimeError as error:
             raise ForedraftError(f"cannot start {threads} threads: {error}") from None
 
-    def bytes_to_load(self, checkpoint: Checkpoint, quantize: Quantization | None) -> int:
-        loader = WeightLoader(checkpoint, quantize, self.instruction_set)
-        return 0 if loader.is_loaded else loader.packed_bytes
-
-    def cache_bytes_per_token(self, checkpoint: Checkpoint) -> int:
-        shape = checkpoint.description
+    def footprint(self, checkpoint: Checkpoint, quantize: Quantization | None) -> Footprint:
+        loader, shape = (
+            WeightLoader(checkpoint, quantize, self.instruction_set),
+            checkpoint.description,
+        )
         page = _native.Cache.page_bytes(shape.layers, shape.kv_heads, shape.head_size)
-        return page // _native.PAGE_SIZE
+        weight_bytes = 0 if loader.is_loaded else loader.packed_bytes
+        return Footprint(checkpoint.name, weight_bytes, page // _native.PAGE_SIZE)
 
     def load(
         self, checkpoint: Checkpoint, quantize: Quantization | None, cache_tokens: int

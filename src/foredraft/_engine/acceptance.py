@@ -1,0 +1,79 @@
+"""The rules that decide how much of a draft stands. Each keeps the target's distribution."""
+
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft._core.interfaces import Logits
+from foredraft._core.records import ROOT, Draft, Proposal, Query
+
+
+class Verdict(NamedTuple):
+    path: list[int]  # The accepted nodes, from the root's child down.
+    bonus: int
+
+
+class Trial(NamedTuple):
+    """A draft awaiting its verdict, with a query for the root and then for each node."""
+
+    draft: Draft
+    queries: list[Query]
+    random: Random
+
+
+# A verdict is None where the target's logits were not finite.
+Rule = Callable[[Logits, Sequence[Trial]], list[Verdict | None]]
+
+
+def shared_noise_rule(logits: Logits, trials: Sequence[Trial]) -> list[Verdict | None]:
+    rankings = iter(logits.rank([query for trial in trials for query in trial.queries], 1))
+    return [
+        follow(trial.draft, [next(iter(next(rankings).tokens), None) for _ in trial.queries])
+        for trial in trials
+    ]
+
+
+def follow(draft: Draft, chosen: Sequence[int | None]) -> Verdict | None:
+    """Walks down the tree for as long as a child equals the token that the target chose."""
+    path, node = [], ROOT
+    for child, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
+        if parent == node and token == chosen[node + 1]:
+            path.append(node := child)
+    bonus = chosen[node + 1]
+    return None if bonus is None else Verdict(path, bonus)
+
+
+def ratio_rule(logits: Logits, trials: Sequence[Trial]) -> list[Verdict | None]:
+    """For chains. At temperature 0 the two rules are the same."""
+    return [
+        _test_chain(logits, trial)
+        if trial.queries[0].sampling.temperature
+        else shared_noise_rule(logits, [trial])[0]
+        for trial in trials
+    ]
+
+
+def _test_chain(logits: Logits, trial: Trial) -> Verdict | None:
+    """Keeps x with probability min(1, p/q), else draws from max(p - q, 0): Leviathan et al."""
+    draft, random = trial.draft, trial.random
+    for node, token in enumerate(draft.tokens):
+        p = logits.probabilities(trial.queries[node])
+        q = draft.proposals[node] if draft.proposals else Proposal((token,), (1.0,))
+        if random.random() * q.probabilities[q.tokens.index(token)] >= p[token]:
+            residual = p.astype(np.float64)
+            residual[list(q.tokens)] -= q.probabilities
+            residual = np.maximum(residual, 0)
+            # Rounding alone can reject a token and leave no residual.
+            return _draw(node, residual if residual.any() else p, random)
+    return _draw(len(draft.tokens), logits.probabilities(trial.queries[-1]), random)
+
+
+def _draw(accepted: int, weights: NDArray[np.floating], random: Random) -> Verdict | None:
+    cumulative = np.cumsum(weights, dtype=np.float64)
+    if not cumulative[-1] > 0:
+        return None
+    point = (1 - random.random()) * cumulative[-1]
+    return Verdict(list(range(accepted)), int(np.searchsorted(cumulative, point)))

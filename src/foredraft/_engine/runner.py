@@ -1,0 +1,74 @@
+"""Runs the engine on a thread of its own.
+
+Callers' requests then share passes whichever threads they come from, and Ctrl-C, which lands in a
+caller, can never leave the engine in mid-step.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from foredraft._engine.job import Job
+from foredraft._engine.loop import Engine
+from foredraft._errors import ForedraftError
+
+CLOSED = "this LLM has been closed"
+
+
+class Runner:
+    def __init__(self, engine: Engine, on_exit: Callable[[], None]) -> None:
+        self._engine = engine
+        self._on_exit = on_exit
+        self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._lock = threading.RLock()  # Garbage collection can call close() on any thread.
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name="foredraft-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        with self._lock:
+            if self._closed:
+                raise ForedraftError(CLOSED)
+            self._orders.put(lambda: self._engine.scheduler.waiting.extend(jobs))
+
+    def cancel(self, job: Job) -> None:
+        self._orders.put(lambda: self._engine.scheduler.remove(job))
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                model = self._engine.model
+                self._closed = True
+                model.halt()
+                self._orders.put(lambda: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        engine, scheduler = self._engine, self._engine.scheduler
+        try:
+            while not self._closed:
+                if not (scheduler.running or scheduler.waiting):
+                    self._orders.get()()
+                self._obey_orders()
+                if scheduler.running or scheduler.waiting:
+                    self._step()
+            self._obey_orders()
+            for job in [*scheduler.running, *scheduler.waiting]:
+                engine.fail(job, ForedraftError(CLOSED))
+        finally:
+            del self._engine  # A closed LLM must not keep the weights in memory.
+            self._on_exit()
+
+    def _obey_orders(self) -> None:
+        with suppress(Empty):
+            while True:
+                self._orders.get_nowait()()
+
+    def _step(self) -> None:
+        try:
+            self._engine.step()
+        except Exception as error:
+            for job in list(self._engine.scheduler.running):
+                self._engine.fail(job, ForedraftError(CLOSED) if self._closed else error)

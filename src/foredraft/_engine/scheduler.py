@@ -1,0 +1,71 @@
+"""Decides which jobs share the next pass, and gives them their pages."""
+
+from collections import deque
+from collections.abc import Callable
+
+from foredraft._core.pages import PagePool
+from foredraft._core.records import MAX_BATCH, PREFILL_ROWS
+from foredraft._engine.job import Job, Turn
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the newest job gives its own up and waits."""
+
+    def __init__(self, pool: PagePool, draft_tokens: int, on_evict: Callable[[int], None]) -> None:
+        self.running: list[Job] = []
+        self.waiting: deque[Job] = deque()
+        self._pool = pool
+        self._draft_tokens = draft_tokens
+        self._on_evict = on_evict
+
+    def remove(self, job: Job) -> None:
+        if job in self.running:
+            self._evict(job)
+        elif job in self.waiting:
+            self.waiting.remove(job)
+
+    def schedule(self) -> list[Turn]:
+        self._make_room()
+        self._admit()
+        turns = []
+        prefill_rows = PREFILL_ROWS
+        for job in self.running:
+            if job.is_decoding:
+                turns.append(Turn(job, len(job.tokens), self._reserve_draft(job)))
+            elif rows := min(prefill_rows, len(job.tokens) - job.cached):
+                turns.append(Turn(job, job.cached + rows, 0))
+                prefill_rows -= rows
+        return turns
+
+    def _make_room(self) -> None:
+        served = 0
+        while served < len(self.running):
+            job = self.running[served]
+            if job.table.reach >= len(job.tokens):
+                job.table.resize(len(job.tokens))
+                served += 1
+            else:
+                self.waiting.appendleft(self.running[-1])
+                self._evict(self.running[-1])
+
+    def _admit(self) -> None:
+        while self.waiting and len(self.running) < MAX_BATCH:
+            job = self.waiting[0]
+            # Without a spare page for each running job, the newcomer would soon be evicted.
+            if job.table.reach < len(job.tokens) + len(self.running) * self._pool.page_size:
+                return
+            job.table.resize(len(job.tokens))
+            self.running.append(self.waiting.popleft())
+
+    def _reserve_draft(self, job: Job) -> int:
+        """Drafts take spare pages only, and stop short of the limit: the bonus token counts too."""
+        before_limit = job.request.max_tokens - len(job.output.tokens) - 1
+        budget = min(self._draft_tokens, before_limit, job.table.reach - len(job.tokens))
+        job.table.resize(len(job.tokens) + budget)
+        return budget
+
+    def _evict(self, job: Job) -> None:
+        self.running.remove(job)
+        job.table.resize(0)
+        job.cached = 0
+        self._on_evict(job.number)
