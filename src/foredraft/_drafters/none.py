@@ -1,0 +1,16 @@
+"""Plain decoding."""
+
+from collections.abc import Sequence
+
+from foredraft._core.records import Context, Draft
+
+
+class NoDrafter:
+    def propose(self, contexts: Sequence[Context]) -> list[Draft]:
+        return [Draft()] * len(contexts)
+
+    def release(self, sequence: int) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,29 @@
+"""Chooses what drafts after a miss."""
+
+from foredraft._drafters.ssd.average import Average
+from foredraft._drafters.ssd.theory import critical_batch_size
+from foredraft._options import Backup
+
+
+class BackupChooser:
+    """A just-in-time draft is the better draft, but the whole batch waits for it."""
+
+    def __init__(self, backup: Backup) -> None:
+        self._backup = backup
+        self.hit_rate = Average(0.8, weight=10, memory=200)
+        self.model_tokens = Average(3.0, weight=5, memory=200)  # A round's yield, by its drafter.
+        self.lookup_tokens = Average(1.3, weight=5, memory=200)
+        self.draft_seconds = Average(0.0, weight=0, memory=10)
+
+    def drafts_just_in_time(self, batch_size: int, verify_seconds: float, *, waiting: bool) -> bool:
+        """`waiting` says that the batch waits for the worker in any case."""
+        if self._backup != "auto":
+            return self._backup == "draft"
+        if waiting or not (self.draft_seconds.value and verify_seconds):
+            return True
+        return batch_size < critical_batch_size(
+            min(max(self.hit_rate.value, 0.01), 0.99),
+            self.model_tokens.value,
+            self.lookup_tokens.value,
+            self.draft_seconds.value / verify_seconds,
+        )

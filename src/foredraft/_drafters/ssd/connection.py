@@ -1,0 +1,125 @@
+"""Keeps a link to a worker alive, without ever making the engine wait for its repair."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from time import monotonic
+
+from foredraft._drafters.ssd import wire
+from foredraft._drafters.ssd.link import Link, LinkError
+from foredraft._errors import ForedraftError
+
+_log = logging.getLogger("foredraft")
+
+_READS_PER_CALL = 4096  # A worker that floods the line must not hold the engine.
+
+
+@dataclass(frozen=True)
+class Patience:
+    """Deadlines, in seconds."""
+
+    welcome: float  # For the handshake, which for a local worker includes loading the model.
+    reply: float = 1.0  # For a draft; more where verification itself is slow.
+    silence: float = 10.0  # For any sign of life, after which the link is made anew.
+    first_retry: float = 0.1  # Doubles with each failure in a row...
+    last_retry: float = 30.0  # ...up to this.
+
+
+class Connection:
+    def __init__(
+        self, name: str, connect: Callable[[], Link], hello: wire.Hello, patience: Patience
+    ) -> None:
+        self.link: Link | None = None
+        self.is_open = False  # Whether the worker has welcomed us on this link.
+        self.handshakes = 0
+        self.patience = patience
+        self._name = name
+        self._connect = connect
+        self._hello = hello
+        self._deadline: float | None = None  # By when the worker must say something.
+        self._retry_at = 0.0
+        self._retry_delay = patience.first_retry
+        self._opened_at = 0.0
+        self._has_warned = False
+        self._starting = True
+        self._redial()
+
+    def await_welcome(self) -> None:
+        """At the start, a refusal is a mistake in the set-up, and raises. Silence is an outage."""
+        while self.link and not self.is_open:
+            for _ in self.messages(timeout=0.1):
+                pass
+        self._starting = False
+
+    def messages(self, timeout: float = 0.0) -> Iterator[wire.ToEngine]:
+        """What has arrived, after waiting up to `timeout` for the first. Also does any repair."""
+        if not self.link and monotonic() >= self._retry_at:
+            self._redial()
+        try:
+            for _ in range(_READS_PER_CALL):
+                if not (self.link and (message := self.link.receive(timeout))):
+                    break
+                timeout = 0.0
+                if self._is_for_caller(message):
+                    yield message
+        except (LinkError, wire.WireError) as error:
+            self.drop(error)
+        if self.link and self._deadline and monotonic() > self._deadline:
+            self._starting = False
+            self.drop(LinkError("does not answer"))
+
+    def send(self, message: wire.Round | wire.Release) -> None:
+        if self.link and self.is_open:
+            try:
+                self.link.send(message)
+            except LinkError as error:
+                self.drop(error)
+                return
+            if isinstance(message, wire.Round) and self._deadline is None:
+                self._deadline = monotonic() + self.patience.silence
+
+    def drop(self, error: LinkError | wire.WireError) -> None:
+        if self.is_open and monotonic() - self._opened_at > self.patience.last_retry:
+            self._retry_delay = self.patience.first_retry
+        self.close()
+        self._retry_at = monotonic() + self._retry_delay
+        self._retry_delay = min(2 * self._retry_delay, self.patience.last_retry)
+        problem = str(error) if isinstance(error, LinkError) else f"was refused: {error}"
+        if self._starting:
+            raise ForedraftError(f"{self._name} {problem}")
+        self.warn(problem)
+
+    def warn(self, problem: str) -> None:
+        level = logging.DEBUG if self._has_warned else logging.WARNING
+        self._has_warned = True
+        _log.log(
+            level,
+            "Drafting by lookup until the drafter is back: %s %s",
+            self._name,
+            wire.printable(problem),
+        )
+
+    def close(self) -> None:
+        link, self.link, self.is_open, self._deadline = self.link, None, False, None
+        if link:
+            link.close()
+
+    def _redial(self) -> None:
+        try:
+            self.link = self._connect()
+            self.link.send(self._hello)
+            self._deadline = monotonic() + self.patience.welcome
+        except LinkError as error:
+            self.drop(error)
+
+    def _is_for_caller(self, message: wire.ToEngine) -> bool:
+        if isinstance(message, wire.Refusal):
+            raise LinkError(f"refused this engine: {wire.printable(message.reason)}")
+        if isinstance(message, wire.Welcome) == self.is_open:
+            raise wire.WireError("the handshake is out of order")
+        self._deadline = None
+        if isinstance(message, wire.Welcome):
+            self.is_open, self._opened_at = True, monotonic()
+            self.handshakes += 1
+            _log.debug("%s drafts with %s", self._name, wire.printable(message.model))
+        return not isinstance(message, wire.Welcome | wire.Alive)

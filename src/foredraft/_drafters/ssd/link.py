@@ -1,0 +1,134 @@
+"""An engine's line to a worker. A local worker differs only in being started and stopped here."""
+
+import contextlib
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from time import monotonic
+from typing import Protocol
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from foredraft._drafters.ssd import wire
+from foredraft._drafters.ssd.keys import Keys
+from foredraft._drafters.ssd.sockets import Socket, open_socket
+
+_HANDSHAKE_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+_LONGEST_SOCKET_FOLDER = 70  # A Unix socket's whole path must fit in about 100 bytes.
+_PROCESS_CHECK_SECONDS = 0.05
+
+
+class LinkError(Exception):
+    """The line is lost. The message says why, with the worker as its subject."""
+
+
+class Link(Protocol):
+    def send(self, message: wire.ToWorker) -> None:
+        """Never blocks."""
+
+    def receive(self, timeout: float) -> wire.ToEngine | None: ...
+
+    def close(self) -> None: ...
+
+
+class SocketLink:
+    def __init__(self, address: str, keys: Keys | None = None) -> None:
+        self._context: zmq.Context[Socket] = zmq.Context()
+        self._socket = open_socket(self._context, zmq.DEALER, address)
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED)
+        self._poller = zmq.Poller()
+        self._poller.register(self._socket, zmq.POLLIN)
+        self._poller.register(self._monitor, zmq.POLLIN)
+        try:
+            if keys:
+                self._socket.curve_secretkey = keys.secret.encode()
+                self._socket.curve_publickey = zmq.curve_public(keys.secret.encode())
+                self._socket.curve_serverkey = keys.peer.encode()
+            self._socket.connect(address)
+        except zmq.ZMQError as error:
+            self.close()
+            raise LinkError(f"cannot be called: {error}") from None
+
+    def send(self, message: wire.ToWorker) -> None:
+        try:
+            self._socket.send(wire.encode(message), zmq.DONTWAIT)
+        except zmq.Again:
+            raise LinkError("has stopped reading") from None
+
+    def receive(self, timeout: float) -> wire.ToEngine | None:
+        ready = dict(self._poller.poll(math.ceil(timeout * 1000)))
+        if self._socket in ready:
+            return wire.decode(self._socket.recv_multipart(), wire.TO_ENGINE)
+        if self._monitor not in ready:
+            return None
+        if recv_monitor_message(self._monitor)["event"] & _HANDSHAKE_FAILED:
+            raise LinkError("broke off the handshake; both sides need matching keys, or none")
+        raise LinkError("has disconnected")
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._context.destroy(linger=0)
+
+
+class ProcessLink:
+    """Starts `python ARGUMENTS ADDRESS PARENT`, on a socket in a folder private to this user."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        with contextlib.ExitStack() as undo:
+            try:
+                self._start(arguments, undo)
+            except OSError as error:
+                raise LinkError(f"cannot be started: {error}") from None
+            self._undo = undo.pop_all()
+
+    def _start(self, arguments: Sequence[str], undo: contextlib.ExitStack) -> None:
+        is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
+        folder = Path(tempfile.mkdtemp(prefix="foredraft-", dir=None if is_short else "/tmp"))
+        undo.callback(shutil.rmtree, folder, ignore_errors=True)
+        address = f"ipc://{folder}/socket"
+        self._errors = undo.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self.process = subprocess.Popen(
+            # -P and PYTHONPATH give it this process's modules, and none from the current folder.
+            [sys.executable, "-P", *arguments, address, str(os.getpid())],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=self._errors,
+            process_group=0,  # Ctrl-C is for the parent to act on.
+        )
+        undo.callback(self.process.wait)
+        undo.callback(self.process.kill)
+        self._link = SocketLink(address)
+        undo.callback(self._link.close)
+
+    def send(self, message: wire.ToWorker) -> None:
+        self._link.send(message)
+
+    def receive(self, timeout: float) -> wire.ToEngine | None:
+        deadline = monotonic() + timeout
+        while True:
+            # A process that dies before it listens causes no event on the socket.
+            if self.process.poll() is not None:
+                raise LinkError(f"has exited: {self._last_words()}")
+            left = max(0, deadline - monotonic())
+            message = self._link.receive(min(left, _PROCESS_CHECK_SECONDS))
+            if message or left <= _PROCESS_CHECK_SECONDS:
+                return message
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _last_words(self) -> str:
+        self._errors.seek(0)
+        lines = self._errors.read().decode(errors="replace").strip().splitlines()
+        return lines[-1] if lines else f"status {self.process.returncode}"

@@ -1,0 +1,151 @@
+"""The worker's loop: one socket, one draft model, and any number of engines taking turns."""
+
+import logging
+from functools import partial
+from time import monotonic
+from typing import Self
+
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+
+from foredraft._drafters.draft_model import DraftModel
+from foredraft._drafters.ssd import wire
+from foredraft._drafters.ssd.keys import Keys
+from foredraft._drafters.ssd.sockets import Socket, open_socket
+from foredraft._drafters.ssd.speculator import Speculator
+from foredraft._errors import ForedraftError
+
+_log = logging.getLogger("foredraft")
+
+MAX_ENGINES = 64
+_HEARTBEAT_SECONDS = 0.5
+_READS_PER_TURN = 256  # So that an engine that floods the socket cannot starve the others.
+
+
+class Listener:
+    """A bound socket. It exists before the model loads, so that a bad address fails at once."""
+
+    def __init__(self, address: str, keys: Keys | None) -> None:
+        self._context: zmq.Context[Socket] = zmq.Context()
+        self._guard = None
+        self.socket = open_socket(self._context, zmq.ROUTER, address)
+        self.socket.router_mandatory = True  # Sending then tells which engines have gone.
+        if keys:
+            self._guard = ThreadAuthenticator(self._context, log=logging.getLogger("foredraft.zap"))
+            self._guard.start()
+            self._guard.configure_curve_callback(credentials_provider=_OneKey(keys.peer))
+            self.socket.curve_server = True
+            self.socket.curve_secretkey = keys.secret.encode()
+        try:
+            self.socket.bind(address)
+        except zmq.ZMQError as error:
+            self.close()
+            raise ForedraftError(
+                f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}"
+            ) from None
+        self.address = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.socket.close()
+        if self._guard:
+            self._guard.stop()
+        self._context.term()
+
+
+class _OneKey:
+    def __init__(self, key: str) -> None:
+        self._key = key.encode()
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key == self._key
+
+
+class Server:
+    def __init__(self, socket: Socket, model: DraftModel, name: str, tokenizer: str) -> None:
+        self.engines: dict[bytes, Speculator] = {}
+        self._socket = socket
+        self._model = model
+        self._name = name
+        self._tokenizer = tokenizer
+        self._vanished: set[bytes] = set()
+        self._next_heartbeat = 0.0
+
+    def serve_forever(self) -> None:
+        while True:
+            self.turn()
+
+    def turn(self) -> None:
+        """Reads what has come, then gives each engine with work one pass; waiting ones first."""
+        is_idle = not any(engine.is_busy for engine in self.engines.values())
+        patience = _HEARTBEAT_SECONDS * 1000 if is_idle else 0
+        for _ in range(_READS_PER_TURN):
+            if not self._socket.poll(int(patience)):
+                break
+            identity, *frames = self._socket.recv_multipart()
+            self._handle(identity, frames)
+            patience = 0
+        engines = self.engines.values()
+        for engine in [engine for engine in engines if engine.is_awaited] or engines:
+            engine.step()
+        if monotonic() >= self._next_heartbeat:
+            self._next_heartbeat = monotonic() + _HEARTBEAT_SECONDS
+            # An idle engine reads nothing, and holds nothing here that would need freeing.
+            self._probe([identity for identity, engine in self.engines.items() if engine.sequences])
+        self._forget_vanished()
+
+    def _handle(self, identity: bytes, frames: list[bytes]) -> None:
+        try:
+            message = wire.decode(frames, wire.TO_WORKER)
+            if isinstance(message, wire.Hello):
+                self._greet(identity, message)
+            elif identity not in self.engines:
+                raise wire.WireError("the engine has not said hello")
+            elif isinstance(message, wire.Round):
+                self.engines[identity].begin(message)
+            else:
+                self.engines[identity].release(message.sequence)
+        except wire.WireError as error:
+            reason = wire.printable(str(error))
+            _log.info("Refused an engine: %s", reason)
+            self._send(identity, wire.Refusal(reason))
+            self._forget(identity)
+
+    def _greet(self, identity: bytes, hello: wire.Hello) -> None:
+        if hello.tokenizer != self._tokenizer:
+            raise wire.WireError(f"{self._name} has another tokenizer than the target")
+        self._forget(identity)
+        if len(self.engines) >= MAX_ENGINES:
+            self._probe(list(self.engines))
+            self._forget_vanished()
+        if len(self.engines) >= MAX_ENGINES:
+            raise wire.WireError(f"it serves {MAX_ENGINES} engines already")
+        send = partial(self._send, identity)
+        self.engines[identity] = Speculator(self._model, hello.settings, send)
+        send(wire.Welcome(wire.printable(self._name)))
+        _log.info("An engine has connected")
+
+    def _send(self, identity: bytes, message: wire.ToEngine) -> None:
+        try:
+            self._socket.send_multipart([identity, wire.encode(message)], zmq.DONTWAIT)
+        except zmq.Again:
+            pass  # An engine that is not reading has no use for it.
+        except zmq.ZMQError:
+            self._vanished.add(identity)
+
+    def _probe(self, identities: list[bytes]) -> None:
+        for identity in identities:
+            self._send(identity, wire.Alive())
+
+    def _forget_vanished(self) -> None:
+        while self._vanished:
+            self._forget(self._vanished.pop())
+
+    def _forget(self, identity: bytes) -> None:
+        if engine := self.engines.pop(identity, None):
+            engine.close()

@@ -1,0 +1,190 @@
+"""A worker's side of one engine: it drafts on demand, then ahead for the likely outcomes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from time import perf_counter
+
+from foredraft._core.records import MAX_BATCH, Draft
+from foredraft._drafters.chain import Chain, ChainStyle, grow
+from foredraft._drafters.draft_model import RANKED_TOKENS, DraftModel, Work
+from foredraft._drafters.ssd import outcomes, wire
+from foredraft._drafters.tree import DraftTree
+
+
+@dataclass(eq=False)
+class _Sequence:
+    number: int
+    tree: DraftTree
+    rates: outcomes.Rates  # Those for the kind of draft being verified.
+    draft: Draft = field(default_factory=Draft)
+    stops: list[outcomes.Stop] = field(default_factory=list)
+    branches: dict[wire.Outcome, Chain] = field(default_factory=dict)
+
+
+class Speculator:
+    def __init__(
+        self, model: DraftModel, settings: wire.Settings, send: Callable[[wire.ToEngine], None]
+    ) -> None:
+        self.sequences: dict[int, _Sequence] = {}
+        self.is_awaited = False  # Whether the verifier is standing still for this worker.
+        self.primary_rates = outcomes.Rates()
+        self.backup_rates = outcomes.Rates()
+        self._model = model
+        self._settings = settings
+        self._send = send
+        self._width = max(RANKED_TOKENS, (settings.outcomes or 0) + 1)
+        self._sizer = outcomes.CacheSizer()
+        self._work: Work | None = None
+        self._round = wire.Round(0, [], 0)
+        self._received = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return self._work is not None
+
+    def step(self) -> None:
+        """Works for about one pass of the draft model."""
+        if self._work and next(self._work, False) is False:
+            self._work = None
+
+    def begin(self, round_: wire.Round) -> None:
+        """Drops the work for the round before. What it found on the right branch is kept."""
+        if round_.number <= self._round.number:
+            raise wire.WireError("rounds are out of order")
+        if len({update.sequence for update in round_.updates}) < len(round_.updates):
+            raise wire.WireError("a round names a sequence twice")
+        self._stop_work()
+        self._round, self._received = round_, perf_counter()
+        sequences = [self._apply(update) for update in round_.updates]
+        asked = {
+            sequence: update.budget
+            for sequence, update in zip(sequences, round_.updates, strict=True)
+            if update.draft is None
+        }
+        self.is_awaited = bool(asked)
+        self._work = self._serve(sequences, asked)
+
+    def release(self, number: int) -> None:
+        if sequence := self.sequences.pop(number, None):
+            sequence.tree.fell()
+
+    def close(self) -> None:
+        self._stop_work()
+        for number in list(self.sequences):
+            self.release(number)
+
+    def _stop_work(self) -> None:
+        if self._work:
+            self._work.close()
+        self._work = None
+
+    def _apply(self, update: wire.Update) -> _Sequence:
+        sequence = self.sequences.get(update.sequence)
+        sampling = sequence.tree.sampling if sequence else update.sampling
+        if sampling is None or (sequence and update.sampling):
+            raise wire.WireError("a sequence's settings must come with its first update alone")
+        wire.check_tokens(update.tokens, sampling.vocabulary)
+        draft = update.draft or Draft()
+        wire.check_chain(draft, sampling.vocabulary, self._settings.draft_tokens)
+        if sequence:
+            was_foreseen = self._learn(sequence, tuple(update.tokens))
+            is_primary = was_foreseen and draft.outcome_hit is not False
+            sequence.rates = self.primary_rates if is_primary else self.backup_rates
+            self._model.advance(sequence.tree, update.tokens)
+        elif len(self.sequences) < MAX_BATCH:
+            tree = self._model.plant(update.tokens, sampling, self._settings.acceptance)
+            sequence = _Sequence(update.sequence, tree, self.backup_rates)
+            self.sequences[update.sequence] = sequence
+        else:
+            raise wire.WireError(f"an engine may have {MAX_BATCH} sequences at once")
+        sequence.draft, sequence.stops, sequence.branches = draft, [], {}
+        return sequence
+
+    def _learn(self, sequence: _Sequence, outcome: wire.Outcome) -> bool:
+        *accepted, bonus = outcome
+        if len(accepted) < len(sequence.stops):
+            sequence.rates.observe(sequence.stops, len(accepted), bonus)
+        return outcome in sequence.branches
+
+    def _serve(self, sequences: list[_Sequence], asked: dict[_Sequence, int]) -> Work:
+        size = self._settings.outcomes or self._sizer.size(max(1, len(sequences)))
+        if asked:
+            with self._span("draft just in time", len(asked)):
+                yield from self._draft_now(asked, size)
+        began, finished = perf_counter(), False
+        with self._span("guess outcomes", len(sequences)):
+            yield from self._guess(sequences, size)
+        branches = [chain for sequence in sequences for chain in sequence.branches.values()]
+        self._publish(sequences, finished)
+        if not branches:
+            return
+        try:
+            with self._span("draft ahead", len(branches)):
+                yield
+                yield from grow(self._model, branches, self._width)
+            finished = True
+            self._publish(sequences, finished)
+        finally:
+            self._sizer.observe(perf_counter() - began, self._round.window, finished=finished)
+
+    def _draft_now(self, asked: dict[_Sequence, int], size: int) -> Work:
+        chains = [
+            Chain(sequence.tree, sequence.tree.root, budget, self._style(size, sequence.rates))
+            for sequence, budget in asked.items()
+        ]
+        yield from grow(self._model, chains, self._width)
+        for sequence, chain in zip(asked, chains, strict=True):
+            sequence.draft = chain.draft
+        drafts = [sequence.draft for sequence in asked]
+        self._send(wire.Drafts(self._round.number, drafts, perf_counter() - self._received))
+        self.is_awaited = False
+
+    def _guess(self, sequences: list[_Sequence], size: int) -> Work:
+        """After a hit, only the last drafted token is still unscored."""
+        paths = {sequence: sequence.tree.path(sequence.draft.tokens) for sequence in sequences}
+        yield from self._model.score({s.tree: path for s, path in paths.items()}, self._width)
+        style = self._style(size, self.primary_rates)
+        for sequence, path in paths.items():
+            tree, draft = sequence.tree, sequence.draft
+            if len(tree.tokens) < tree.sampling.prompt_length or not path[-1].ranking:
+                continue
+            sequence.stops = [
+                outcomes.make_stop(node.chances, token, sampled=bool(draft.proposals))
+                for node, token in zip(path, [*draft.tokens, None], strict=True)
+            ]
+            counts = outcomes.fan_outs(self._settings.fan_out, size, sequence.stops, sequence.rates)
+            for k, (node, stop, count) in enumerate(zip(path, sequence.stops, counts, strict=True)):
+                for bonus in list(stop.guesses)[:count]:
+                    sequence.branches[(*draft.tokens[:k], bonus)] = Chain(
+                        tree, node.child(bonus), self._settings.draft_tokens, style
+                    )
+
+    def _style(self, size: int, rates: outcomes.Rates) -> ChainStyle:
+        settings = self._settings
+        style = ChainStyle(settings.min_confidence)
+        if settings.downweight == 1:
+            return style
+        fan_outs = outcomes.planned_fan_outs(settings.fan_out, size, settings.draft_tokens, rates)
+        return replace(style, downweight=settings.downweight, fan_outs=fan_outs)
+
+    def _publish(self, sequences: list[_Sequence], finished: bool) -> None:
+        for sequence in sequences:
+            entries = [
+                (outcome, chain.draft if finished else None)
+                for outcome, chain in sequence.branches.items()
+            ]
+            self._send(wire.Speculations(self._round.number, sequence.number, entries))
+
+    @contextmanager
+    def _span(self, name: str, rows: int) -> Iterator[None]:
+        start = perf_counter()
+        try:
+            yield
+        except GeneratorExit:
+            name += " (interrupted)"
+            raise
+        finally:
+            if self._settings.trace:
+                number, end = self._round.number, perf_counter()
+                self._send(wire.Span(number, self._received, name, start, end, rows))

@@ -1,0 +1,31 @@
+"""The paper's formulas. Times are in units of one verification."""
+
+import math
+
+
+def geometric_shares(draft_length: int, acceptance: float, decay: float) -> list[float]:
+    """Theorem 12: the best fan-outs, up to a factor, if misses fall as F ** -decay."""
+    power = 1 / (1 + decay)
+    shares = [acceptance ** (k * power) for k in range(draft_length + 1)]
+    shares[-1] *= (1 - acceptance) ** -power
+    return shares
+
+
+def speed_up(
+    hit_rate: float, hit_tokens: float, miss_tokens: float, ahead_time: float, backup_time: float
+) -> float:
+    """Theorem 7: SSD's speed over plain decoding's, for one sequence."""
+    tokens = hit_rate * hit_tokens + (1 - hit_rate) * miss_tokens
+    return tokens / (hit_rate * max(1, ahead_time) + (1 - hit_rate) * (1 + backup_time))
+
+
+def critical_batch_size(
+    hit_rate: float, hit_tokens: float, miss_tokens: float, draft_time: float
+) -> float:
+    """Theorem 17: from this batch size up, an instant backup beats drafting just in time.
+
+    `miss_tokens` is the yield of a round on the instant backup. The hit rate is within (0, 1).
+    """
+    tokens = hit_rate * hit_tokens + (1 - hit_rate) * miss_tokens
+    argument = 1 + 1 / draft_time - hit_tokens / (draft_time * tokens)
+    return math.log(argument) / math.log(hit_rate) if argument > 0 else math.inf

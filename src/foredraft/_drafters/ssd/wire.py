@@ -1,0 +1,167 @@
+"""The messages between an engine and a worker: a version, then MessagePack.
+
+Decoding checks types, ranges and sizes, so that either side can trust the shape of what it gets.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from foredraft._core.records import MAX_BATCH, Draft, Sampling
+from foredraft._options import (
+    MAX_DRAFT_TOKENS,
+    MAX_OUTCOMES,
+    Acceptance,
+    Count,
+    DraftTokens,
+    FanOut,
+    Fraction,
+    Outcomes,
+)
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 16 << 20
+
+Number = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+Label = Annotated[str, Meta(max_length=500)]
+# The tokens that a round added to the text: those accepted, and the bonus.
+Outcome = Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MAX_DRAFT_TOKENS + 1)]
+
+
+class WireError(Exception):
+    """The other side sent something that it must not."""
+
+
+class _Message(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
+    pass
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How an engine wants its drafts."""
+
+    draft_tokens: DraftTokens
+    min_confidence: Fraction
+    acceptance: Acceptance
+    outcomes: Outcomes | None
+    fan_out: FanOut
+    downweight: Fraction
+    trace: bool
+
+
+class Hello(_Message, frozen=True):
+    tokenizer: Label
+    settings: Settings
+
+
+class Update(Struct, frozen=True, array_like=True):
+    sequence: Number
+    tokens: Annotated[list[Count], Meta(min_length=1)]  # Those that the worker has not seen.
+    sampling: Sampling | None  # With a sequence's first update only.
+    budget: Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)]
+    draft: Draft | None  # What is being verified. None asks the worker for it, just in time.
+
+
+class Round(_Message, frozen=True):
+    number: Number
+    updates: Annotated[list[Update], Meta(max_length=MAX_BATCH)]
+    window: Seconds  # How long there is for drafting ahead; 0 if not yet known.
+
+
+class Release(_Message, frozen=True):
+    sequence: Number
+
+
+class Welcome(_Message, frozen=True):
+    model: Label
+
+
+class Refusal(_Message, frozen=True):
+    reason: Label
+
+
+class Drafts(_Message, frozen=True):
+    """The drafts that a round asked for, in order."""
+
+    round: Number
+    drafts: Annotated[list[Draft], Meta(max_length=MAX_BATCH)]
+    seconds: Seconds  # From reading the round to sending this.
+
+
+class Speculations(_Message, frozen=True):
+    """A sequence's speculation cache. It comes first without drafts, and again with them."""
+
+    round: Number
+    sequence: Number
+    entries: Annotated[list[tuple[Outcome, Draft | None]], Meta(max_length=MAX_OUTCOMES)]
+
+
+class Span(_Message, frozen=True):
+    """Something for the timeline, on the worker's clock, which read `received` at that round."""
+
+    round: Number
+    received: Seconds
+    name: Label
+    start: Seconds
+    end: Seconds
+    rows: Number
+
+
+class Alive(_Message, frozen=True):
+    pass
+
+
+ToWorker = Hello | Round | Release
+ToEngine = Welcome | Refusal | Drafts | Speculations | Span | Alive
+
+_Side = TypeVar("_Side")
+_PREFIX = b"foredraft/%d " % VERSION
+TO_WORKER: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
+TO_ENGINE: msgspec.msgpack.Decoder[ToEngine] = msgspec.msgpack.Decoder(ToEngine)
+
+
+def encode(message: ToWorker | ToEngine) -> bytes:
+    return _PREFIX + msgspec.msgpack.encode(message)
+
+
+def decode(frames: list[bytes], decoder: "msgspec.msgpack.Decoder[_Side]") -> _Side:
+    if len(frames) != 1 or not (version := re.match(rb"foredraft/(\d{1,9}) ", frames[0])):
+        raise WireError("a message is not in foredraft's protocol")
+    if version[0] != _PREFIX:
+        raise WireError(
+            f"protocol version {int(version[1])} met version {VERSION}; "
+            "install the same foredraft on both hosts"
+        )
+    try:
+        return decoder.decode(frames[0][len(_PREFIX) :])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise WireError(f"a message is malformed: {error}") from None
+
+
+def check_chain(draft: Draft, vocabulary: int, longest: int) -> None:
+    """Checks what a draft's types cannot say."""
+    if len(draft.tokens) > longest or draft.parents != Draft.chain(draft.tokens).parents:
+        raise WireError("a draft is too long, or is not a chain")
+    if len(draft.proposals) not in (0, len(draft.tokens)):
+        raise WireError("a draft has the wrong number of distributions")
+    check_tokens(draft.tokens, vocabulary)
+    for token, q in zip(draft.tokens, draft.proposals, strict=False):
+        check_tokens(q.tokens, vocabulary)
+        chances = dict(zip(q.tokens, q.probabilities, strict=False))
+        is_whole = len(chances) == len(q.tokens) == len(q.probabilities)
+        if not (is_whole and chances.get(token) and math.isclose(sum(q.probabilities), 1)):
+            raise WireError("a drafted token does not fit its distribution")
+
+
+def check_tokens(tokens: Sequence[int], vocabulary: int) -> None:
+    if max(tokens, default=0) >= vocabulary:
+        raise WireError(f"the token id {max(tokens)} is out of range")
+
+
+def printable(text: str) -> str:
+    """Another host's words, made safe for a terminal and short enough for a Label."""
+    return "".join(char if char.isprintable() else "?" for char in text[:500])

@@ -1,0 +1,130 @@
+"""What the draft model knows of one sequence: the committed text, and a tree of continuations.
+
+The tree is a memo. A node is scored once, and when the text moves on, the part of the tree that
+still follows from it is kept, with its keys and values.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+from random import Random
+
+from foredraft._core.pages import PageTable
+from foredraft._core.records import PREFILL_ROWS, Proposal, Query, Ranking, Sampling, Segment
+
+# Sharpens the draft's scores into the chance that the target picks each token. Scores include the
+# shared noise, so one value serves every temperature. Fitted by benchmarks/calibration.py.
+SHARPNESS = 1.4
+
+
+class Node:
+    def __init__(self, token: int, parent: "Node | None", position: int) -> None:
+        self.token = token
+        self.parent = parent
+        self.position = position
+        self.children: dict[int, Node] = {}
+        self.entry = -1  # Its place in the cache, once scored.
+        self.ranking: Ranking | None = None  # Of the tokens that could follow, once scored.
+        self.drawn: tuple[int, Proposal] | None = None  # The ratio rule's pick among them.
+
+    def child(self, token: int) -> "Node":
+        if token not in self.children:
+            self.children[token] = Node(token, self, self.position + 1)
+        return self.children[token]
+
+    def lineage(self) -> Iterator["Node"]:
+        """This node and its ancestors, up to but without the root."""
+        node = self
+        while node.parent:
+            yield node
+            node = node.parent
+
+    @cached_property
+    def chances(self) -> dict[int, float]:
+        """For a scored node, how likely the target is to pick each ranked token, best first."""
+        assert self.ranking
+        tokens, scores, _ = self.ranking
+        weights = [math.exp(SHARPNESS * (score - scores[0])) for score in scores]
+        total = sum(weights)
+        return {token: weight / total for token, weight in zip(tokens, weights, strict=True)}
+
+
+class DraftTree:
+    def __init__(
+        self, tokens: Sequence[int], sampling: Sampling, table: PageTable, *, sampled: bool
+    ) -> None:
+        self.tokens = list(tokens)
+        self.sampling = sampling
+        self.table = table
+        self.root = Node(tokens[-1], None, len(tokens) - 1)
+        # Under the ratio rule, tokens are drawn with numbers that nothing else uses.
+        self.random = Random(f"drafter {sampling.seed} {len(tokens)}") if sampled else None
+        self.is_felled = False
+        self._cached = 0  # Committed tokens in the cache. The branches' entries follow them.
+        self._branches: list[Node] = []
+
+    def advance(self, tokens: Sequence[int]) -> list[tuple[int, int]]:
+        """Commits tokens, and returns the moves that gather the entries still of use."""
+        self.tokens += tokens
+        self.root = self.path(tokens)[-1]
+        path = [node for node in self.root.lineage() if node.ranking][::-1]
+        self.root.parent = None
+        below = {self.root}
+        kept = []
+        for node in self._branches:  # Parents come first.
+            if node.parent in below:
+                below.add(node)
+                kept.append(node)
+
+        moves = []
+        for entry, node in enumerate(path + kept, self._cached):
+            if node.entry != entry:
+                moves.append((node.entry, entry))
+                node.entry = entry
+        self._cached += len(path)
+        self._branches = kept
+        return moves
+
+    def path(self, tokens: Sequence[int]) -> list[Node]:
+        """The root, and the nodes that spell `tokens` below it."""
+        return list(accumulate(tokens, Node.child, initial=self.root))
+
+    def fell(self) -> None:
+        """Gives the pages back for good. Work still under way on this tree scores nothing more."""
+        self.table.resize(0)
+        self.is_felled = True
+        self.root = Node(self.root.token, None, self.root.position)
+
+    @property
+    def entries(self) -> int:
+        return self._cached + len(self._branches)
+
+    def next_segment(self, nodes: Iterable[Node]) -> tuple[Segment, list[Node]] | None:
+        """Rows toward scoring `nodes`, and the nodes that they score; None if pages are short.
+
+        The tree takes the rows as cached, so the caller must run them.
+        """
+        unread = self.tokens[self._cached : self._cached + PREFILL_ROWS]
+        fresh: dict[Node, None] = {}
+        reaches_root = self._cached + len(unread) == len(self.tokens)
+        for node in nodes if reaches_root else ():
+            fresh |= dict.fromkeys(reversed([step for step in node.lineage() if not step.ranking]))
+        start, tokens = self.entries, [*unread, *(node.token for node in fresh)]
+        if self.is_felled or start + len(tokens) > self.table.reach:
+            return None
+        self.table.resize(start + len(tokens))
+
+        scored = [self.root, *fresh] if unread and reaches_root else list(fresh)
+        for entry, node in enumerate(scored, start + len(tokens) - len(scored)):
+            node.entry = entry
+        self._cached += len(unread)
+        self._branches += fresh
+        parents = [node.parent.entry for node in self._branches if node.parent]
+        return Segment(self.table.pages, start, tokens, parents, len(scored)), scored
+
+    def query(self, node: Node, row: int) -> Query:
+        history: Sequence[int] = ()
+        if self.sampling.penalises:
+            history = self.tokens + [step.token for step in node.lineage()][::-1]
+        return Query(row, self.sampling, node.position + 1, history)
