@@ -28,7 +28,10 @@ def available_memory() -> int:
     """Bytes that can be taken without swapping or passing a cgroup's limit."""
     headrooms = [psutil.virtual_memory().available]
     limits = [(group, "memory.max", "anon") for group in _cgroups()]
-    for group, limit_file, usage in [*limits, (_CGROUPS / "memory", "memory.limit_in_bytes", "rss")]:
+    for group, limit_file, usage in [
+        *limits,
+        (_CGROUPS / "memory", "memory.limit_in_bytes", "rss"),
+    ]:
         if (limit := _read(group / limit_file)).isdigit():
             used = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             headrooms.append(int(limit) - int(used.get(usage, 0)))

@@ -1,0 +1,110 @@
+"""Things that answer a prompt against the clock: this engine, and OpenAI-compatible servers."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, Protocol
+
+import httpx
+
+from foredraft._api import LLM
+from foredraft._errors import ForedraftError
+from foredraft._options import SamplingParams
+from foredraft._results import Stats
+from foredraft._text.template import Message
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: int
+    stats: Stats  # A peer's has the two times alone.
+
+
+class Contender(Protocol):
+    def answer(self, messages: Sequence[Message], params: SamplingParams) -> Answer: ...
+
+
+@dataclass(frozen=True)
+class Local:
+    llm: LLM
+
+    def answer(self, messages: Sequence[Message], params: SamplingParams) -> Answer:
+        # Streamed, as a peer's answer is.
+        *_, last = self.llm.stream_chat(messages, params)
+        assert last.completion
+        return Answer(last.completion.text, len(last.completion.token_ids), last.completion.stats)
+
+
+class Peer:
+    def __init__(self, url: str, model: str, extra_body: Mapping[str, Any]) -> None:
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._extra_body = extra_body
+        self._client = httpx.Client(timeout=httpx.Timeout(600, connect=5), trust_env=False)
+        try:
+            listing = self._client.get(f"{self._url}/models")
+            served = [each["id"] for each in listing.json()["data"]] if listing.is_success else []
+        except _PEER_ERRORS as error:
+            self.close()
+            raise self._failure(error) from None
+        self._model = model if model in served or not served else served[0]
+
+    def close(self) -> None:
+        self._client.close()
+
+    def answer(self, messages: Sequence[Message], params: SamplingParams) -> Answer:
+        began = perf_counter()
+        texts, first, last, tokens = [], None, began, None
+        try:
+            for chunk in self._chunks(messages, params):
+                for choice in chunk.get("choices") or []:
+                    last = perf_counter()
+                    if text := (choice.get("delta") or {}).get("content"):
+                        texts.append(text)
+                        first = first or last
+                if chunk.get("usage"):
+                    tokens = int(chunk["usage"]["completion_tokens"])
+            if tokens is None:
+                raise ValueError("its stream has no usage, so its tokens cannot be counted")
+            first = first or last
+            stats = Stats(prefill_seconds=first - began, decode_seconds=last - first)
+            return Answer("".join(texts), tokens, stats)
+        except _PEER_ERRORS as error:
+            raise self._failure(error) from None
+
+    def _chunks(self, messages: Sequence[Message], params: SamplingParams) -> Iterator[Any]:
+        body = {
+            "model": self._model,
+            "messages": messages,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "max_tokens": params.max_tokens,
+            "temperature": params.temperature,
+            "seed": params.seed,
+            **self._extra_body,
+        }
+        with self._client.stream("POST", f"{self._url}/chat/completions", json=body) as response:
+            if not response.is_success:
+                raise ValueError(f"status {response.status_code}: {response.read()[:200]!r}")
+            for line in response.iter_lines():
+                if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
+                    chunk = json.loads(data)
+                    if "error" in chunk:
+                        raise ValueError(repr(chunk["error"]))
+                    yield chunk
+
+    def _failure(self, error: Exception) -> ForedraftError:
+        return ForedraftError(
+            f"the peer at {self._url} failed ({error}); is an OpenAI-compatible server there?"
+        )
+
+
+_PEER_ERRORS = (
+    httpx.HTTPError,
+    httpx.InvalidURL,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+)

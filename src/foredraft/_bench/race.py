@@ -1,0 +1,81 @@
+"""Runs contenders in turn on each prompt, and sums up what they did."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from statistics import mean
+
+from foredraft._bench.contenders import Answer, Contender
+from foredraft._options import SamplingParams
+from foredraft._prompts import PromptRecord
+from foredraft._results import Stats
+
+_WARM_UP = [{"role": "user", "content": "Count to twenty."}]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`speed_up` and `equal_texts` are against the first contender."""
+
+    name: str
+    tokens_per_second: float | None
+    speed_up: float | None
+    first_token_seconds: float
+    tokens_per_round: float | None
+    acceptance_rate: float | None
+    hit_rate: float | None
+    equal_texts: int
+    prompts: int
+    tokens: int
+    tokens_per_second_by_category: dict[str, float | None]
+
+
+def race(
+    contenders: Mapping[str, Contender], prompts: Iterable[PromptRecord], params: SamplingParams
+) -> list[Summary]:
+    for contender in contenders.values():
+        contender.answer(_WARM_UP, replace(params, max_tokens=8))
+    names = list(contenders)
+    answers: dict[str, list[Answer]] = {name: [] for name in names}
+    categories = []
+    for index, prompt in enumerate(prompts):
+        categories.append(prompt.category)
+        # The order rotates, so that no contender always follows the same other.
+        start = index % len(names)
+        # One seed for all would give every prompt the same noise.
+        seeded = replace(params, seed=(params.seed or 0) + index)
+        for name in names[start:] + names[:start]:
+            answers[name].append(contenders[name].answer(prompt.messages, seeded))
+    return [_summarise(name, answers[name], answers[names[0]], categories) for name in names]
+
+
+def total(stats: Sequence[Stats]) -> Stats:
+    return Stats(**{f.name: sum(getattr(each, f.name) for each in stats) for f in fields(Stats)})
+
+
+def _speed(answers: Sequence[Answer]) -> float | None:
+    """Tokens after the first, over the time after the first, each summed over prompts."""
+    seconds = sum(answer.stats.decode_seconds for answer in answers)
+    return sum(max(answer.tokens - 1, 0) for answer in answers) / seconds if seconds else None
+
+
+def _summarise(
+    name: str, answers: list[Answer], baseline: list[Answer], categories: list[str]
+) -> Summary:
+    speed, baseline_speed = _speed(answers), _speed(baseline)
+    stats = total([answer.stats for answer in answers])
+    return Summary(
+        name=name,
+        tokens_per_second=speed,
+        speed_up=speed / baseline_speed if speed and baseline_speed else None,
+        first_token_seconds=mean(answer.stats.prefill_seconds for answer in answers),
+        tokens_per_round=stats.tokens_per_round,
+        acceptance_rate=stats.acceptance_rate,
+        hit_rate=stats.hit_rate,
+        equal_texts=sum(a.text == b.text for a, b in zip(answers, baseline, strict=True)),
+        prompts=len(answers),
+        tokens=sum(answer.tokens for answer in answers),
+        tokens_per_second_by_category={
+            category: _speed([a for a, c in zip(answers, categories, strict=True) if c == category])
+            for category in dict.fromkeys(categories)
+        },
+    )

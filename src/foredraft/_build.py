@@ -1,0 +1,230 @@
+"""Turns options into objects. This is the only place that knows which method is in use."""
+
+import json
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from foredraft import _machine, _resources
+from foredraft._backends.native.model import NativeBackend
+from foredraft._core.interfaces import Drafter
+from foredraft._core.timeline import NoTimeline, Timeline
+from foredraft._drafters.chain import ChainDrafter, ChainStyle
+from foredraft._drafters.draft_model import DraftModel
+from foredraft._drafters.lookup import LookupDrafter
+from foredraft._drafters.none import NoDrafter
+from foredraft._drafters.ssd import sockets, wire
+from foredraft._drafters.ssd.backup import BackupChooser
+from foredraft._drafters.ssd.client import SsdDrafter
+from foredraft._drafters.ssd.connection import Connection, Patience
+from foredraft._drafters.ssd.keys import read_keys
+from foredraft._drafters.ssd.link import Link, ProcessLink, SocketLink
+from foredraft._engine.acceptance import ratio_rule, shared_noise_rule
+from foredraft._engine.loop import Engine
+from foredraft._engine.request import RequestMaker
+from foredraft._errors import ForedraftError, OptionError
+from foredraft._model.checkpoint import Checkpoint, read_checkpoint
+from foredraft._model.siblings import small_sibling
+from foredraft._model.source import open_source
+from foredraft._options import EngineOptions, Method, Quantization, Speculation
+from foredraft._text.tokenizer import Tokenizer
+from foredraft._trace import TraceFile
+
+_log = logging.getLogger("foredraft")
+
+_FASTEST_DRAFT_FORMAT: Quantization = "int8"
+LOCAL_PATIENCE = Patience(welcome=300.0)
+REMOTE_PATIENCE = Patience(welcome=5.0)
+
+# Where draft_tokens is unset: the longest draft, and the confidence below which a draft ends.
+_LONGEST_DRAFT = {"off": 0, "lookup": 7, "chain": 8, "ssd": 6}
+_MIN_CONFIDENCE = {"chain": 0.4, "ssd": 0.3}
+_RULES = {"shared-noise": shared_noise_rule, "ratio": ratio_rule}
+
+
+@dataclass(frozen=True)
+class Parts:
+    engine: Engine
+    tokenizer: Tokenizer
+    requests: RequestMaker
+    close: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class _LocalDraft:
+    checkpoint: Checkpoint
+    folder: Path
+
+
+def build(model: str, speculation: Speculation, options: EngineOptions) -> Parts:
+    with ExitStack() as cleanup:
+        return _Builder(model, speculation, options, cleanup).build()
+
+
+def draft_format(options: EngineOptions) -> Quantization | None:
+    return _FASTEST_DRAFT_FORMAT if options.draft_quantize == "auto" else options.draft_quantize
+
+
+class _Builder:
+    """Everything that can be refused is refused in __init__, before any weights are loaded."""
+
+    def __init__(
+        self, model: str, speculation: Speculation, options: EngineOptions, cleanup: ExitStack
+    ) -> None:
+        self._speculation, self._options, self._cleanup = speculation, options, cleanup
+        source = open_source(model)
+        self._target = read_checkpoint(source)
+        self._tokenizer = Tokenizer(source)
+        self._draft = None if speculation.method in ("off", "lookup") else self._find_draft()
+        self._method = self._choose_method()
+        self._draft_tokens = speculation.draft_tokens or _LONGEST_DRAFT[self._method]
+        self._draft_format = draft_format(options)
+        self._warn_of_unused_options()
+
+        cores = _machine.usable_cores()
+        threads, self._draft_threads = options.threads or cores, 0
+        if self._has_local_worker:
+            threads, self._draft_threads = _resources.divide_cores(
+                cores, options.threads, options.draft_threads
+            )
+        self._backend = NativeBackend(threads)
+        self._cache_tokens, self._max_context = self._size_cache()
+
+    def build(self) -> Parts:
+        timeline: Timeline = NoTimeline()
+        if self._options.trace is not None:
+            timeline = trace = TraceFile(self._options.trace)
+            self._cleanup.callback(trace.close)
+        drafter = self._drafter(timeline)
+        self._cleanup.callback(drafter.close)
+        model = self._backend.load(self._target, self._options.quantize, self._cache_tokens)
+        if isinstance(drafter, SsdDrafter):  # It has been loading beside the target.
+            drafter.connection.await_welcome()
+
+        rule = _RULES[self._speculation.acceptance]
+        end_tokens = self._target.end_tokens | self._tokenizer.end_tokens
+        return Parts(
+            Engine(model, drafter, rule, self._draft_tokens, timeline),
+            self._tokenizer,
+            RequestMaker(model.vocabulary, self._max_context, end_tokens, self._target.defaults),
+            self._cleanup.pop_all().close,
+        )
+
+    @property
+    def _has_local_worker(self) -> bool:
+        return self._method == "ssd" and isinstance(self._draft, _LocalDraft)
+
+    def _find_draft(self) -> _LocalDraft | str | None:
+        """A checkpoint, a worker's address, or nothing."""
+        name = self._options.draft
+        if name is None:
+            return None
+        if sockets.is_address(name):
+            return sockets.tcp_address(name)
+        if name != "auto":
+            return self._open_draft(name)
+        if not (sibling := small_sibling(self._target.name)):
+            _log.info("No draft model is known for %s", self._target.name)
+            return None
+        try:
+            draft = self._open_draft(sibling)
+        except ForedraftError as error:
+            _log.warning("Going on without a draft model: %s", error)
+            return None
+        _log.info("Drafting with %s", sibling)
+        return draft
+
+    def _open_draft(self, name: str) -> _LocalDraft:
+        source = open_source(name)
+        if Tokenizer(source).fingerprint != self._tokenizer.fingerprint:
+            raise ForedraftError(
+                f"the draft {name} has another tokenizer than {self._target.name}; "
+                "choose a draft from the target's own family"
+            )
+        return _LocalDraft(read_checkpoint(source), source.require("config.json").parent)
+
+    def _choose_method(self) -> Method:
+        method, is_remote = self._speculation.method, isinstance(self._draft, str)
+        if method == "auto":
+            return "ssd" if is_remote else "chain" if self._draft else "lookup"
+        if method in ("chain", "ssd") and not self._draft:
+            raise OptionError(f"the method {method!r} needs a draft model; name one with draft")
+        if method == "chain" and is_remote:
+            raise OptionError("a worker serves the method 'ssd'; use that, or a local draft model")
+        return method
+
+    def _warn_of_unused_options(self) -> None:
+        for name, is_used in (
+            ("draft", self._draft is not None or self._options.draft is None),
+            ("draft_quantize", isinstance(self._draft, _LocalDraft)),
+            ("draft_threads", self._has_local_worker),
+            ("draft_key", isinstance(self._draft, str)),
+        ):
+            if not is_used and getattr(self._options, name) != getattr(EngineOptions, name):
+                _log.warning("The option %s has no effect on this %r engine", name, self._method)
+
+    def _size_cache(self) -> tuple[int, int]:
+        """The cache's size, and the longest sequence."""
+        options, longest = self._options, self._target.description.max_context
+        if (options.max_context or 0) > longest:
+            raise OptionError(f"max_context cannot exceed the model's own, {longest}")
+        context = options.max_context or longest
+        models = [self._backend.footprint(self._target, options.quantize)]
+        if isinstance(self._draft, _LocalDraft):
+            models.append(self._backend.footprint(self._draft.checkpoint, self._draft_format))
+        available = _machine.available_memory()
+        tokens = _resources.cache_tokens(models, context, options.kv_cache_tokens, available)
+        if tokens < context and options.max_context:
+            raise OptionError(
+                f"max_context is {context}, but the cache holds {tokens} tokens; "
+                "lower it, or give the cache more room with kv_cache_tokens or free memory"
+            )
+        if tokens < context:
+            _log.info("The cache's size limits the context to %d tokens", tokens)
+        return tokens, min(context, tokens)
+
+    def _drafter(self, timeline: Timeline) -> Drafter:
+        speculation = self._speculation
+        lookup = LookupDrafter(fixed_length=speculation.draft_tokens is not None)
+        if self._draft is None:
+            return lookup if self._method == "lookup" else NoDrafter()
+        confidence = 0.0 if speculation.draft_tokens else _MIN_CONFIDENCE[self._method]
+        if self._method == "chain" and isinstance(self._draft, _LocalDraft):
+            checkpoint = self._draft.checkpoint
+            model = self._backend.load(checkpoint, self._draft_format, self._cache_tokens)
+            return ChainDrafter(DraftModel(model), speculation.acceptance, ChainStyle(confidence))
+        settings = wire.Settings(
+            draft_tokens=self._draft_tokens,
+            min_confidence=confidence,
+            acceptance=speculation.acceptance,
+            outcomes=speculation.outcomes,
+            fan_out=speculation.fan_out,
+            downweight=1.0 if speculation.downweight is None else speculation.downweight,
+            trace=self._options.trace is not None,
+        )
+        connection = self._connection(
+            self._draft, wire.Hello(self._tokenizer.fingerprint, settings)
+        )
+        return SsdDrafter(connection, lookup, BackupChooser(speculation.backup), timeline)
+
+    def _connection(self, draft: _LocalDraft | str, hello: wire.Hello) -> Connection:
+        connect: Callable[[], Link]
+        if isinstance(draft, str):
+            key_file = self._options.draft_key
+            keys = None if key_file is None else read_keys(key_file, "engine")
+            connect = partial(SocketLink, draft, keys)
+            return Connection(f"the worker at {draft}", connect, hello, REMOTE_PATIENCE)
+        # Branches take entries too, beyond those of the committed text.
+        branches = (self._speculation.outcomes or 64) * (self._draft_tokens + 1)
+        worker = [str(draft.folder), self._draft_format, self._draft_threads]
+        arguments = [
+            "-m",
+            "foredraft._worker",
+            json.dumps([*worker, self._cache_tokens + branches]),
+        ]
+        return Connection(
+            "the draft worker", partial(ProcessLink, arguments), hello, LOCAL_PATIENCE
+        )

@@ -1,0 +1,32 @@
+"""The foredraft command."""
+
+import logging
+import sys
+
+import typer
+
+from foredraft._cli.bench import bench
+from foredraft._cli.generate import generate
+from foredraft._cli.worker import draft_keys, draft_worker
+from foredraft._errors import ForedraftError
+
+app = typer.Typer(
+    help="Language model inference that drafts ahead.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (generate, bench, draft_worker, draft_keys):
+    app.command()(command)
+
+
+def main() -> None:
+    log = logging.getLogger("foredraft")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    try:
+        app(prog_name="foredraft")
+    except ForedraftError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,139 @@
+"""foredraft bench"""
+
+import json
+import re
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from foredraft._cli import flags
+from foredraft._errors import OptionError
+from foredraft._options import EngineOptions, SamplingParams, Speculation, checked
+from foredraft._prompts import PromptRecord, read_prompts
+
+if TYPE_CHECKING:
+    from foredraft._bench.race import Summary
+
+_OWN_PROMPTS = Path(__file__).parent.parent / "_bench" / "prompts.jsonl"
+# A trace is one engine's, so it is for a single method's settings alone.
+_SHARED = [name for name in flags.names_of(EngineOptions) if name != "trace"]
+_PER_METHOD = [name for name in flags.names_of(EngineOptions, Speculation) if name != "method"]
+_METHODS_HELP = "Separated by commas, each with any settings of its own: off,chain:draft_tokens=4."
+
+
+@flags.with_flags(_SHARED)
+def bench(
+    model: flags.ModelArgument,
+    methods: Annotated[str, typer.Option(help=_METHODS_HELP)] = "off,auto",
+    prompts: Annotated[Path | None, typer.Option(help="Unset, six built-in prompts.")] = None,
+    question_ids: Annotated[str, typer.Option(help="Only these, separated by commas.")] = "",
+    peer: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=URL", help="An OpenAI-compatible server.")
+    ] = None,
+    peer_body: Annotated[str, typer.Option(help="JSON fields to add to peers' requests.")] = "{}",
+    max_tokens: Annotated[int, typer.Option(help="The most tokens for each prompt.")] = 128,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    seed: Annotated[int, typer.Option(help="For the first prompt; the next adds one.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a contender a line.")] = False,
+    **option_flags: Any,
+) -> None:
+    """Compare methods and peers, taking turns on the same prompts."""
+    # Imported here, so that the other commands start without an HTTP client.
+    from rich.console import Console
+    from rich.progress import track
+
+    from foredraft._bench.contenders import Contender, Local, Peer
+    from foredraft._bench.race import race
+
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    records = select(read_prompts(prompts or _OWN_PROMPTS), question_ids)
+    settings = [(name, flags.given(option_flags) | _settings(name)) for name in _split(methods)]
+    peers, body = [_peer(text) for text in peer or []], _peer_body(peer_body)
+    names = [name for name, _ in settings + peers]
+    if not names or len(set(names)) < len(names):
+        raise OptionError("give at least one method or peer, and no name twice")
+
+    with ExitStack() as stack:
+        contenders: dict[str, Contender] = {}
+        for name, url in peers:
+            contenders[name] = stack.enter_context(closing(Peer(url, model, body)))
+        for name, options in settings:
+            contenders[name] = Local(stack.enter_context(flags.open_llm(model, options)))
+        # No automatic refresh: its thread would take time from what is being timed.
+        progress = track(
+            records,
+            "Prompts",
+            auto_refresh=False,
+            console=Console(stderr=True),
+            transient=True,
+            disable=not sys.stderr.isatty(),
+        )
+        summaries = race({name: contenders[name] for name in names}, progress, params)
+    if as_json:
+        print(*(json.dumps(asdict(summary)) for summary in summaries), sep="\n")
+    else:
+        _print_table(summaries)
+
+
+def select(records: list[PromptRecord], question_ids: str) -> list[PromptRecord]:
+    wanted = set(_split(question_ids))
+    if missing := wanted - {record.question_id for record in records}:
+        raise OptionError(f"no prompt has the question id {min(missing)}")
+    return [record for record in records if not wanted or record.question_id in wanted]
+
+
+def _split(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def _settings(contender: str) -> flags.Given:
+    # A colon that no name= follows belongs to a value, as in draft=tcp://host:port.
+    method, *settings = re.split(r":(?=[\w-]+=)", contender)
+    options = {"method": method}
+    for setting in settings:
+        options |= flags.parse_setting(setting, _PER_METHOD)
+    Speculation(**flags.pick(options, Speculation))  # Any mistake shows before a model loads.
+    return options
+
+
+def _peer(text: str) -> tuple[str, str]:
+    name, _, url = text.partition("=")
+    if not name or not url.startswith(("http://", "https://")):
+        raise OptionError(f"--peer takes NAME=URL, as in llama=http://127.0.0.1:8080, not {text!r}")
+    return name, url
+
+
+def _peer_body(text: str) -> dict[str, Any]:
+    try:
+        return dict(checked("--peer-body", json.loads(text), dict[str, Any]))
+    except json.JSONDecodeError as error:
+        raise OptionError(f"--peer-body is not valid JSON: {error}") from None
+
+
+def _print_table(summaries: "list[Summary]") -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    def cell(value: float | None, form: str) -> str:
+        return "-" if value is None else form.format(value)
+
+    headings = "tokens/s", "speed-up", "first token", "tokens a round", "accepted", "hits"
+    figures = [Column(heading, justify="right") for heading in (*headings, "same text")]
+    table = Table(Column("", overflow="fold"), *figures, box=box.SIMPLE, collapse_padding=True)
+    for summary in summaries:
+        table.add_row(
+            summary.name,
+            cell(summary.tokens_per_second, "{:.1f}"),
+            cell(summary.speed_up, "{:.2f}x"),
+            cell(summary.first_token_seconds, "{:.2f} s"),
+            cell(summary.tokens_per_round, "{:.2f}"),
+            cell(summary.acceptance_rate, "{:.0%}"),
+            cell(summary.hit_rate, "{:.0%}"),
+            f"{summary.equal_texts}/{summary.prompts}",
+        )
+    Console(markup=False, emoji=False).print(table)

@@ -1,0 +1,106 @@
+"""Derives flags from the declarations in _options.py."""
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import Field, fields
+from typing import Annotated, Any, TypeVar
+
+import typer
+from msgspec import inspect as types
+
+from foredraft._api import LLM
+from foredraft._errors import OptionError
+from foredraft._options import EngineOptions, SamplingParams, Speculation, choices
+
+ModelArgument = Annotated[str, typer.Argument(help="A hub name or a checkpoint folder.")]
+Given = dict[str, Any]  # Options by their names in the library.
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+_FIELDS = {
+    field.name: field
+    for options in (EngineOptions, Speculation, SamplingParams)
+    for field in fields(options)
+}
+_SCALARS = {types.IntType: int, types.FloatType: float, types.BoolType: bool}
+_WORDS_FOR_NONE = ("draft", "quantize", "draft_quantize")
+
+
+def names_of(*declarations: type) -> list[str]:
+    return [field.name for declaration in declarations for field in fields(declaration)]
+
+
+def with_flags(names: Collection[str]) -> Callable[[_Command], _Command]:
+    """Gives a command that takes **flags a flag for each named option."""
+
+    def decorate(command: _Command) -> _Command:
+        signature = inspect.signature(command)
+        *own, _ = signature.parameters.values()
+        parameters = own + [_parameter(_FIELDS[name]) for name in names]
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        return command
+
+    return decorate
+
+
+def given(flags: dict[str, Any]) -> Given:
+    """The options whose flags were used."""
+    return {name: _value(name, flag) for name, flag in flags.items() if flag not in (None, [])}
+
+
+def parse_setting(text: str, names: Collection[str]) -> Given:
+    """Reads name=value, for one of the named options."""
+    name, _, value = text.partition("=")
+    name = name.replace("-", "_")
+    if name not in names or not value:
+        raise OptionError(f"{text!r} is not name=value with one of {', '.join(names)}")
+    try:
+        return given({name: _flag_type(types.type_info(_FIELDS[name].type))(value)})
+    except ValueError:
+        raise OptionError(f"{name} cannot be {value!r}: expected a number") from None
+
+
+def pick(options: Given, declaration: type) -> Given:
+    return {name: options[name] for name in names_of(declaration) if name in options}
+
+
+def open_llm(model: str, options: Given) -> LLM:
+    speculation = Speculation(**pick(options, Speculation))
+    return LLM(model, speculation=speculation, **pick(options, EngineOptions))
+
+
+def _parameter(field: Field[Any]) -> inspect.Parameter:
+    flag = "--speculation" if field.name == "method" else "--" + field.name.replace("_", "-")
+    description = field.type.__metadata__[-1].description  # type: ignore[union-attr]
+    if field.default:
+        description += f" [default: {field.default}]"
+    metavar = "ID=BIAS" if field.name == "logit_bias" else "|".join(choices(field.type)) or None
+    kind = _flag_type(types.type_info(field.type))
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, typer.Option(flag, help=description, metavar=metavar)],
+    )
+
+
+def _flag_type(declared: types.Type) -> Any:
+    match declared:
+        case types.Metadata(type=inner) | types.UnionType(types=[inner, *_]):
+            return _flag_type(inner)
+        case types.ListType(item_type=item):
+            return list[int] if _flag_type(item) is int else list[str]
+        case types.DictType():
+            return list[str]
+    return _SCALARS.get(type(declared), str)
+
+
+def _value(name: str, flag: Any) -> Any:
+    if name in _WORDS_FOR_NONE and flag.lower() == "none":
+        return None
+    if name != "logit_bias":
+        return flag
+    try:
+        return {int(token): float(bias) for token, bias in (pair.split("=") for pair in flag)}
+    except ValueError:
+        raise OptionError("--logit-bias takes a token id and a number, as in 42=-1.5") from None

@@ -1,0 +1,101 @@
+"""foredraft generate"""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from foredraft._api import LLM
+from foredraft._cli import flags
+from foredraft._core.records import MAX_BATCH
+from foredraft._errors import OptionError
+from foredraft._options import EngineOptions, SamplingParams, Speculation
+from foredraft._prompts import PromptRecord, decode_text, read_prompts
+from foredraft._results import Completion, Piece
+
+
+@flags.with_flags(flags.names_of(EngineOptions, Speculation, SamplingParams))
+def generate(
+    model: flags.ModelArgument,
+    prompt: Annotated[str | None, typer.Argument(help="Unset, standard input.")] = None,
+    prompts: Annotated[Path | None, typer.Option(help="Answer each prompt in this file.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a completion a line.")] = False,
+    **option_flags: Any,
+) -> None:
+    """Stream an answer."""
+    options = flags.given(option_flags)
+    params = SamplingParams(**flags.pick(options, SamplingParams))
+    if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
+        raise OptionError("log-probabilities are printed only with --json; add that flag")
+    records = _records(prompt, prompts)
+    # The LLM closes first, which ends the pool's requests after Ctrl-C.
+    with ThreadPoolExecutor(MAX_BATCH) as pool, flags.open_llm(model, options) as llm:
+        streams = [_stream(llm, record, params, raw) for record in records]
+        # One answer is shown as it comes. Several run together, and are shown in order.
+        answers: Iterator[Iterable[Piece]] = pool.map(list, streams) if prompts else iter(streams)
+        for pieces in answers:
+            _show(pieces, as_json)
+
+
+def _records(prompt: str | None, prompts: Path | None) -> list[PromptRecord]:
+    if prompts is not None:
+        if prompt is not None:
+            raise OptionError("give a prompt or --prompts, not both")
+        return read_prompts(prompts)
+    if prompt is None:
+        if sys.stdin.isatty():
+            print("Type a prompt, then press Ctrl-D.", file=sys.stderr)
+        prompt = decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
+    if not prompt:
+        raise OptionError("the prompt is empty; give one after the model, or on standard input")
+    return [PromptRecord("", prompt)]
+
+
+def _stream(llm: LLM, record: PromptRecord, params: SamplingParams, raw: bool) -> Iterator[Piece]:
+    try:
+        if not raw:
+            return llm.stream_chat(record.messages, params)
+        if not isinstance(record.content, str):
+            raise OptionError("--raw takes plain prompts, and this one has messages")
+        return llm.stream(record.content, params)
+    except OptionError as error:
+        raise OptionError(f"{record.place}: {error}") if record.place else error from None
+
+
+def _show(pieces: Iterable[Piece], as_json: bool) -> None:
+    for piece in pieces:
+        if not as_json:
+            _write(piece.text)
+        if completion := piece.completion:
+            _write(json.dumps(_as_dict(completion)) + "\n" if as_json else "\n")
+            print(_statistics(completion), file=sys.stderr)
+
+
+def _write(text: str) -> None:
+    sys.stdout.buffer.write(text.encode(sys.stdout.encoding, errors="replace"))
+    sys.stdout.buffer.flush()
+
+
+def _as_dict(completion: Completion) -> dict[str, Any]:
+    record = asdict(completion)
+    for name in ("tokens_per_round", "acceptance_rate", "hit_rate"):
+        record["stats"][name] = getattr(completion.stats, name)
+    return record
+
+
+def _statistics(completion: Completion) -> str:
+    stats, tokens = completion.stats, len(completion.token_ids)
+    parts = [f"{tokens} token{'s' * (tokens != 1)}", f"first in {stats.prefill_seconds:.2f} s"]
+    if stats.decode_seconds:
+        parts.append(f"then {(tokens - 1) / stats.decode_seconds:.1f} tokens/s")
+    if stats.acceptance_rate is not None:
+        parts.append(f"{stats.tokens_per_round:.2f} a round, {stats.acceptance_rate:.0%} accepted")
+    if stats.hit_rate is not None:
+        parts.append(f"{stats.hit_rate:.0%} of outcomes foreseen")
+    return ", ".join(parts)

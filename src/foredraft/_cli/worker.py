@@ -1,0 +1,64 @@
+"""foredraft draft-worker, and foredraft draft-keys"""
+
+import logging
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from foredraft._build import draft_format
+from foredraft._cli import flags
+from foredraft._drafters.ssd import sockets
+from foredraft._drafters.ssd.keys import read_keys, write_keys
+from foredraft._errors import OptionError
+from foredraft._options import EngineOptions
+
+_log = logging.getLogger("foredraft")
+
+
+def draft_worker(
+    model: flags.ModelArgument,
+    listen: Annotated[str, typer.Option(help="Port 0 takes a free one.")] = "tcp://127.0.0.1:7070",
+    key: Annotated[str | None, typer.Option(help="worker.key, from draft-keys.")] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Listen beyond loopback without keys.")
+    ] = False,
+    quantize: Annotated[str, typer.Option(metavar="auto|int8|int4|none")] = "auto",
+    threads: Annotated[int | None, typer.Option(help="Unset, all usable cores.")] = None,
+    kv_cache_tokens: Annotated[int | None, typer.Option(help="Unset, by free memory.")] = None,
+) -> None:
+    """Draft for engines on other hosts. A worker sees their prompts and answers."""
+    # Imported here, so that the other commands start without asyncio.
+    from foredraft._drafters.ssd.server import Listener
+    from foredraft._worker import build_server
+
+    options = EngineOptions(
+        **flags.given({"draft_quantize": quantize}),
+        threads=threads,
+        kv_cache_tokens=kv_cache_tokens,
+    )
+    address = sockets.tcp_address(listen)
+    check_exposure(address, has_key=key is not None, insecure=insecure)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with Listener(address, None if key is None else read_keys(key, "worker")) as listener:
+        server = build_server(listener, model, draft_format(options), threads, kv_cache_tokens)
+        _log.info("Listening on %s", listener.address)
+        server.serve_forever()
+
+
+def check_exposure(address: str, *, has_key: bool, insecure: bool) -> None:
+    if has_key and insecure:
+        raise OptionError("--insecure means without keys; give it or --key, not both")
+    if not (has_key or insecure or sockets.is_loopback(address)):
+        raise OptionError(
+            f"on {address}, anyone on the network could use this worker and read its traffic; "
+            "make keys with `foredraft draft-keys DIR` and add --key, or add --insecure"
+        )
+
+
+def draft_keys(folder: Annotated[Path, typer.Argument(help="Where to write them.")]) -> None:
+    """Make the keys with which a worker and its engines trust each other."""
+    worker_file, engine_file = write_keys(folder)
+    print(f"For the worker:   --key {worker_file}\nFor its engines:  --draft-key {engine_file}")

@@ -1,0 +1,85 @@
+"""Reads files of prompts: JSON Lines, a JSON array, or plain text with a prompt on each line."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from foredraft._errors import OptionError
+from foredraft._options import checked
+from foredraft._text.template import Message
+
+_NOT_SPACE = re.compile(r"\S")
+
+
+@dataclass(frozen=True)
+class PromptRecord:
+    place: str  # For messages: the file and the line.
+    content: str | list[Message]
+    question_id: str | None = None
+    category: str = "all"
+
+    @property
+    def messages(self) -> list[Message]:
+        content = self.content
+        return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+
+def decode_text(data: bytes, origin: str) -> str:
+    """Text as editors and shells save it: with or without a byte-order mark, and any line ends."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        raise OptionError(f"{origin} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_prompts(path: Path) -> list[PromptRecord]:
+    """A record is a string, or has `prompt`, `messages` or, as in Spec-Bench, `turns`."""
+    try:
+        text = decode_text(path.read_bytes(), str(path))
+    except OSError as error:
+        raise OptionError(f"cannot read {path}: {error.strerror}") from None
+    is_json = path.suffix.lower() in (".json", ".jsonl") or text.lstrip().startswith(('{"', "[{"))
+    if is_json:
+        records = [_record(place, value) for place, value in _json_values(text, path)]
+    else:
+        lines = enumerate(text.split("\n"), 1)
+        records = [PromptRecord(f"{path}, line {n}", line) for n, line in lines if line.strip()]
+    if not records:
+        raise OptionError(f"{path} holds no prompts")
+    return records
+
+
+def _json_values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    decoder, end, line = json.JSONDecoder(), 0, 1
+    while next_value := _NOT_SPACE.search(text, end):
+        start = next_value.start()
+        line += text.count("\n", end, start)
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise OptionError(f"{path}, line {line}: not valid JSON: {error}") from None
+        if isinstance(value, list):
+            yield from ((f"{path}, item {n}", item) for n, item in enumerate(value, 1))
+        else:
+            yield f"{path}, line {line}", value
+        line += text.count("\n", start, end)
+
+
+def _record(place: str, value: Any) -> PromptRecord:
+    fields = {"prompt": value} if isinstance(value, str) else value
+    if not isinstance(fields, dict) or len(fields.keys() & {"prompt", "messages", "turns"}) != 1:
+        raise OptionError(f"{place}: a record needs exactly one of prompt, messages and turns")
+    if "messages" in fields:
+        content = checked(f"{place}: messages", fields["messages"], list[dict[str, Any]])
+    elif "turns" in fields:
+        content = next(iter(checked(f"{place}: turns", fields["turns"], list[str])), "")
+    else:
+        content = checked(f"{place}: prompt", fields["prompt"], str)
+    if not content:
+        raise OptionError(f"{place}: the prompt is empty")
+    question_id = str(fields["question_id"]) if "question_id" in fields else None
+    return PromptRecord(place, content, question_id, str(fields.get("category", "all")))
