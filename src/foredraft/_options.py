@@ -72,7 +72,9 @@ class SamplingParams:
             raise OptionError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})"
             )
-        if self.stop == "" or "" in (self.stop or ()):
+        if isinstance(self.stop, str):
+            object.__setattr__(self, "stop", [self.stop])
+        if "" in (self.stop or ()):
             raise OptionError("stop holds an empty string, which would match everywhere")
 
 

@@ -15,7 +15,7 @@ from foredraft._core.records import PREFILL_ROWS, Proposal, Query, Ranking, Samp
 
 # Sharpens the draft's scores into the chance that the target picks each token. Scores include the
 # shared noise, so one value serves every temperature. Fitted by benchmarks/calibration.py.
-SHARPNESS = 1.4
+SHARPNESS = 1.1
 
 
 class Node:

@@ -1,9 +1,9 @@
 """A request inside the engine, and its share of one pass."""
 
 import itertools
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from random import Random
 
 from foredraft._core.pages import PageTable
 from foredraft._core.records import Context, Draft, Query, Segment
@@ -28,7 +28,7 @@ class Job:
         self.tokens = list(request.prompt)
         self.cached = 0  # This many of the tokens have their keys and values in the cache.
         # The ratio rule's numbers, which must be independent of any that a drafter draws.
-        self.random = random.Random(f"verifier {request.sampling.seed}")
+        self.random = Random(f"verifier {request.sampling.seed}")
 
     @property
     def is_decoding(self) -> bool:

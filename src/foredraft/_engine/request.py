@@ -41,9 +41,7 @@ class RequestMaker:
             sampling=self._sampling(len(prompt), params, stop_tokens, min(params.min_tokens, room)),
             max_tokens=min(params.max_tokens or room, room),
             min_tokens=params.min_tokens,
-            stop_strings=(params.stop,)
-            if isinstance(params.stop, str)
-            else (*(params.stop or ()),),
+            stop_strings=tuple(params.stop or ()),
             stop_tokens=stop_tokens,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,

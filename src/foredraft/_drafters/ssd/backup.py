@@ -13,7 +13,7 @@ class BackupChooser:
         self.hit_rate = Average(0.8, weight=10, memory=200)
         self.model_tokens = Average(3.0, weight=5, memory=200)  # A round's yield, by its drafter.
         self.lookup_tokens = Average(1.3, weight=5, memory=200)
-        self.draft_seconds = Average(0.0, weight=0, memory=10)
+        self.draft_seconds = Average(0.0, weight=0, memory=4)
 
     def drafts_just_in_time(self, batch_size: int, verify_seconds: float, *, waiting: bool) -> bool:
         """`waiting` says that the batch waits for the worker in any case."""
@@ -21,9 +21,13 @@ class BackupChooser:
             return self._backup == "draft"
         if waiting or not (self.draft_seconds.value and verify_seconds):
             return True
-        return batch_size < critical_batch_size(
+        critical = critical_batch_size(
             min(max(self.hit_rate.value, 0.01), 0.99),
             self.model_tokens.value,
             self.lookup_tokens.value,
             self.draft_seconds.value / verify_seconds,
         )
+        if batch_size >= critical:
+            # Drafts that are not asked for are not timed. Doubt grows, until one is tried again.
+            self.draft_seconds.value *= 0.99
+        return batch_size < critical

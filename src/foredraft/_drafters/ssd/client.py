@@ -103,6 +103,8 @@ class SsdDrafter:
         self._is_lagging &= self._answered < self._round
         can_ask = self.connection.is_open and not self._is_lagging
         lacking = [need for need in needs if need.draft is None]
+        if not lacking:
+            return
         just_in_time = self._backup.drafts_just_in_time(
             sum(need.context.budget > 0 for need in needs),
             self._verify_seconds.value,
