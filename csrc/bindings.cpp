@@ -87,7 +87,8 @@ auto row_logprobs(Device& device, const LogitRows& logits, std::vector<std::pair
     const auto [row, token] = picks[index];
     const int width = int(logits.shape(1));
     require(0 <= token && token < width, "token out of range");
-    auto [chosen, top] = log_probabilities(device.kernels, row_of(logits, row), width, token, count);
+    auto [chosen, top] =
+        log_probabilities(device.kernels, row_of(logits, row), width, token, count);
     results[index] = {chosen, std::move(top.tokens), std::move(top.scores)};
   });
   return results;

@@ -21,7 +21,9 @@ class Matrix {
 
   int panels() const { return ceil_div(outputs, kPanel); }
   int blocks() const { return ceil_div(inputs, kBlock); }
-  uint8_t* panel(int index) const { return memory_.data() + block_bytes(format) * blocks() * index; }
+  uint8_t* panel(int index) const {
+    return memory_.data() + block_bytes(format) * blocks() * index;
+  }
 
   // Packs whole rows of plain numbers, from output `first` on. Threads may fill different rows.
   void fill(const Device& device, int first, Format from, const uint8_t* rows, size_t size) {

@@ -117,9 +117,8 @@ void Program::norm(int in, std::vector<float> weight, float epsilon, int out) {
   require(weight.size() == size_t(x.width), "a norm's weight has the wrong width");
   operations_.push_back([this, &x, &y, weight = std::move(weight), epsilon](const Batch&) {
     y.resize(x.rows);
-    for_each_row(y, [&](int row) {
-      kernels_.rms_norm(x[row], weight.data(), x.width, epsilon, y[row]);
-    });
+    for_each_row(
+        y, [&](int row) { kernels_.rms_norm(x[row], weight.data(), x.width, epsilon, y[row]); });
   });
 }
 
@@ -187,9 +186,9 @@ void Program::attention(int queries, int keys, int values, std::shared_ptr<Cache
   Buffer &q = buffer(queries), &k = buffer(keys), &v = buffer(values);
   Buffer& y = output(out, q.width, {queries, keys, values});
   require(0 <= layer && layer < cache->layers, "the cache has no such layer");
-  require(k.width == cache->heads * cache->head_size && v.width == k.width &&
-              q.width % k.width == 0,
-          "heads do not fit the cache");
+  require(
+      k.width == cache->heads * cache->head_size && v.width == k.width && q.width % k.width == 0,
+      "heads do not fit the cache");
 
   operations_.push_back([this, &k, &v, cache, layer](const Batch& batch) {
     require_rows(k, batch.rows.size());

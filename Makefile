@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE_SOURCES := $(wildcard csrc/*.* csrc/*/*.*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
+
+.PHONY: demo test test-install check format
+
+demo: .venv/installed
+	$(BIN)/foredraft generate HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" --quantize int8
+
+test: .venv/installed-dev
+	$(BIN)/pytest -m "not packaging"
+
+test-install: .venv/installed-dev
+	$(BIN)/pytest -m packaging
+
+check: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ .venv/installed

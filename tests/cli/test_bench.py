@@ -1,0 +1,105 @@
+import json
+from http.server import BaseHTTPRequestHandler
+
+import pytest
+from support.commands import assert_refused, foredraft, http_server
+
+from foredraft import SamplingParams, Stats
+from foredraft._bench.contenders import Answer
+from foredraft._bench.race import race
+from foredraft._prompts import PromptRecord
+
+CHUNKS = [
+    {"choices": [{"delta": {"role": "assistant"}}]},
+    {"choices": [{"delta": {"content": "one "}}]},
+    {"choices": [{"delta": {"content": "two"}, "finish_reason": "stop"}]},
+    {"choices": [], "usage": {"completion_tokens": 7}},
+]
+
+
+@pytest.fixture
+def peer():
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply(json.dumps({"data": [{"id": "served"}]}))
+
+        def do_POST(self):
+            server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.reply(
+                "".join(f"data: {json.dumps(c)}\n\n" for c in server.chunks) + "data: [DONE]"
+            )
+
+        def reply(self, text):
+            self.send_response(200 if self.path.startswith("/v1/") else 404)
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+    with http_server(Handler) as server:
+        server.bodies, server.chunks = [], CHUNKS
+        yield server
+
+
+def test_methods_and_a_peer_are_compared(target, draft, peer):
+    done = foredraft(
+        *("bench", target, "--draft", draft, "--max-tokens", 20, "--json"),
+        *("--methods", "off,chain:draft_tokens=1,ssd:backup=draft:threads=1"),
+        *("--peer", f"other={peer.url}", "--peer-body", '{"cache_prompt": false}'),
+    )
+    off, chain, ssd, other = map(json.loads, done.stdout.splitlines())
+    assert [each["equal_texts"] for each in (off, chain, ssd, other)] == [6, 6, 6, 0]
+    assert 1 == off["tokens_per_round"] < chain["tokens_per_round"] <= 2
+    assert (chain["hit_rate"], ssd["hit_rate"] > 0) == (None, True)
+    assert (other["name"], other["tokens"]) == ("other", 42)
+    expected = {"model": "served", "max_tokens": 20, "temperature": 0, "cache_prompt": False}
+    assert peer.bodies[-1].items() >= expected.items()
+
+
+def test_the_table_covers_the_chosen_questions(target):
+    done = foredraft("bench", target, "--max-tokens", 4, "--question-ids", "2,5")
+    assert [line.split()[-1] for line in done.stdout.splitlines() if "x " in line] == ["2/2"] * 2
+
+
+def test_speed_is_tokens_after_the_first_over_time_after_the_first():
+    class Fixed:
+        def __init__(self, *answers):
+            self.answers = iter([None, *answers])
+
+        def answer(self, messages, params):
+            turns.append(self)
+            return next(self.answers)
+
+    def answer(text, tokens, seconds):
+        return Answer(text, tokens, Stats(prefill_seconds=50, decode_seconds=seconds))
+
+    turns = []
+    slow = Fixed(answer("a", 11, 1), answer("b", 21, 5))
+    fast = Fixed(answer("a", 11, 1), answer("c", 21, 1))
+    prompts = [PromptRecord("", "hi", category=category) for category in "xy"]
+    first, second = race({"slow": slow, "fast": fast}, prompts, SamplingParams())
+    assert (first.tokens_per_second, second.speed_up, second.equal_texts) == (5, 3, 1)
+    assert first.tokens_per_second_by_category == {"x": 10, "y": 4}
+    assert turns[2:] == [slow, fast, fast, slow]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--methods", "off,fast"], "'fast'"),
+        (["--methods", "off,off"], "twice"),
+        (["--methods", "chain:colour=red"], "colour"),
+        (["--methods", "chain:draft_tokens=many"], "number"),
+        (["--peer", "nameless"], "NAME=URL"),
+        (["--peer-body", "{"], "JSON"),
+        (["--question-ids", "99"], "99"),
+    ],
+)
+def test_bad_input_gets_one_message(target, arguments, words):
+    assert_refused(foredraft("bench", target, *arguments), words)
+
+
+def test_a_peer_that_fails_is_named(target, peer):
+    command = ["bench", target, "--methods", "", "--peer", f"other={peer.url}/v1"]
+    peer.chunks = CHUNKS[:-1]
+    assert_refused(foredraft(*command), peer.url, "no usage")
+    peer.stop()
+    assert_refused(foredraft(*command), peer.url)

@@ -1,0 +1,84 @@
+import json
+import subprocess
+
+import pytest
+from support.checkpoints import BOS, EOS, ids, reciting_checkpoint
+from support.commands import COMMAND, assert_refused, foredraft
+
+from foredraft import LLM, SamplingParams
+
+
+@pytest.fixture(scope="module")
+def reciter(tmp_path_factory):
+    return reciting_checkpoint(tmp_path_factory.mktemp("reciter"), [*ids(">[b]é😀!"), EOS])
+
+
+def test_text_goes_to_stdout_and_statistics_to_stderr(reciter):
+    done = foredraft("generate", reciter, "hello", "--draft", reciter)
+    assert (done.returncode, done.stdout) == (0, "[b]é😀!\n")
+    assert done.stderr.startswith("11 tokens, first in")
+    assert "100% accepted" in done.stderr
+
+
+def test_the_prompt_may_come_raw_from_standard_input(reciter):
+    done = foredraft("generate", reciter, "--raw", "--json", stdin=b"\xef\xbb\xbfab\r\n")
+    completion = json.loads(done.stdout)
+    assert (completion["prompt_token_ids"], completion["text"]) == ([BOS, *ids("ab")], "]é😀!")
+
+
+def test_flags_mean_what_the_options_do(target, draft):
+    done = foredraft(
+        *("generate", target, "hello", "--json", "--draft", draft, "--draft-quantize", "none"),
+        *("--speculation", "ssd", "--draft-tokens", 3, "--backup", "draft", "--quantize", "int8"),
+        *("--temperature", 0.9, "--seed", 0, "--top-k", 9, "--logit-bias", "7=2.5"),
+        *("--max-tokens", 30, "--ignore-eos", "--stop", "never", "--logprobs", 0),
+    )
+    params = SamplingParams(
+        temperature=0.9, seed=0, top_k=9, logit_bias={7: 2.5}, max_tokens=30, ignore_eos=True
+    )
+    with LLM(target, quantize="int8") as llm:
+        [expected] = llm.chat([{"role": "user", "content": "hello"}], params)
+    completion = json.loads(done.stdout)
+    assert completion["token_ids"] == expected.token_ids
+    assert len(completion["logprobs"]) == 30
+    assert completion["stats"]["hit_rate"] is not None
+
+
+def test_a_file_of_prompts_is_answered_in_order(reciter, tmp_path):
+    (tmp_path / "prompts.txt").write_text(">\nb\n\né\n", "utf-8")
+    done = foredraft("generate", reciter, "--raw", "--prompts", tmp_path / "prompts.txt")
+    assert done.stdout == "[b]é😀!\n]é😀!\n😀!\n"
+
+
+def test_a_bad_record_is_named_before_any_is_answered(reciter, tmp_path):
+    (tmp_path / "prompts.txt").write_text("fine\n" + "x" * 2000)
+    assert_refused(foredraft("generate", reciter, "--prompts", tmp_path / "prompts.txt"), "line 2")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([""], "empty"),
+        ([], "empty"),
+        (["x" * 2000], "no room"),
+        (["hi", "--temperature", "-1"], "temperature"),
+        (["hi", "--threads", "many"], "--threads"),
+        (["hi", "--quantize", "int3"], "int8, int4"),
+        (["hi", "--logit-bias", "7"], "42=-1.5"),
+        (["hi", "--logprobs", "2"], "--json"),
+        (["hi", "--outcomes", "4"], "'ssd'"),
+        (["hi", "--prompts", "file"], "not both"),
+        (["--prompts", "no-such-file"], "cannot read"),
+        (["hi", "--colour"], "--colour"),
+    ],
+)
+def test_bad_input_gets_one_message(target, arguments, words):
+    assert_refused(foredraft("generate", target, *arguments), words)
+
+
+def test_a_closed_pipe_is_no_traceback(target):
+    command = [*COMMAND, "generate", target, "hi", "--ignore-eos"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        errors = process.stderr.read()
+    assert b"Error" not in errors

@@ -1,0 +1,44 @@
+import pytest
+
+from foredraft import ForedraftError
+from foredraft._prompts import read_prompts
+
+LINES = [
+    '{"question_id": 7, "category": "qa", "turns": ["é\u2028x", "unused"]}',
+    "",
+    '{"prompt": "b"}',
+    '{"messages": [{"role": "user", "content": "c"}]}',
+]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline):
+    path = tmp_path / "prompts.jsonl"
+    path.write_bytes(newline.join(LINES).encode(encoding))
+    records = read_prompts(path)
+    assert [record.messages[0]["content"] for record in records] == ["é\u2028x", "b", "c"]
+    assert (records[0].question_id, records[0].category) == ("7", "qa")
+    assert records[2].place.endswith("line 4")
+
+
+def test_a_json_array_is_read(tmp_path):
+    (tmp_path / "prompts.json").write_text('[\n "a",\n {"prompt": "b"}\n]')
+    assert [record.content for record in read_prompts(tmp_path / "prompts.json")] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (b"\n", "no prompts"),
+        (b'"a"\n{"prompt": ', "line 2: not valid JSON"),
+        (b'"a"\n\n{"text": "a"}', "line 3: a record needs"),
+        (b'{"turns": []}', "line 1: the prompt is empty"),
+        (b'{"prompt": 4}', "line 1: prompt"),
+        (b'"caf\xe9"', "UTF-8"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, content, problem):
+    (tmp_path / "prompts.jsonl").write_bytes(content)
+    with pytest.raises(ForedraftError, match=problem):
+        read_prompts(tmp_path / "prompts.jsonl")

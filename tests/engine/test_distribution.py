@@ -1,0 +1,119 @@
+"""Whole short sequences from the real engine, against the enumerated distribution."""
+
+import itertools
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+from scipy.stats import chisquare
+from support.checkpoints import random_checkpoint
+from support.engines import assert_accepted_and_rejected, load_model, lockstep_llm
+
+from foredraft import SamplingParams, Speculation
+from foredraft._core.records import Proposal, Segment
+from foredraft._drafters import chain, tree
+from foredraft._engine import job
+
+SIZE, LENGTH, SAMPLES, TEMPERATURE = 3, 5, 3000, 3.0
+PROMPT = [0, 1, 2, 0]
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """Two unrelated models, so that the draft disagrees strongly."""
+    return [
+        random_checkpoint(tmp_path_factory.mktemp("tiny"), seed=seed, vocab_size=SIZE)
+        for seed in (3, 4)
+    ]
+
+
+def enumerated(folder, top_k):
+    model, chances = load_model(folder), {}
+    for text in itertools.product(range(SIZE), repeat=LENGTH):
+        rows = model.run([Segment([0], 0, [*PROMPT, *text[:-1]], wanted=LENGTH)]).rows
+        scores = np.where(rows < np.sort(rows)[:, [-top_k]], -np.inf, rows.astype(np.float64))
+        chances[text] = softmax(scores / TEMPERATURE, axis=1)[range(LENGTH), text].prod()
+    return chances
+
+
+def sample(pair, speculation, top_k=SIZE, link=None):
+    """The completions, and the p-value of their fit."""
+    params = [
+        SamplingParams(
+            temperature=TEMPERATURE, top_k=top_k, seed=seed, max_tokens=LENGTH, ignore_eos=True
+        )
+        for seed in range(SAMPLES)
+    ]
+    with lockstep_llm(pair[0], draft=pair[1], speculation=speculation, link=link) as llm:
+        completions = llm.generate([PROMPT] * SAMPLES, params)
+    counts, chances = Counter(tuple(c.token_ids) for c in completions), enumerated(pair[0], top_k)
+    assert all(chances[text] > 0 for text in counts)
+    cells = [(counts[text], chance * SAMPLES) for text, chance in chances.items() if chance]
+    common, rare = [c for c in cells if c[1] >= 5], [c for c in cells if c[1] < 5]
+    observed, expected = np.array([*common, np.sum(rare, axis=0)] if rare else common).T
+    return completions, chisquare(observed, expected).pvalue
+
+
+def test_plain_sampling_has_the_targets_distribution(pair):
+    assert sample(pair, "off")[1] > 1e-4
+
+
+@pytest.mark.parametrize("acceptance", ["shared-noise", "ratio"])
+@pytest.mark.parametrize(
+    ("method", "draft_tokens", "top_k"),
+    [("chain", 2, SIZE), ("chain", None, SIZE), ("chain", 3, 2), ("lookup", None, SIZE)],
+)
+def test_speculation_keeps_the_distribution(pair, acceptance, method, draft_tokens, top_k):
+    speculation = Speculation(method, draft_tokens=draft_tokens, acceptance=acceptance)
+    completions, fit = sample(pair, speculation, top_k)
+    assert fit > 1e-4
+    assert_accepted_and_rejected(completions)
+
+
+@pytest.mark.parametrize(
+    ("settings", "passes"),
+    [
+        ({"backup": "draft"}, None),
+        ({"backup": "lookup"}, None),
+        ({"backup": "auto", "draft_tokens": None}, None),
+        ({"backup": "draft"}, 1),
+        ({"backup": "draft", "downweight": 0.3, "fan_out": "geometric"}, None),
+        ({"backup": "lookup", "downweight": 0.3, "fan_out": "uniform"}, None),
+        ({"backup": "auto", "downweight": 0.0}, 2),
+    ],
+)
+def test_the_ratio_rule_keeps_the_distribution_under_ssd(pair, settings, passes):
+    settings = {"draft_tokens": 2, "outcomes": 2} | settings
+    speculation = Speculation("ssd", acceptance="ratio", **settings)
+    completions, fit = sample(pair, speculation, link={"passes": passes})
+    assert fit > 1e-4
+    assert_accepted_and_rejected(completions)
+    assert sum(completion.stats.outcome_hits for completion in completions) > SAMPLES / 10
+    assert sum(completion.stats.outcome_misses for completion in completions) > SAMPLES / 10
+
+
+def test_the_test_fails_if_q_is_not_what_was_sampled(pair, monkeypatch):
+    def understate_q(self, ranking):
+        token = honest(self, ranking)
+        self._proposals[-1] = Proposal((token,), (0.01,))
+        return token
+
+    honest = chain.Chain._pick
+    monkeypatch.setattr(chain.Chain, "_pick", understate_q)
+    assert sample(pair, Speculation("chain", draft_tokens=2, acceptance="ratio"))[1] < 1e-9
+
+
+def test_the_test_fails_if_draft_and_verifier_share_random_numbers(pair, monkeypatch):
+    def same_stream(name, make=random.Random):
+        return make(name.split()[1])
+
+    def one_number_behind(name):
+        stream = same_stream(name)
+        stream.random()  # The verifier has drawn the first token by then.
+        return stream
+
+    monkeypatch.setattr(tree, "Random", one_number_behind)
+    monkeypatch.setattr(job, "Random", same_stream)
+    assert sample(pair, Speculation("chain", draft_tokens=2, acceptance="ratio"))[1] < 1e-9

@@ -1,0 +1,106 @@
+"""Cancelling, failing and closing."""
+
+import gc
+import threading
+import weakref
+
+import psutil
+import pytest
+from support.checkpoints import edit_tensors
+from support.engines import METHODS, engine_of, eventually, holds_no_pages, lockstep_llm
+
+from foredraft import LLM, ForedraftError, SamplingParams
+
+ENDLESS = SamplingParams(ignore_eos=True)
+BRIEF = SamplingParams(max_tokens=5, ignore_eos=True)
+
+
+def slow_down(llm):
+    """Lets the engine take a pass only for each release of the semaphore returned."""
+    model, permits = engine_of(llm).model, threading.Semaphore(0)
+    run = model.run
+    model.run = lambda batch: permits.acquire(timeout=60) and run(batch)
+    return permits
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_closing_a_stream_frees_its_pages_in_the_drafter_too(target, draft, method):
+    with lockstep_llm(target, draft=draft, speculation=method) as llm:
+        engine, permits = engine_of(llm), slow_down(llm)
+        stream = llm.stream("hello", ENDLESS)
+        permits.release(3)
+        next(stream), next(stream)
+        assert not holds_no_pages(engine)
+        stream.close()
+        permits.release(2)  # Far too few to finish the answer.
+        eventually(lambda: holds_no_pages(engine))
+        if method == "chain":
+            eventually(lambda: holds_no_pages(engine.drafter.model))
+        if method == "ssd":
+            eventually(lambda: holds_no_pages(engine.drafter.connection.link.model))
+
+
+def test_closing_fails_running_requests_and_refuses_new_ones(target):
+    llm = LLM(target)
+    permits, stream = slow_down(llm), llm.stream("hello", ENDLESS)
+    permits.release()
+    next(stream)
+    threading.Timer(0.2, permits.release).start()
+    llm.close()
+    with pytest.raises(ForedraftError, match="closed"):
+        list(stream)
+    with pytest.raises(ForedraftError, match="closed"):
+        llm.generate("again")
+    llm.close()
+
+
+def test_closing_frees_the_model(target, draft):
+    llm = LLM(target, draft=draft)
+    llm.generate("hello", BRIEF)
+    model = weakref.ref(engine_of(llm).model)
+    llm.close()
+    assert model() is None
+
+
+def test_an_llm_that_is_garbage_stops_its_worker(target, draft):
+    llm = LLM(target, draft=draft, speculation="ssd")
+    worker = psutil.Process(engine_of(llm).drafter.connection.link.process.pid)
+    del llm
+    gc.collect()
+    eventually(lambda: not worker.is_running())
+
+
+def test_a_failed_pass_reaches_its_caller_and_the_engine_lives_on(target):
+    with LLM(target) as llm:
+        [expected] = llm.generate("hello", BRIEF)
+        model = engine_of(llm).model
+        model.run = lambda batch: 1 / 0
+        with pytest.raises(ZeroDivisionError):
+            llm.generate("hello", BRIEF)
+        del model.run
+        assert llm.generate("hello", BRIEF)[0].token_ids == expected.token_ids
+        assert holds_no_pages(engine_of(llm))
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.0.mlp.up_proj.weight"])
+def test_damaged_weights_give_an_error_and_no_garbage(copy, quantize, name):
+    edit_tensors(copy, lambda tensors: tensors[name].view(-1)[5].fill_(float("nan")))
+    with LLM(copy, quantize=quantize) as llm, pytest.raises(ForedraftError, match="not finite"):
+        llm.generate("hello", BRIEF)
+
+
+@pytest.mark.parametrize("method", ["chain", "ssd"])
+def test_a_damaged_draft_costs_only_speed(target, copy, method):
+    edit_tensors(copy, lambda tensors: tensors["model.norm.weight"].fill_(float("nan")))
+    with lockstep_llm(target, draft=copy, speculation=method) as llm, LLM(target) as plain:
+        assert llm.generate("hi", BRIEF)[0].token_ids == plain.generate("hi", BRIEF)[0].token_ids
+
+
+def test_a_long_prompt_shares_its_passes_with_a_running_answer(target):
+    with LLM(target, speculation="off") as llm:
+        model, shapes = engine_of(llm).model, []
+        run = model.run
+        model.run = lambda batch: shapes.append([len(s.tokens) for s in batch]) or run(batch)
+        llm.generate([[5] * 6, [6] * 700], SamplingParams(max_tokens=4, ignore_eos=True))
+    assert shapes == [[6, 250], [1, 256], [1, 194], [1, 1], [1], [1]]

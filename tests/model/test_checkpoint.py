@@ -1,0 +1,111 @@
+"""Checkpoints that cannot be run get one clear message."""
+
+import pytest
+import torch
+from support.checkpoints import CONFIG, edit_json, edit_tensors, random_checkpoint
+
+from foredraft import LLM, ForedraftError, SamplingParams
+from foredraft._model.description import describe
+from foredraft._model.siblings import small_sibling
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("rope_scaling", {"rope_type": "llama3", "factor": 8.0}),
+        ("rope_scaling", {"type": "linear", "factor": 2.0}),
+        ("rope_parameters", {"rope_type": "yarn", "rope_theta": 1e4}),
+        ("rope_parameters", {"rope_type": "default", "partial_rotary_factor": 0.5}),
+        ("sliding_window", 4096),
+        ("attention_bias", True),
+        ("mlp_bias", True),
+        ("hidden_act", "gelu"),
+        ("quantization_config", {"quant_method": "gptq"}),
+        ("partial_rotary_factor", 0.5),
+        ("rope_interleaved", True),
+        ("architectures", ["LlamaForSequenceClassification"]),
+        ("hidden_size", None),
+        ("hidden_size", -1),
+        ("num_hidden_layers", "two"),
+        ("num_key_value_heads", 4),
+        ("rms_norm_eps", 0),
+        ("eos_token_id", "end"),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused_by_name(copy, name, value):
+    edit_json(copy / "config.json", **{name: value})
+    with pytest.raises(ForedraftError, match=name):
+        LLM(copy)
+
+
+def test_another_architecture_is_refused_by_name(copy):
+    edit_json(copy / "config.json", model_type="mamba")
+    with pytest.raises(ForedraftError, match="mamba"):
+        LLM(copy)
+
+
+def test_rope_is_read_as_old_and_current_transformers_write_it():
+    current = {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 5000}}
+    assert describe(CONFIG | current, "tiny") == describe(CONFIG, "tiny")
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize("share", [None, 0, 0.001, 0.5, 0.999])
+def test_a_missing_or_truncated_file_is_named(copy, file, share):
+    data = (copy / file).read_bytes()
+    (copy / file).unlink()
+    if share is not None:
+        (copy / file).write_bytes(data[: int(len(data) * share)])
+    with pytest.raises(ForedraftError, match=file):
+        LLM(copy)
+
+
+NORM = "model.norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("edit", "problem"),
+    [
+        (lambda tensors: tensors.pop(NORM), f"lacks the tensor {NORM}"),
+        (lambda tensors: tensors.update({NORM: torch.ones(5)}), r"shape \(5,\)"),
+        (lambda tensors: tensors.update({NORM: tensors[NORM].double()}), "stored as f64"),
+        (lambda tensors: tensors.update({"lm_head.bias": torch.ones(5)}), "lm_head.bias"),
+    ],
+)
+def test_tensors_that_do_not_fit_the_config_are_named(copy, edit, problem):
+    edit_tensors(copy, edit)
+    with pytest.raises(ForedraftError, match=problem):
+        LLM(copy)
+
+
+def test_a_missing_shard_or_one_outside_the_folder_is_named(tmp_path):
+    folder = random_checkpoint(tmp_path, shards=2)
+    (folder / "model-1.safetensors").unlink()
+    with pytest.raises(ForedraftError, match=r"model-1\.safetensors"):
+        LLM(folder)
+    edit_json(folder / "model.safetensors.index.json", weight_map={NORM: "../other.safetensors"})
+    with pytest.raises(ForedraftError, match="outside"):
+        LLM(folder)
+
+
+def test_tensors_may_differ_in_type(copy):
+    def text():
+        with LLM(copy, quantize=None) as llm:
+            return llm.generate("hi", SamplingParams(max_tokens=1, logprobs=0))[0].logprobs[0]
+
+    before, key = text(), "model.layers.0.self_attn.k_proj.weight"
+    edit_tensors(copy, lambda tensors: tensors.update({key: tensors[key].float()}))
+    assert text().logprob == pytest.approx(before.logprob, abs=0.05)
+
+
+def test_a_rewritten_checkpoint_is_not_mistaken_for_the_loaded_one(tmp_path):
+    params = SamplingParams(max_tokens=10, ignore_eos=True)
+    with LLM(random_checkpoint(tmp_path)) as old, LLM(random_checkpoint(tmp_path, seed=1)) as new:
+        assert old.generate("hi", params)[0].token_ids != new.generate("hi", params)[0].token_ids
+
+
+def test_the_smollm2_family_is_known():
+    family = "HuggingFaceTB/SmolLM2-"
+    assert small_sibling(family + "1.7B-Instruct") == family + "135M-Instruct"
+    assert small_sibling(family + "360M") == family + "135M"
+    assert small_sibling(family + "135M-Instruct") is None

@@ -1,0 +1,153 @@
+"""Whole passes: right against transformers, and the same bits however the rows are arranged."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.checkpoints import CONFIG, VOCABULARY, random_checkpoint
+from support.engines import load_model
+from support.kernels import read_out
+from transformers import LlamaForCausalLM
+
+from foredraft._core.records import Segment
+from foredraft._model.description import describe
+
+SHAPES = {
+    "ragged": {},
+    "tied, one head each": {"tie_word_embeddings": True, "num_key_value_heads": 6},
+    "wide heads": {"head_dim": 80, "num_key_value_heads": 1},
+}
+
+
+def one_pass(model, tokens):
+    pages = list(range(model.page_count))
+    return model.run([Segment(pages, 0, tokens, wanted=len(tokens))]).rows
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("dtype", "quantize", "tolerance"),
+    [
+        ("f32", None, 0.001),
+        ("f16", None, 0.001),
+        ("bf16", None, 0.01),
+        ("bf16", "int8", 0.04),
+        ("bf16", "int4", 0.04),
+    ],
+)
+def test_logits_match_transformers(tmp_path, isa, shape, dtype, quantize, tolerance):
+    folder = random_checkpoint(tmp_path, dtype=dtype, shards=3, **SHAPES[shape])
+    tokens = random.Random(0).choices(range(VOCABULARY), k=150)
+    model = load_model(folder, quantize)
+    with torch.no_grad():
+        reference = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        if quantize:  # The rounding of weights has its own test, and would drown other errors.
+            for name, stored, _ in describe(CONFIG | SHAPES[shape], "tiny").tensors():
+                if matrix := model._weights.matrices.get(name):
+                    rounded = torch.tensor(read_out(model._device, matrix))
+                    reference.get_parameter(stored).copy_(rounded)
+        expected = reference(torch.tensor([tokens])).logits[0].numpy()
+    error = one_pass(model, tokens) - expected
+    assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected)
+
+
+@pytest.fixture(scope="module", params=["f32", "f16", "bf16", "int8", "int4"])
+def models(request, isa, tmp_path_factory):
+    """One model on one thread, and the same on three."""
+    dtype, quantize = ("bf16", request.param) if "int" in request.param else (request.param, None)
+    folder = random_checkpoint(tmp_path_factory.mktemp("model"), dtype=dtype, head_dim=40)
+    return load_model(folder, quantize, 1), load_model(folder, quantize, 3)
+
+
+def token_by_token(model, tokens):
+    pages = list(range(model.page_count))
+    return np.vstack([model.run([Segment(pages, at, [t])]).rows for at, t in enumerate(tokens)])
+
+
+@settings(max_examples=8)
+@given(st.integers(0, 2**32))
+def test_chunks_batches_pages_and_threads_change_no_bit(models, seed):
+    rng = random.Random(seed)
+    plain, model = models
+    texts = [
+        rng.choices(range(VOCABULARY), k=rng.randint(1, 140)) for _ in range(rng.randint(1, 4))
+    ]
+    free = rng.sample(range(model.page_count), model.page_count)
+    pages = [free[5 * index : 5 * index + 5] for index in range(len(texts))]
+    rows = [[] for _ in texts]
+    while unfinished := [i for i, text in enumerate(texts) if len(rows[i]) < len(text)]:
+        batch = {}
+        for i in rng.sample(unfinished, rng.randint(1, len(unfinished))):
+            chunk = texts[i][len(rows[i]) :][: rng.choice([1, 2, 3, 5, 13, 70])]
+            batch[i] = Segment(pages[i], len(rows[i]), chunk, wanted=len(chunk))
+        logits = iter(model.run(list(batch.values())).rows)
+        for i, segment in batch.items():
+            rows[i] += [next(logits) for _ in segment.tokens]
+    for text, batched in zip(texts, rows, strict=True):
+        np.testing.assert_array_equal(batched, token_by_token(plain, text))
+
+
+@settings(max_examples=8)
+@given(st.integers(0, 2**32))
+def test_a_trees_nodes_get_the_bits_of_plain_decoding(models, seed):
+    rng = random.Random(seed)
+    plain, model = models
+    pages = rng.sample(range(model.page_count), 6)
+    trunk = rng.choices(range(VOCABULARY), k=rng.randint(1, 70))
+    model.run([Segment(pages, 0, trunk, wanted=0)])
+
+    paths, parents = {len(trunk) - 1: []}, []  # From each entry to the entries of its branch.
+    tokens = dict(enumerate(trunk))
+    for _ in range(rng.randint(1, 3)):  # The tree grows over several passes.
+        fresh = range(len(tokens), len(tokens) + rng.randint(1, 14))
+        for entry in fresh:
+            parents.append(rng.choice(list(paths)))
+            paths[entry], tokens[entry] = [*paths[parents[-1]], entry], rng.randrange(VOCABULARY)
+        segment = Segment(pages, fresh[0], [tokens[entry] for entry in fresh], parents, len(fresh))
+        for entry, row in zip(fresh, model.run([segment]).rows, strict=True):
+            text = trunk + [tokens[step] for step in paths[entry]]
+            np.testing.assert_array_equal(row, one_pass(plain, text)[-1])
+
+    branch = rng.choice(list(paths.values()))
+    model.move(pages, [(entry, len(trunk) + depth) for depth, entry in enumerate(branch)])
+    text = [*trunk, *(tokens[step] for step in branch), 7]
+    after = model.run([Segment(pages, len(text) - 1, [7])]).rows
+    np.testing.assert_array_equal(after[0], one_pass(plain, text)[-1])
+
+
+@pytest.mark.parametrize(
+    ("segment", "problem"),
+    [
+        (Segment([0], 0, [VOCABULARY]), "token out of range"),
+        (Segment([0], 0, [-1]), "token out of range"),
+        (Segment([64], 0, [1]), "page out of range"),
+        (Segment([-1], 0, [1]), "page out of range"),
+        (Segment([0], 32, [1]), "past its pages"),
+        (Segment([0], -1, [1]), "past its pages"),
+        (Segment([0], 0, []), "no tokens"),
+        (Segment([0], 0, [1], wanted=2), "more rows"),
+        (Segment([0], 4, [1], parents=[4]), "before its child"),
+        (Segment([0], 0, [1], parents=[0, 0, 0]), "before its child"),
+    ],
+)
+def test_a_bad_batch_raises_and_leaves_the_model_usable(target, segment, problem):
+    model = load_model(target, threads=2)
+    before = one_pass(model, [5, 6])
+    with pytest.raises(ValueError, match=problem):
+        model.run([segment])
+    np.testing.assert_array_equal(one_pass(model, [5, 6]), before)
+
+
+def test_a_move_outside_the_pages_is_refused(target):
+    with pytest.raises(ValueError, match="within its sequence"):
+        load_model(target).move([0], [(32, 0)])
+
+
+def test_a_halted_model_raises(target):
+    model = load_model(target)
+    model.halt()
+    with pytest.raises(RuntimeError, match="halted"):
+        one_pass(model, [5])

@@ -1,0 +1,98 @@
+"""Every instruction set's packing and products, against NumPy."""
+
+import numpy as np
+import pytest
+import torch
+from support.kernels import read_out
+
+from foredraft import _native
+from foredraft._native import Format
+
+FORMATS = list(Format)
+
+
+def matrix(device, values, packed):
+    result = _native.Matrix(packed, *values.shape)
+    result.fill(device, 0, Format.f32, values.astype(np.float32).reshape(-1).view(np.uint8))
+    return result
+
+
+def to_bf16(values):
+    return torch.tensor(values).bfloat16().float().numpy()
+
+
+def blockwise_int8(values):
+    blocks = np.split(values, range(32, values.shape[1], 32), axis=1)
+    sizes = [np.abs(block).max(axis=1, keepdims=True) for block in blocks]
+    return np.hstack([np.rint(b * (127 / s)) * s / 127 for b, s in zip(blocks, sizes, strict=True)])
+
+
+@pytest.fixture
+def device(isa):
+    return _native.Device(isa, 2)
+
+
+@pytest.mark.parametrize("packed", FORMATS)
+def test_packing_keeps_weights_to_the_formats_precision(device, packed):
+    values = np.random.default_rng(0).normal(size=(45, 77)).astype(np.float32)
+    kept = read_out(device, matrix(device, values, packed))
+    if packed is Format.int4:
+        assert 0.06 < np.sqrt(np.mean((kept - values) ** 2)) < 0.09
+    elif packed is Format.int8:
+        np.testing.assert_allclose(kept, blockwise_int8(values), rtol=5e-4)
+    else:
+        rounded = {"f32": values, "f16": values.astype(np.float16), "bf16": to_bf16(values)}
+        np.testing.assert_array_equal(kept, rounded[packed.name])
+
+
+def test_every_half_survives_packing(device):
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    halves = halves[~np.isnan(halves)][None]
+    table = _native.Matrix(Format.f16, *halves.shape)
+    table.fill(device, 0, Format.f16, halves[0].view(np.uint8))
+    np.testing.assert_array_equal(read_out(device, table), halves.astype(np.float32))
+
+
+@pytest.mark.parametrize("packed", FORMATS)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 33, 31), (7, 64, 96), (131, 45, 600)])
+def test_products_match_numpy(device, isa, packed, shape):
+    rows, outputs, inputs = shape
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(rows, inputs)).astype(np.float32)
+    x[:, 0] *= 50  # An outlier channel.
+    weights = matrix(device, rng.normal(size=(outputs, inputs)), packed)
+    product = read_out(device, matrix(device, x, Format.f32), weights)
+    if packed in (Format.int8, Format.int4):
+        x = blockwise_int8(x)
+    elif packed is Format.bf16 and isa == "avx512_bf16":
+        x = to_bf16(x)
+    expected = x.astype(np.float64) @ read_out(device, weights).T
+    np.testing.assert_allclose(product, expected, rtol=1e-5, atol=5e-4)
+
+
+@pytest.mark.parametrize(("packed", "level"), [(Format.int8, 127), (Format.int4, 8)])
+def test_integer_sums_do_not_saturate(device, packed, level):
+    signs = np.array([[1] * 64, [-1] * 64])
+    x, weights = matrix(device, signs * 127, Format.f32), matrix(device, signs * level, packed)
+    np.testing.assert_array_equal(read_out(device, x, weights), signs @ signs.T * 127 * level)
+
+
+def test_the_highest_int4_levels_do_not_saturate(device):
+    weights = np.array([[-8] + [7] * 31])
+    x = matrix(device, np.full((1, 32), 127), Format.f32)
+    assert read_out(device, x, matrix(device, weights, Format.int4)) == 127 * weights.sum()
+
+
+@pytest.mark.parametrize("packed", FORMATS)
+def test_zero_blocks_give_zeros(device, packed):
+    zeros = np.zeros((3, 40))
+    assert not read_out(
+        device, matrix(device, zeros, Format.f32), matrix(device, zeros, packed)
+    ).any()
+
+
+def test_rows_that_do_not_fit_are_refused(device):
+    table = _native.Matrix(Format.int8, 4, 8)
+    for first, size in ((-1, 32), (4, 32), (0, 5 * 32), (0, 31)):
+        with pytest.raises(ValueError, match="do not fit"):
+            table.fill(device, first, Format.f32, np.zeros(size, np.uint8))

@@ -1,0 +1,161 @@
+"""Real workers that are killed, frozen or cut off."""
+
+import os
+import random
+import signal
+import subprocess
+import threading
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import psutil
+import pytest
+from proxy import Proxy
+from support.commands import COMMAND
+from support.engines import engine_of, essence, eventually, holds_no_pages
+
+from foredraft import LLM, ForedraftError, SamplingParams, Speculation, _build
+from foredraft._drafters.ssd.connection import Patience
+from foredraft._drafters.ssd.server import Listener
+from foredraft._worker import build_server
+
+IMPATIENT = Patience(60, reply=0.05, silence=0.3, first_retry=0.001, last_retry=0.001)
+WAITING = Speculation("ssd", backup="draft")
+WARM_UP = SamplingParams(max_tokens=30, ignore_eos=True)
+
+
+@pytest.fixture
+def remote(draft):
+    """A worker on a thread of this process, so that its pages can be counted, behind a proxy."""
+    stopping = threading.Event()
+
+    def serve():
+        while not stopping.is_set():
+            server.turn()
+
+    with Listener("tcp://127.0.0.1:0", None) as listener:
+        server = build_server(listener, str(draft), None, 1, 4096)
+        thread = threading.Thread(target=serve)
+        thread.start()
+        with closing(Proxy(int(listener.address.rpartition(":")[2]))) as proxy:
+            yield server, proxy
+        stopping.set()
+        thread.join()
+
+
+def generate_with_fault(llm, prompts, params, fault, rng):
+    """Strikes just before or after one of the engine's first messages, or one of its passes."""
+    engine = engine_of(llm)
+    owner, name = rng.choice([(engine.model, "run"), (engine.drafter.connection, "send")])
+    original, calls, moment = getattr(owner, name), [], rng.randrange(16)
+
+    def tick():
+        if len(calls) == moment:
+            fault()
+        calls.append(None)
+
+    setattr(owner, name, lambda argument: (tick(), original(argument), tick())[1])
+    completions = llm.generate(prompts, params)
+    delattr(owner, name)
+    assert len(calls) > moment
+    return completions
+
+
+def test_faults_at_random_points_change_no_token(
+    target, draft, remote, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(_build, "LOCAL_PATIENCE", IMPATIENT)
+    monkeypatch.setattr(_build, "REMOTE_PATIENCE", IMPATIENT)
+    server, proxy = remote
+    me, addresses = psutil.Process(), set()
+    children = set(me.children())
+
+    with ExitStack() as stack:
+        plain, local, distant = (
+            stack.enter_context(LLM(target, draft=drafter, speculation=speculation, threads=1))
+            for drafter, speculation in ((None, "off"), (draft, WAITING), (proxy.address, WAITING))
+        )
+        connection = engine_of(local).drafter.connection
+
+        def send(number):
+            if link := connection.link:
+                addresses.add(link.process.args[-2])
+                link.process.send_signal(number)
+
+        def freeze_briefly():
+            send(signal.SIGSTOP)
+            threading.Timer(0.08, connection.link.process.send_signal, [signal.SIGCONT]).start()
+
+        faults = [
+            (local, lambda: send(signal.SIGKILL)),
+            (local, lambda: send(signal.SIGSTOP)),
+            (local, freeze_briefly),
+            (distant, proxy.cut),
+        ]
+        for seed in range(100):
+            rng = random.Random(seed)
+            llm, fault = faults[seed % len(faults)]
+            # Each fault meets a worker that has recovered by itself from the one before.
+            eventually(lambda llm=llm: llm.generate("again", WARM_UP)[0].stats.outcome_hits > 2)
+            prompts = [f"prompt {seed} {index}" for index in range(rng.randint(1, 3))]
+            params = SamplingParams(
+                temperature=rng.choice([0, 1]),
+                seed=seed,
+                max_tokens=80,
+                ignore_eos=True,
+                logprobs=0,
+            )
+            completions = generate_with_fault(llm, prompts, params, fault, rng)
+            expected = plain.generate(prompts, params)
+            assert list(map(essence, completions)) == list(map(essence, expected))
+            assert holds_no_pages(engine_of(llm))
+            assert len(set(me.children()) - children) <= 1
+        assert connection.handshakes > 50
+        eventually(lambda: holds_no_pages(server._model))
+
+    assert set(me.children()) == children
+    assert not any(Path(address.removeprefix("ipc://")).parent.exists() for address in addresses)
+    assert len(caplog.messages) == 2  # One warning for each engine.
+
+
+def test_a_worker_that_cannot_start_says_why(target, draft, monkeypatch):
+    def link(arguments):
+        return start(["-c", "raise SystemExit('no room')"])
+
+    start = _build.ProcessLink
+    monkeypatch.setattr(_build, "ProcessLink", link)
+    with pytest.raises(ForedraftError, match="has exited: no room"):
+        LLM(target, draft=draft, speculation="ssd")
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_worker_outlives_its_engine(target, draft, tmp_path, number):
+    (tmp_path / "prompts.txt").write_text("hello\n" * 2000)
+    command = [
+        *COMMAND,
+        "generate",
+        target,
+        "--draft",
+        draft,
+        "--speculation",
+        "ssd",
+        "--ignore-eos",
+    ]
+    command += ["--prompts", tmp_path / "prompts.txt"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as engine:
+        engine.stdout.read(1)
+        [worker] = psutil.Process(engine.pid).children()
+        folder = Path(worker.cmdline()[-2].removeprefix("ipc://")).parent
+        os.killpg(engine.pid, number)  # As a terminal does.
+        _, errors = engine.communicate(timeout=60)
+    assert engine.returncode == (130 if number == signal.SIGINT else -number)
+    assert b"Traceback" not in errors
+    eventually(lambda: is_gone(worker) and not folder.exists())

@@ -1,0 +1,100 @@
+"""The formulas and estimates behind SSD's choices. None of these tests reads a clock."""
+
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from foredraft._drafters.ssd import theory
+from foredraft._drafters.ssd.backup import BackupChooser
+from foredraft._drafters.ssd.outcomes import CacheSizer, Rates, Stop, fan_outs, make_stop
+
+GUESSES = {token: 0.5 ** (token + 1) for token in range(32)}
+
+
+def test_geometric_shares_are_those_of_theorem_12():
+    assert theory.geometric_shares(2, 0.64, 1) == pytest.approx([1, 0.8, 0.64 / 0.6])
+
+
+def test_no_small_change_to_geometric_fan_out_misses_less():
+    a, r = 0.75, 0.5
+    chances = [(1 - a) * a**k for k in range(4)] + [a**4]
+
+    def misses(shares):
+        return sum(chance * share**-r for chance, share in zip(chances, shares, strict=True))
+
+    best = theory.geometric_shares(4, a, r)
+    for giver in range(5):
+        moved = [share + (-0.04 if k == giver else 0.01) for k, share in enumerate(best)]
+        assert misses(moved) > misses(best)
+
+
+def test_the_speed_up_is_that_of_theorem_7():
+    assert theory.speed_up(0.8, 3, 2, 0.5, 0.5) == pytest.approx(2.8 / 1.1)
+    assert theory.speed_up(0.8, 3, 2, 1.5, 0.5) == pytest.approx(2.8 / 1.5)
+
+
+def test_the_backups_tie_at_the_critical_batch_size():
+    size = theory.critical_batch_size(0.85, 3.2, 1.2, 0.5)
+    assert 3.2 / (1 + 0.5 * (1 - 0.85**size)) == pytest.approx(0.85 * 3.2 + 0.15 * 1.2)
+    assert theory.critical_batch_size(0.85, 3.2, 1.2, 0.01) == math.inf
+
+
+@given(st.sampled_from(["uniform", "geometric", "adaptive"]), st.integers(1, 32), st.integers(0, 9))
+def test_fan_outs_sum_to_the_caches_size(kind, size, length):
+    stops = [Stop(0.7, GUESSES)] * length + [Stop(0, GUESSES)]
+    assert sum(fan_outs(kind, size, stops, Rates())) == size
+
+
+def test_adaptive_fan_out_goes_where_the_draft_is_in_doubt():
+    stops = [Stop(0.999, GUESSES), Stop(0.1, GUESSES), Stop(0.999, GUESSES), Stop(0, GUESSES)]
+    assert fan_outs("adaptive", 6, stops, Rates()) == [0, 5, 0, 1]
+    assert fan_outs("uniform", 12, stops, Rates()) == [3, 3, 3, 3]
+
+
+def test_the_drafted_token_is_never_a_guess():
+    chances = {5: 0.5, 6: 0.375, 7: 0.125}
+    assert make_stop(chances, 5, sampled=False) == (0.5, {6: 0.75, 7: 0.25})
+    assert make_stop(chances, None, sampled=False) == (0, chances)
+
+
+@pytest.mark.parametrize(("a", "r"), [(0.4, 0.9), (0.85, 0.3)])
+def test_rates_converge_on_the_truth(a, r):
+    rng, rates = random.Random(0), Rates()
+    for _ in range(3000):
+        accepted = next((k for k in range(4) if rng.random() > a), 4)
+        rank = int((rng.random() / 0.6) ** (-1 / r))  # At least F, 0.6 * F ** -r of the time.
+        rates.observe([Stop(a, GUESSES)] * 5, accepted, rank)
+    assert rates.acceptance == pytest.approx(a, abs=0.05)
+    assert rates.decay == pytest.approx(r, abs=0.15)
+
+
+@pytest.mark.parametrize("sequences", [1, 3])
+@pytest.mark.parametrize("window", [0.045, 0.08])
+def test_the_cache_settles_on_a_size_that_just_fits(sequences, window):
+    sizer = CacheSizer()
+    for _ in range(40):
+        seconds = 0.02 + 0.001 * sequences * sizer.size(sequences)
+        sizer.observe(min(seconds, window), window, finished=seconds <= window)
+    assert 0.8 * window < seconds <= window
+
+
+def test_auto_drafts_just_in_time_for_small_batches_only():
+    def choices(backup, draft_seconds, waiting=False):
+        chooser = BackupChooser(backup)
+        chooser.draft_seconds.add(draft_seconds)
+        return [chooser.drafts_just_in_time(size, 1.0, waiting=waiting) for size in (1, 2, 4, 8)]
+
+    assert choices("auto", 0.3) == [True, True, False, False]
+    assert choices("auto", 0.05) == choices("auto", 9, waiting=True) == [True] * 4
+    assert choices("draft", 9) == [True] * 4
+    assert choices("lookup", 0.05) == [False] * 4
+
+
+def test_one_slow_draft_does_not_rule_drafting_out_for_ever():
+    chooser = BackupChooser("auto")
+    chooser.draft_seconds.add(3.0)
+    choices = [chooser.drafts_just_in_time(1, 1.0, waiting=False) for _ in range(300)]
+    assert (choices[0], choices[-1]) == (False, True)

@@ -1,0 +1,142 @@
+"""The worker's loop, turned by hand, with raw sockets as its engines."""
+
+import random
+
+import pytest
+import zmq
+from msgspec.structs import replace
+from support.engines import eventually, holds_no_pages
+
+from foredraft._core.records import Draft, Sampling
+from foredraft._drafters.ssd import server as server_module
+from foredraft._drafters.ssd import wire
+from foredraft._drafters.ssd.server import Listener
+from foredraft._worker import build_server
+
+SETTINGS = wire.Settings(
+    draft_tokens=3,
+    min_confidence=0,
+    acceptance="shared-noise",
+    outcomes=4,
+    fan_out="adaptive",
+    downweight=1,
+    trace=False,
+)
+SAMPLING = Sampling(vocabulary=261, prompt_length=3)
+UPDATE = wire.Update(0, [5, 6, 7], SAMPLING, 3, None)
+
+
+def round_of(*updates, number=1):
+    return wire.Round(number, list(updates), 0)
+
+
+@pytest.fixture
+def server(draft, monkeypatch):
+    monkeypatch.setattr(server_module, "_HEARTBEAT_SECONDS", 0.005)
+    context = zmq.Context()
+
+    def connect(greeted=True):
+        engine = context.socket(zmq.DEALER)
+        engine.connect(listener.address)
+        if greeted:
+            assert ask(server, engine, server.hello) == wire.Welcome(str(draft))
+        return engine
+
+    with Listener("tcp://127.0.0.1:0", None) as listener:
+        server = build_server(listener, str(draft), None, 1, 4096)
+        server.connect, server.hello = connect, wire.Hello(server._tokenizer, SETTINGS)
+        yield server
+        context.destroy(linger=0)
+
+
+def ask(server, engine, message):
+    """The first answer that is not a heartbeat or a speculation cache."""
+    engine.send(message if isinstance(message, bytes) else wire.encode(message))
+    while True:
+        eventually(lambda: server.turn() or engine.poll(0))
+        answer = wire.decode(engine.recv_multipart(), wire.TO_ENGINE)
+        if not isinstance(answer, wire.Alive | wire.Speculations):
+            return answer
+
+
+def test_engines_do_not_share_sequences(server):
+    first, second, third = (server.connect() for _ in range(3))
+    drafts = ask(server, first, round_of(UPDATE)).drafts
+    assert ask(server, second, round_of(replace(UPDATE, tokens=[9, 9, 9]))).drafts != drafts
+    assert ask(server, third, round_of(UPDATE)).drafts == drafts
+
+
+@pytest.mark.parametrize(
+    ("message", "reason"),
+    [
+        (b"GET / HTTP/1.1", "protocol"),
+        (b"foredraft/2 anything", "version 2 met version 1"),
+        (b"foredraft/1 \xc1", "malformed"),
+        (wire.Welcome("backwards"), "malformed"),
+        (wire.Hello("another", SETTINGS), "another tokenizer"),
+        (wire.Hello("", replace(SETTINGS, outcomes=10**6)), "outcomes"),
+        (round_of(UPDATE, number=1), "out of order"),
+        (round_of(UPDATE, UPDATE, number=2), "twice"),
+        (round_of(UPDATE, number=2), "first update"),
+        (round_of(replace(UPDATE, sequence=1, sampling=None), number=2), "first update"),
+        (round_of(wire.Update(0, [], None, 3, None), number=2), "malformed"),
+        (round_of(wire.Update(0, [261], None, 3, None), number=2), "out of range"),
+        (round_of(wire.Update(0, [5], None, 10**6, None), number=2), "malformed"),
+        (round_of(wire.Update(0, [5], None, 3, Draft.chain([5] * 4)), number=2), "too long"),
+        (round_of(*(replace(UPDATE, sequence=n + 1) for n in range(64)), number=2), "at once"),
+        (
+            round_of(wire.Update(1, [5], replace(SAMPLING, temperature=-1), 3, None), number=2),
+            "malformed",
+        ),
+    ],
+)
+def test_a_bad_message_is_refused_and_harms_no_other_engine(server, message, reason):
+    good, bad = server.connect(), server.connect()
+    expected = ask(server, bad, round_of(UPDATE)).drafts
+    assert reason in ask(server, bad, message).reason
+    assert holds_no_pages(server._model)
+    assert ask(server, good, round_of(UPDATE)).drafts == expected
+
+
+def test_an_engine_must_say_hello_first(server):
+    assert "hello" in ask(server, server.connect(greeted=False), round_of(UPDATE)).reason
+
+
+def test_an_oversized_message_ends_the_connection(server):
+    engine = server.connect()
+    ask(server, engine, round_of(UPDATE))
+    engine.send(b"x" * (wire.MAX_MESSAGE_BYTES + 1))
+    eventually(lambda: server.turn() or not server.engines)
+    assert holds_no_pages(server._model)
+
+
+def test_mutated_messages_never_stop_the_worker(server):
+    rng, engine = random.Random(0), server.connect()
+    sampling = replace(SAMPLING, temperature=1.0, top_k=5, bias=((3, 1.0),), presence_penalty=1.0)
+    valid = wire.encode(round_of(wire.Update(0, [5, 6, 7], sampling, 3, Draft.chain([8, 9]))))
+    for _ in range(500):
+        mutant = bytearray(valid)
+        mutant[rng.randrange(len(mutant))] = rng.randrange(256)
+        engine.send(mutant)
+        for _ in range(3):
+            server.turn()
+        while not isinstance(ask(server, engine, server.hello), wire.Welcome):
+            pass
+    assert len(ask(server, server.connect(), round_of(UPDATE)).drafts[0].tokens) == 3
+
+
+def test_the_state_of_an_engine_that_vanished_is_freed(server):
+    engine = server.connect()
+    ask(server, engine, round_of(UPDATE))
+    assert not holds_no_pages(server._model)
+    engine.close(linger=0)
+    eventually(lambda: server.turn() or not server.engines)
+    assert holds_no_pages(server._model)
+
+
+def test_engines_that_left_make_room_for_new_ones(server, monkeypatch):
+    monkeypatch.setattr(server_module, "MAX_ENGINES", 2)
+    leaving, _staying, late = server.connect(), server.connect(), server.connect(greeted=False)
+    assert "2 engines" in ask(server, late, server.hello).reason
+    leaving.close(linger=0)
+    eventually(lambda: isinstance(ask(server, late, server.hello), wire.Welcome))

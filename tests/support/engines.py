@@ -1,0 +1,103 @@
+"""Ways into the engine, and stand-ins for its parts."""
+
+import json
+import time
+from collections import deque
+from unittest import mock
+
+from foredraft import LLM, _build
+from foredraft._backends.native.model import NativeBackend
+from foredraft._drafters.draft_model import DraftModel
+from foredraft._drafters.ssd import wire
+from foredraft._drafters.ssd.speculator import Speculator
+from foredraft._model.checkpoint import read_checkpoint
+from foredraft._model.source import open_source
+
+METHODS = ["off", "lookup", "chain", "ssd"]
+
+
+def load_model(folder, quantize=None, threads=1, cache_tokens=2048):
+    checkpoint = read_checkpoint(open_source(str(folder)))
+    return NativeBackend(threads).load(checkpoint, quantize, cache_tokens)
+
+
+def engine_of(llm):
+    return llm._runner._engine
+
+
+def holds_no_pages(owner):
+    return owner.pool.free_pages == owner.pool.page_count
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+def essence(completion):
+    """All that no method may change."""
+    c = completion
+    return c.token_ids, c.text, c.finish_reason, c.logprobs, c.prompt_logprobs
+
+
+def assert_accepted_and_rejected(completions):
+    assert sum(completion.stats.accepted for completion in completions) > 0
+    assert sum(completion.stats.rejections for completion in completions) > 0
+
+
+class LockstepLink:
+    """A worker with no process and no clock. It gets `passes` passes for each round, or all."""
+
+    def __init__(self, arguments, passes=None, tamper=lambda message: [message]):
+        folder, quantize, _, cache_tokens = json.loads(arguments[-1])
+        self.model = DraftModel(load_model(folder, quantize, cache_tokens=cache_tokens))
+        self.sent = []
+        self._passes = passes
+        self._tamper = tamper
+        self._inbox = deque()
+
+    def send(self, message):
+        message = wire.decode([wire.encode(message)], wire.TO_WORKER)
+        self.sent.append(message)
+        if isinstance(message, wire.Hello):
+            self.speculator = Speculator(self.model, message.settings, self._reply)
+            self._inbox.append(wire.encode(wire.Welcome("lockstep")))
+        elif isinstance(message, wire.Release):
+            self.speculator.release(message.sequence)
+        else:
+            self.speculator.begin(message)
+            while self.speculator.is_awaited:
+                self.speculator.step()
+            for _ in range(10**6 if self._passes is None else self._passes):
+                if not self.speculator.is_busy:
+                    break
+                self.speculator.step()
+
+    def receive(self, timeout):
+        return wire.decode([self._inbox.popleft()], wire.TO_ENGINE) if self._inbox else None
+
+    def close(self):
+        pass
+
+    def _reply(self, message):
+        for each in self._tamper(message):
+            self._inbox.append(each if isinstance(each, bytes) else wire.encode(each))
+
+
+def lockstep_llm(model, *, link=None, **options):
+    """An LLM whose SSD worker, if it has one, is a LockstepLink with the arguments `link`."""
+    with mock.patch.object(_build, "ProcessLink", lambda args: LockstepLink(args, **link or {})):
+        return LLM(model, **options)
+
+
+def scripted_llm(model, draft_for, **options):
+    """An LLM whose drafts come from draft_for(context)."""
+
+    def propose(contexts):
+        return [draft_for(context).first(context.budget) for context in contexts]
+
+    drafter = mock.Mock(propose=propose)
+    with mock.patch.object(_build, "LookupDrafter", return_value=drafter):
+        return LLM(model, draft=None, **options)

@@ -1,0 +1,72 @@
+"""Finding and dividing cores and memory."""
+
+import os
+import sys
+
+import pytest
+
+from foredraft import _machine
+from foredraft._resources import Footprint, cache_tokens, divide_cores
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's own files")
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """Writes files of a made-up machine that has eight logical processors."""
+    for name in ("_CPUS", "_PERFORMANCE_CPUS", "_CGROUPS", "_OWN_CGROUP"):
+        monkeypatch.setattr(_machine, name, tmp_path / name)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+
+    def write_file(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    return write_file
+
+
+@linux_only
+def test_cores_are_physical_fast_and_within_the_quota(write):
+    assert _machine.usable_cores() == 8
+    for cpu in range(8):
+        write(f"_CPUS/cpu{cpu}/topology/thread_siblings_list", str(cpu // 2))
+    assert _machine.usable_cores() == 4
+    write("_PERFORMANCE_CPUS", "0-3,5\n")
+    assert _machine.usable_cores() == 3
+    write("_OWN_CGROUP", "0::/outer/inner\n")
+    write("_CGROUPS/outer/inner/cpu.max", "max 100000\n")
+    write("_CGROUPS/outer/cpu.max", "250000 100000\n")
+    assert _machine.usable_cores() == 2
+    write("_CGROUPS/cpu/cpu.cfs_quota_us", "50000")
+    write("_CGROUPS/cpu/cpu.cfs_period_us", "100000")
+    assert _machine.usable_cores() == 1
+
+
+@linux_only
+def test_memory_is_within_the_cgroups_limit(write):
+    write("_CGROUPS/memory.max", "5000\n")
+    write("_CGROUPS/memory.stat", "anon 1200\nfile 3000\n")
+    assert _machine.available_memory() == 3800
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ((1, None, None), (1, 1)),
+        ((2, None, None), (1, 1)),
+        ((16, None, None), (12, 4)),
+        ((16, 10, None), (10, 6)),
+        ((16, None, 2), (14, 2)),
+        ((2, 2, 3), (2, 3)),
+    ],
+)
+def test_verifier_and_worker_divide_the_cores(given, expected):
+    assert divide_cores(*given) == expected
+
+
+@pytest.mark.parametrize(
+    ("room", "expected"), [(500, 500), (1500, 1000), (8000, 4000), (10**6, 64000)]
+)
+def test_the_cache_takes_half_the_room_but_one_context_if_it_can(room, expected):
+    model = Footprint("model", weight_bytes=2**30, bytes_per_token=2**20)
+    assert cache_tokens([model], 1000, None, 2**30 + (128 + room) * 2**20) == expected

@@ -1,0 +1,102 @@
+"""Tokenizers, templates and streamed text."""
+
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.checkpoints import BOS, VOCABULARY, edit_json, ids, make_tokenizer
+
+from foredraft import ForedraftError
+from foredraft._model.source import open_source
+from foredraft._text.stream import Detokenizer, StopMatcher
+from foredraft._text.tokenizer import Tokenizer
+
+HELLO = [{"role": "user", "content": "hello"}]
+BYTE_LEVEL = make_tokenizer()
+
+
+def load(folder):
+    return Tokenizer(open_source(str(folder)))
+
+
+def streamed(decode, prompt, tokens):
+    detokenizer = Detokenizer(decode, prompt)
+    return "".join(map(detokenizer.push, tokens)) + detokenizer.flush()
+
+
+def test_the_first_token_appears_exactly_once(target):
+    tokenizer = load(target)
+    assert tokenizer.encode("hi") == tokenizer.encode("<s>hi") == [BOS, *ids("hi")]
+    assert tokenizer.encode_chat(HELLO, None).count(BOS) == 1
+
+
+def test_truncation_saved_with_a_tokenizer_is_turned_off(copy):
+    saved = make_tokenizer()
+    saved.enable_truncation(3)
+    saved.save(str(copy / "tokenizer.json"))
+    assert len(load(copy).encode("abcdefgh")) == 9
+
+
+def test_a_users_text_is_not_a_template(target):
+    prompt = load(target).encode_chat([{"role": "user", "content": "{{ 7 * 7 }}"}], None)
+    assert prompt == [BOS, *ids("user: {{ 7 * 7 }}\n>")]
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("{{ {'a': '<é>'} | tojson }}", '{"a": "<é>"}'),
+        ("{% generation %}{{ messages[0].content }}{% endgeneration %}", "hello"),
+        ([{"name": "tools", "template": "b"}, {"name": "default", "template": "a"}], "a"),
+    ],
+)
+def test_templates_speak_the_dialect_of_transformers(copy, template, text):
+    edit_json(copy / "tokenizer_config.json", chat_template=template)
+    assert load(copy).encode_chat(HELLO, None) == ids(text)
+
+
+def test_a_template_file_takes_precedence(copy):
+    (copy / "chat_template.jinja").write_text("{{ messages[0].role }}")
+    assert load(copy).encode_chat(HELLO, None) == ids("user")
+
+
+@pytest.mark.parametrize(
+    ("template", "problem"),
+    [
+        (None, "no chat template"),
+        ("{% if %}", "failed"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+    ],
+)
+def test_a_template_that_cannot_run_says_why(copy, template, problem):
+    edit_json(copy / "tokenizer_config.json", chat_template=template)
+    with pytest.raises(ForedraftError, match=problem):
+        load(copy).encode_chat(HELLO, None)
+
+
+@settings(max_examples=300)
+@given(st.text(max_size=4), st.lists(st.integers(0, VOCABULARY + 2)) | st.text().map(ids))
+def test_streamed_text_is_the_decoded_text(prompt, tokens):
+    assert streamed(BYTE_LEVEL.decode, ids(prompt), tokens) == BYTE_LEVEL.decode(tokens)
+
+
+def test_spaces_survive_a_tokenizer_that_strips_the_first():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1, "c": 2}))
+    words.decoder = tokenizers.decoders.Metaspace()
+    assert streamed(words.decode, [0], [1, 2, 0, 0]) == " bc a a"
+
+
+@settings(max_examples=300)
+@given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=4)))
+def test_text_is_passed_on_up_to_the_first_stop(pieces, stops):
+    matcher, seen, shown = StopMatcher(stops), "", ""
+    for piece in pieces:
+        seen += piece
+        shown += matcher.push(piece, may_stop=True)
+        starts = [seen.index(stop) for stop in stops if stop in seen]
+        assert matcher.matched == bool(starts)
+        if starts:
+            assert shown == seen[: min(starts)]
+            return
+    assert shown + matcher.flush() == seen
