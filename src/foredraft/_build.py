@@ -40,8 +40,8 @@ LOCAL_PATIENCE = Patience(welcome=300.0)
 REMOTE_PATIENCE = Patience(welcome=5.0)
 
 # Where draft_tokens is unset: the longest draft, and the confidence below which a draft ends.
-_LONGEST_DRAFT = {"off": 0, "lookup": 7, "chain": 8, "ssd": 6}
-_MIN_CONFIDENCE = {"chain": 0.4, "ssd": 0.3}
+_LONGEST_DRAFT = {"off": 0, "lookup": 7, "chain": 8, "ssd": 5}
+_MIN_CONFIDENCE = {"chain": 0.28, "ssd": 0.25}
 _RULES = {"shared-noise": shared_noise_rule, "ratio": ratio_rule}
 
 

@@ -1,0 +1,174 @@
+"""A paced benchmark, which stands in for a target and a drafter on separate accelerators.
+
+The models and the worker are real, but every pass is stretched to a fixed time, as if rows were
+free. Its figures say how the methods compare on such hardware, and nothing of this machine's speed.
+
+python benchmarks/paced.py methods prompts.jsonl
+python benchmarks/paced.py backups prompts.jsonl --batch-size 4 --scale 3.5
+"""
+
+import argparse
+import multiprocessing
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from proxy import Proxy
+
+from foredraft import LLM, SamplingParams, Speculation, Stats
+from foredraft._bench.race import total
+from foredraft._cli.bench import select
+from foredraft._core.interfaces import Logits, Model
+from foredraft._core.records import Batch
+from foredraft._drafters.chain import ChainDrafter
+from foredraft._drafters.ssd.server import Listener
+from foredraft._drafters.ssd.theory import speed_up
+from foredraft._options import Backup
+from foredraft._prompts import read_prompts
+from foredraft._worker import build_server
+
+TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TARGET_SECONDS, DRAFT_SECONDS = 0.4, 0.04
+DRAFT_TOKENS, OUTCOMES = 5, 32
+
+_processes = multiprocessing.get_context("spawn")
+
+
+class Pacer:
+    """Stretches passes, in any process, and counts those that overran."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._counts = _processes.Array("d", 3)
+
+    def apply(self, model: Model) -> None:
+        run = model.run
+
+        def paced(batch: Batch) -> Logits:
+            due = time.perf_counter() + self.seconds
+            logits = run(batch)
+            spare = due - time.perf_counter()
+            if all(segment.start for segment in batch):  # Prefill is not timed.
+                for index, amount in enumerate((1, spare < 0, max(0, -spare))):
+                    self._counts[index] += amount
+            time.sleep(max(0, spare))
+            return logits
+
+        model.run = paced  # type: ignore[method-assign]
+
+    def __str__(self) -> str:
+        passes, overruns, excess = self._counts[:]
+        return (
+            f"{overruns:.0f} of {passes:.0f} overran {self.seconds:.3f} s, by {excess:.2f} s in all"
+        )
+
+
+def serve(pacer: Pacer, pipe: Connection) -> None:
+    with Listener("tcp://127.0.0.1:0", None) as listener:
+        server = build_server(listener, DRAFT, "int8", 1, None)
+        pacer.apply(server._model._model)
+        pipe.send(listener.address)
+        server.serve_forever()
+
+
+@contextmanager
+def worker(pacer: Pacer) -> Iterator[str]:
+    ours, theirs = _processes.Pipe()
+    process = _processes.Process(target=serve, args=(pacer, theirs), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        yield ours.recv()
+    finally:
+        process.kill()
+
+
+def ssd(address: str, backup: Backup) -> dict[str, Any]:
+    speculation = Speculation("ssd", draft_tokens=DRAFT_TOKENS, outcomes=OUTCOMES, backup=backup)
+    return {"draft": address, "speculation": speculation, "threads": 1}
+
+
+def chain(length: int) -> dict[str, Any]:
+    return {"draft": DRAFT, "speculation": Speculation("chain", draft_tokens=length or None)}
+
+
+def speed(stats: Stats) -> float:
+    return (stats.accepted + stats.rounds) / stats.decode_seconds
+
+
+def predicted_speed(stats: Stats, target: Pacer) -> float:
+    """Theorem 7 at the measured rates. Drafting ahead takes K + 1 passes, and the backup K."""
+    step = DRAFT_SECONDS / TARGET_SECONDS
+    tokens = stats.tokens_per_round or 0  # Already the mean over hits and misses.
+    times = (DRAFT_TOKENS + 1) * step, DRAFT_TOKENS * step
+    return speed_up(stats.hit_rate or 0, tokens, tokens, *times) / target.seconds
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("experiment", choices=["methods", "backups"])
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("--question-ids", default="")
+    parser.add_argument("--chains", type=int, nargs="*", default=[0, 5], help="0: by confidence")
+    parser.add_argument("--batch-size", type=int, default=1)
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--scale", type=float, default=1, help="stretches both paces further")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
+    conversations = [r.messages for r in select(read_prompts(args.prompts), args.question_ids)]
+    # In a batch, answers of one length keep its size from dwindling.
+    params = SamplingParams(max_tokens=args.max_tokens, ignore_eos=args.experiment == "backups")
+    target, draft = Pacer(TARGET_SECONDS * args.scale), Pacer(DRAFT_SECONDS * args.scale)
+
+    with ExitStack() as stack:
+        address = stack.enter_context(worker(draft))
+        if args.experiment == "methods":
+            port = int(address.rpartition(":")[2])
+            proxy = stack.enter_context(closing(Proxy(port, round_trip=target.seconds / 4)))
+            settings = {
+                f"chain {length or 'by confidence'}": chain(length) for length in args.chains
+            }
+            settings |= {"ssd": ssd(address, "draft"), "ssd, delayed": ssd(proxy.address, "draft")}
+        else:
+            backups: list[Backup] = ["draft", "lookup", "auto"]
+            settings = {f"backup {backup}": ssd(address, backup) for backup in backups}
+
+        llms = {}
+        for name, options in settings.items():
+            llms[name] = stack.enter_context(LLM(TARGET, quantize="int8", **options))
+            engine = llms[name]._runner._engine
+            target.apply(engine.model)
+            if isinstance(engine.drafter, ChainDrafter):
+                draft.apply(engine.drafter.model._model)
+
+        results: dict[str, list[Stats]] = {name: [] for name in llms}
+        for start in range(0, len(conversations), args.batch_size):
+            texts = set()
+            for name, llm in llms.items():
+                answers = llm.chat(conversations[start : start + args.batch_size], params)
+                results[name] += [answer.stats for answer in answers]
+                texts.add(tuple(answer.text for answer in answers))
+            assert len(texts) == 1, "the methods gave different texts"
+
+    print(
+        f"Paced, in batches of {args.batch_size}. Target passes: {target}. Draft passes: {draft}."
+    )
+    for name, each in results.items():
+        stats = total(each)
+        line = f"{name:20} {speed(stats):5.2f} tokens/s, {stats.tokens_per_round:.2f} a round"
+        if stats.hit_rate is not None:
+            line += f", hit rate {stats.hit_rate:.3f}"
+        if name == "ssd":
+            line += f"; Theorem 7 gives {predicted_speed(stats, target):.2f}"
+        print(line)
+
+
+if __name__ == "__main__":
+    main()
