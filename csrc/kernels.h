@@ -69,6 +69,7 @@ struct Kernels {
                  float scale, float* scratch);
 
   // Sampling.
+  // Counts what is not a number as infinite, so that the caller notices it.
   float (*maximum)(const float* x, int count);
   // Writes exp((x - shift) * factor) and returns the sum.
   float (*exponentiate)(const float* x, int count, float shift, float factor, float* out);

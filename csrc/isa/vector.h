@@ -34,12 +34,12 @@ FOREDRAFT_INLINE void store(void* to, T value) {
 // Into the second-level cache, which can have more lines on their way than the first.
 FOREDRAFT_INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 
+// This and `greater` give `b` if `a` is not a number.
 template <class T>
 FOREDRAFT_INLINE T lesser(T a, T b) {
   return a < b ? a : b;
 }
 
-// Gives `b` if `a` is not a number.
 template <class T>
 FOREDRAFT_INLINE T greater(T a, T b) {
   return a > b ? a : b;

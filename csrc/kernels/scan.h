@@ -26,7 +26,7 @@ FOREDRAFT_INLINE Floats exp_lanes(Floats x) {
 float maximum(const float* x, int count) {
   Floats top = splat(-kInfinity);
   for (int i = 0; i < count; i += kLanes) {
-    top = greater(load_first(x + i, count - i, -kInfinity), top);
+    top = greater(lesser(load_first(x + i, count - i, -kInfinity), splat(kInfinity)), top);
   }
   return max_lane(top);
 }

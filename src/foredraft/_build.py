@@ -90,6 +90,8 @@ class _Builder:
             threads, self._draft_threads = _resources.divide_cores(
                 cores, options.threads, options.draft_threads
             )
+        if (busy := threads + self._draft_threads) > cores:
+            _log.info("%d threads will share %d cores, which is slower", busy, cores)
         self._backend = NativeBackend(threads)
         self._cache_tokens, self._max_context = self._size_cache()
 
@@ -105,13 +107,15 @@ class _Builder:
             drafter.connection.await_welcome()
 
         rule = _RULES[self._speculation.acceptance]
-        end_tokens = self._target.end_tokens | self._tokenizer.end_tokens
-        return Parts(
-            Engine(model, drafter, rule, self._draft_tokens, timeline),
-            self._tokenizer,
-            RequestMaker(model.vocabulary, self._max_context, end_tokens, self._target.defaults),
-            self._cleanup.pop_all().close,
+        requests = RequestMaker(
+            model.vocabulary,
+            self._max_context,
+            self._target.end_tokens | self._tokenizer.end_tokens,
+            self._tokenizer.special_tokens,
+            self._target.defaults,
         )
+        engine = Engine(model, drafter, rule, self._draft_tokens, timeline)
+        return Parts(engine, self._tokenizer, requests, self._cleanup.pop_all().close)
 
     @property
     def _has_local_worker(self) -> bool:

@@ -4,6 +4,7 @@ import os
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
@@ -150,13 +151,18 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     """A copy of `value` as the annotated type, or an error that names the option."""
     try:
         return msgspec.convert(_plain(value), annotation)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         problem = str(error).replace("`", "").replace("null", "None")
         if problem.startswith("Invalid enum"):
             problem = "expected one of " + ", ".join(choices(annotation))
         raise OptionError(
             f"{name} cannot be {reprlib.repr(value)}: {problem[0].lower()}{problem[1:]}"
         ) from None
+
+
+def user_path(name: str) -> Path:
+    """Expands ~ as a shell does: left alone where it names no user."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def choices(annotation: Any) -> list[str]:

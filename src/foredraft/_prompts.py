@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from foredraft._api import LLM
 from foredraft._errors import OptionError
-from foredraft._options import checked
+from foredraft._options import SamplingParams, checked
+from foredraft._results import Piece
 from foredraft._text.template import Message
 
 _NOT_SPACE = re.compile(r"\S")
@@ -25,6 +27,17 @@ class PromptRecord:
     def messages(self) -> list[Message]:
         content = self.content
         return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+    def stream(self, llm: LLM, params: SamplingParams, *, raw: bool) -> Iterator[Piece]:
+        """Checks the prompt at once. The answer starts at the first `next`."""
+        try:
+            if not raw:
+                return llm.stream_chat(self.messages, params)
+            if not isinstance(self.content, str):
+                raise OptionError("--raw takes plain prompts, and this one has messages")
+            return llm.stream(self.content, params)
+        except OptionError as error:
+            raise OptionError(f"{self.place}: {error}") if self.place else error from None
 
 
 def decode_text(data: bytes, origin: str) -> str:

@@ -3,10 +3,10 @@
 import json
 import logging
 from contextlib import suppress
-from pathlib import Path
 from time import perf_counter
 
 from foredraft._errors import ForedraftError
+from foredraft._options import user_path
 
 _log = logging.getLogger("foredraft")
 
@@ -18,7 +18,7 @@ class TraceFile:
 
     def __init__(self, path: str) -> None:
         try:
-            self._file = Path(path).expanduser().open("w", encoding="utf-8")
+            self._file = user_path(path).open("w", encoding="utf-8")
         except OSError as error:
             raise ForedraftError(f"cannot write the trace {path}: {error.strerror}") from None
         self._origin = perf_counter()

@@ -2,6 +2,7 @@ import json
 from http.server import BaseHTTPRequestHandler
 
 import pytest
+from support.checkpoints import edit_json
 from support.commands import assert_refused, foredraft, http_server
 
 from foredraft import SamplingParams, Stats
@@ -103,3 +104,12 @@ def test_a_peer_that_fails_is_named(target, peer):
     assert_refused(foredraft(*command), peer.url, "no usage")
     peer.stop()
     assert_refused(foredraft(*command), peer.url)
+
+
+def test_a_model_without_a_template_runs_raw(copy, peer):
+    edit_json(copy / "tokenizer_config.json", chat_template=None)
+    command = ["bench", copy, "--max-tokens", 4, "--peer", f"other={peer.url}"]
+    assert_refused(foredraft(*command), "line 1", "--raw")
+    assert not peer.bodies
+    assert foredraft(*command, "--raw").returncode == 0
+    assert peer.bodies[-1]["prompt"].startswith("Summarise")

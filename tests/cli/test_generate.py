@@ -1,5 +1,6 @@
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 from support.checkpoints import BOS, EOS, ids, reciting_checkpoint
@@ -64,6 +65,7 @@ def test_a_bad_record_is_named_before_any_is_answered(reciter, tmp_path):
         (["hi", "--temperature", "-1"], "temperature"),
         (["hi", "--threads", "many"], "--threads"),
         (["hi", "--quantize", "int3"], "int8, int4"),
+        (["hi", "--quantize", "\udcff"], "quantize"),
         (["hi", "--logit-bias", "7"], "42=-1.5"),
         (["hi", "--logprobs", "2"], "--json"),
         (["hi", "--outcomes", "4"], "'ssd'"),
@@ -82,3 +84,13 @@ def test_a_closed_pipe_is_no_traceback(target):
         process.stdout.close()
         errors = process.stderr.read()
     assert b"Error" not in errors
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_one_message(reciter):
+    with Path("/dev/full").open("wb") as full:
+        done = subprocess.run(
+            [*COMMAND, "generate", reciter, "hi"], stdout=full, stderr=subprocess.PIPE
+        )
+    assert done.returncode == 2
+    assert done.stderr.endswith(b"No space left on device\n")

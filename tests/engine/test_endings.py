@@ -145,3 +145,8 @@ def test_end_tokens_from_every_file_are_honoured(tmp_path, method):
     with open_llm(folder, method) as llm:
         texts = [completion.text for completion in llm.generate([">", "g", "i", "l"])]
     assert texts == ["ab", "h", "jk", "m"]
+
+
+def test_a_special_token_works_as_a_stop_string(llm):
+    completion = recite(llm, ignore_eos=True, stop="<end>")
+    assert ending(completion) == (TEXT + "ijk", [*ANSWER, *ids("ijk"), END_OF_TURN], "stop")

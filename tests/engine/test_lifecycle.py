@@ -1,6 +1,7 @@
 """Cancelling, failing and closing."""
 
 import gc
+import multiprocessing
 import threading
 import weakref
 
@@ -83,7 +84,7 @@ def test_a_failed_pass_reaches_its_caller_and_the_engine_lives_on(target):
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
-@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.0.mlp.up_proj.weight"])
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.layers.0.mlp.up_proj.weight"])
 def test_damaged_weights_give_an_error_and_no_garbage(copy, quantize, name):
     edit_tensors(copy, lambda tensors: tensors[name].view(-1)[5].fill_(float("nan")))
     with LLM(copy, quantize=quantize) as llm, pytest.raises(ForedraftError, match="not finite"):
@@ -104,3 +105,16 @@ def test_a_long_prompt_shares_its_passes_with_a_running_answer(target):
         model.run = lambda batch: shapes.append([len(s.tokens) for s in batch]) or run(batch)
         llm.generate([[5] * 6, [6] * 700], SamplingParams(max_tokens=4, ignore_eos=True))
     assert shapes == [[6, 250], [1, 256], [1, 194], [1, 1], [1], [1]]
+
+
+def test_a_forked_child_gets_an_error_and_leaves_the_parent_alone(target):
+    def child():
+        with llm, pytest.raises(ForedraftError, match="fork"):
+            llm.generate("hello", BRIEF)
+
+    with LLM(target) as llm:
+        process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+        process.start()
+        process.join(60)
+        assert process.exitcode == 0
+        assert len(llm.generate("hello", BRIEF)[0].token_ids) == 5

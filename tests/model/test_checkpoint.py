@@ -16,6 +16,8 @@ from foredraft._model.siblings import small_sibling
         ("rope_scaling", {"type": "linear", "factor": 2.0}),
         ("rope_parameters", {"rope_type": "yarn", "rope_theta": 1e4}),
         ("rope_parameters", {"rope_type": "default", "partial_rotary_factor": 0.5}),
+        ("rope_scaling", {"factor": 4.0}),
+        ("rope_parameters", {"full_attention": {"rope_type": "yarn"}}),
         ("sliding_window", 4096),
         ("attention_bias", True),
         ("mlp_bias", True),
@@ -109,3 +111,14 @@ def test_the_smollm2_family_is_known():
     assert small_sibling(family + "1.7B-Instruct") == family + "135M-Instruct"
     assert small_sibling(family + "360M") == family + "135M"
     assert small_sibling(family + "135M-Instruct") is None
+
+
+def test_a_tied_table_may_be_stored_under_either_name(tmp_path):
+    def tokens():
+        with LLM(folder) as llm:
+            return llm.generate("hi", SamplingParams(max_tokens=5))[0].token_ids
+
+    folder = random_checkpoint(tmp_path, tie_word_embeddings=True)
+    before = tokens()
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")}))
+    assert tokens() == before

@@ -49,6 +49,7 @@ def test_a_model_downloads_once_and_then_needs_no_network(hub):
     hub.stop()
     second = hub.generate("someone/tiny")
     assert (second.returncode, second.stdout) == (0, first.stdout)
+    assert "Cannot ask the hub" not in second.stderr
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_download(hub, copy):
@@ -64,6 +65,8 @@ def test_an_unsupported_model_is_refused_before_its_weights_download(hub, copy):
         ("someone/gated", "accept its terms"),
         ("someone/absent", "check the spelling"),
         ("./no/such/folder", "neither a folder"),
+        ("~nobody-at-all/model", "neither a folder"),
+        ("a prompt by mistake " * 20, "neither a folder"),
     ],
 )
 def test_a_model_that_cannot_be_had_says_why(hub, name, words):

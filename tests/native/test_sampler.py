@@ -116,7 +116,7 @@ def test_ids_beyond_the_targets_vocabulary_are_never_ranked(isa):
 
 
 def test_logits_that_are_not_finite_rank_nothing(isa):
-    for values in ([np.nan] * 40, [0, np.inf]):
+    for values in ([np.nan] * 40, [0, np.inf], [0, np.nan]):
         assert logits_of(isa, values).rank([query(40, temperature=1.0)], 2)[0].tokens == []
 
 

@@ -100,3 +100,17 @@ def test_text_is_passed_on_up_to_the_first_stop(pieces, stops):
             assert shown == seen[: min(starts)]
             return
     assert shown + matcher.flush() == seen
+
+
+def test_a_character_that_the_prompt_leaves_unfinished_belongs_to_the_answer():
+    tokens = ids("a€b")
+    assert streamed(BYTE_LEVEL.decode, tokens[:2], tokens[2:]) == "€b"
+    assert streamed(BYTE_LEVEL.decode, ids("a\ufffd"), ids("b")) == "b"
+
+
+def test_an_unfinished_character_spoils_no_other_under_byte_fallback():
+    bytewise = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"<0x{byte:02X}>": byte for byte in range(256)})
+    )
+    bytewise.decoder = tokenizers.decoders.ByteFallback()
+    assert streamed(bytewise.decode, [65], list("😀😀".encode()[:6])) == "😀\ufffd\ufffd"

@@ -1,7 +1,7 @@
 """Things that answer a prompt against the clock: this engine, and OpenAI-compatible servers."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Protocol
@@ -11,8 +11,8 @@ import httpx
 from foredraft._api import LLM
 from foredraft._errors import ForedraftError
 from foredraft._options import SamplingParams
+from foredraft._prompts import PromptRecord
 from foredraft._results import Stats
-from foredraft._text.template import Message
 
 
 @dataclass(frozen=True)
@@ -23,22 +23,24 @@ class Answer:
 
 
 class Contender(Protocol):
-    def answer(self, messages: Sequence[Message], params: SamplingParams) -> Answer: ...
+    def answer(self, prompt: PromptRecord, params: SamplingParams) -> Answer: ...
 
 
 @dataclass(frozen=True)
 class Local:
     llm: LLM
+    raw: bool
 
-    def answer(self, messages: Sequence[Message], params: SamplingParams) -> Answer:
+    def answer(self, prompt: PromptRecord, params: SamplingParams) -> Answer:
         # Streamed, as a peer's answer is.
-        *_, last = self.llm.stream_chat(messages, params)
+        *_, last = prompt.stream(self.llm, params, raw=self.raw)
         assert last.completion
         return Answer(last.completion.text, len(last.completion.token_ids), last.completion.stats)
 
 
 class Peer:
-    def __init__(self, url: str, model: str, extra_body: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, model: str, extra_body: Mapping[str, Any], raw: bool) -> None:
+        self._raw = raw
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
         self._extra_body = extra_body
         self._client = httpx.Client(timeout=httpx.Timeout(600, connect=5), trust_env=False)
@@ -53,14 +55,14 @@ class Peer:
     def close(self) -> None:
         self._client.close()
 
-    def answer(self, messages: Sequence[Message], params: SamplingParams) -> Answer:
+    def answer(self, prompt: PromptRecord, params: SamplingParams) -> Answer:
         began = perf_counter()
         texts, first, last, tokens = [], None, began, None
         try:
-            for chunk in self._chunks(messages, params):
+            for chunk in self._chunks(prompt, params):
                 for choice in chunk.get("choices") or []:
                     last = perf_counter()
-                    if text := (choice.get("delta") or {}).get("content"):
+                    if text := choice.get("text") or (choice.get("delta") or {}).get("content"):
                         texts.append(text)
                         first = first or last
                 if chunk.get("usage"):
@@ -73,10 +75,10 @@ class Peer:
         except _PEER_ERRORS as error:
             raise self._failure(error) from None
 
-    def _chunks(self, messages: Sequence[Message], params: SamplingParams) -> Iterator[Any]:
+    def _chunks(self, prompt: PromptRecord, params: SamplingParams) -> Iterator[Any]:
         body = {
             "model": self._model,
-            "messages": messages,
+            **({"prompt": prompt.content} if self._raw else {"messages": prompt.messages}),
             "stream": True,
             "stream_options": {"include_usage": True},
             "max_tokens": params.max_tokens,
@@ -84,7 +86,8 @@ class Peer:
             "seed": params.seed,
             **self._extra_body,
         }
-        with self._client.stream("POST", f"{self._url}/chat/completions", json=body) as response:
+        route = "completions" if self._raw else "chat/completions"
+        with self._client.stream("POST", f"{self._url}/{route}", json=body) as response:
             if not response.is_success:
                 raise ValueError(f"status {response.status_code}: {response.read()[:200]!r}")
             for line in response.iter_lines():

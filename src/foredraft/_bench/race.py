@@ -9,7 +9,7 @@ from foredraft._options import SamplingParams
 from foredraft._prompts import PromptRecord
 from foredraft._results import Stats
 
-_WARM_UP = [{"role": "user", "content": "Count to twenty."}]
+_WARM_UP = PromptRecord("the warm-up", "Count to twenty.")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def race(
         # One seed for all would give every prompt the same noise.
         seeded = replace(params, seed=(params.seed or 0) + index)
         for name in names[start:] + names[:start]:
-            answers[name].append(contenders[name].answer(prompt.messages, seeded))
+            answers[name].append(contenders[name].answer(prompt, seeded))
     return [_summarise(name, answers[name], answers[names[0]], categories) for name in names]
 
 

@@ -38,6 +38,7 @@ def bench(
     max_tokens: Annotated[int, typer.Option(help="The most tokens for each prompt.")] = 128,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     seed: Annotated[int, typer.Option(help="For the first prompt; the next adds one.")] = 0,
+    raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a contender a line.")] = False,
     **option_flags: Any,
 ) -> None:
@@ -60,9 +61,12 @@ def bench(
     with ExitStack() as stack:
         contenders: dict[str, Contender] = {}
         for name, url in peers:
-            contenders[name] = stack.enter_context(closing(Peer(url, model, body)))
+            contenders[name] = stack.enter_context(closing(Peer(url, model, body, raw)))
         for name, options in settings:
-            contenders[name] = Local(stack.enter_context(flags.open_llm(model, options)))
+            llm = stack.enter_context(flags.open_llm(model, options))
+            for record in records:  # A bad prompt must not end the race halfway.
+                record.stream(llm, params, raw=raw)
+            contenders[name] = Local(llm, raw)
         # No automatic refresh: its thread would take time from what is being timed.
         progress = track(
             records,

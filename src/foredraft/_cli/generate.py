@@ -1,6 +1,7 @@
 """foredraft generate"""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
-from foredraft._api import LLM
 from foredraft._cli import flags
 from foredraft._core.records import MAX_BATCH
-from foredraft._errors import OptionError
+from foredraft._errors import ForedraftError, OptionError
 from foredraft._options import EngineOptions, SamplingParams, Speculation
 from foredraft._prompts import PromptRecord, decode_text, read_prompts
 from foredraft._results import Completion, Piece
@@ -36,7 +36,7 @@ def generate(
     records = _records(prompt, prompts)
     # The LLM closes first, which ends the pool's requests after Ctrl-C.
     with ThreadPoolExecutor(MAX_BATCH) as pool, flags.open_llm(model, options) as llm:
-        streams = [_stream(llm, record, params, raw) for record in records]
+        streams = [record.stream(llm, params, raw=raw) for record in records]
         # One answer is shown as it comes. Several run together, and are shown in order.
         answers: Iterator[Iterable[Piece]] = pool.map(list, streams) if prompts else iter(streams)
         for pieces in answers:
@@ -48,24 +48,13 @@ def _records(prompt: str | None, prompts: Path | None) -> list[PromptRecord]:
         if prompt is not None:
             raise OptionError("give a prompt or --prompts, not both")
         return read_prompts(prompts)
-    if prompt is None:
+    if prompt is None and sys.stdin:
         if sys.stdin.isatty():
             print("Type a prompt, then press Ctrl-D.", file=sys.stderr)
         prompt = decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
     if not prompt:
         raise OptionError("the prompt is empty; give one after the model, or on standard input")
     return [PromptRecord("", prompt)]
-
-
-def _stream(llm: LLM, record: PromptRecord, params: SamplingParams, raw: bool) -> Iterator[Piece]:
-    try:
-        if not raw:
-            return llm.stream_chat(record.messages, params)
-        if not isinstance(record.content, str):
-            raise OptionError("--raw takes plain prompts, and this one has messages")
-        return llm.stream(record.content, params)
-    except OptionError as error:
-        raise OptionError(f"{record.place}: {error}") if record.place else error from None
 
 
 def _show(pieces: Iterable[Piece], as_json: bool) -> None:
@@ -78,8 +67,15 @@ def _show(pieces: Iterable[Piece], as_json: bool) -> None:
 
 
 def _write(text: str) -> None:
-    sys.stdout.buffer.write(text.encode(sys.stdout.encoding, errors="replace"))
-    sys.stdout.buffer.flush()
+    # Unbuffered, so that nothing is left to fail again when the interpreter exits.
+    data = text.encode(sys.stdout.encoding, errors="replace")
+    try:
+        while data:
+            data = data[os.write(sys.stdout.fileno(), data) :]
+    except BrokenPipeError:
+        raise typer.Exit(1) from None
+    except OSError as error:
+        raise ForedraftError(f"cannot write to standard output: {error.strerror}") from None
 
 
 def _as_dict(completion: Completion) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Checks a prompt and its parameters against a model, and settles every default."""
 
-import math
 import secrets
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ from foredraft._core.records import Sampling
 from foredraft._errors import OptionError
 from foredraft._options import SamplingParams
 
+_BANNED = -3.4e38  # A bias below this is -inf in single precision.
 _CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -28,11 +28,15 @@ class RequestMaker:
     vocabulary: int
     max_context: int
     end_tokens: frozenset[int]
+    special_tokens: dict[str, int]
     defaults: SamplingParams
 
     def make(self, prompt: list[int], params: SamplingParams) -> Request:
         self._check(prompt, params)
+        stop_strings = tuple(params.stop or ())
         stop_tokens = frozenset(params.stop_token_ids or ())
+        # Special tokens never reach the text, so as stop strings they must be matched by id.
+        stop_tokens |= {id_ for text, id_ in self.special_tokens.items() if text in stop_strings}
         if not params.ignore_eos:
             stop_tokens |= self.end_tokens
         room = self.max_context - len(prompt)
@@ -41,7 +45,7 @@ class RequestMaker:
             sampling=self._sampling(len(prompt), params, stop_tokens, min(params.min_tokens, room)),
             max_tokens=min(params.max_tokens or room, room),
             min_tokens=params.min_tokens,
-            stop_strings=tuple(params.stop or ()),
+            stop_strings=stop_strings,
             stop_tokens=stop_tokens,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
@@ -72,7 +76,7 @@ class RequestMaker:
     ) -> Sampling:
         bias = params.logit_bias or {}
         withheld = {token for token in stops if min_tokens and token < self.vocabulary}
-        if len(withheld | {token for token in bias if bias[token] == -math.inf}) == self.vocabulary:
+        if len(withheld | {token for token in bias if bias[token] < _BANNED}) == self.vocabulary:
             raise OptionError("logit_bias and min_tokens leave no token to choose")
         chosen = {
             name: value

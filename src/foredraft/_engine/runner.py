@@ -4,6 +4,7 @@ Callers' requests then share passes whichever threads they come from, and Ctrl-C
 caller, can never leave the engine in mid-step.
 """
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,10 +24,13 @@ class Runner:
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.RLock()  # Garbage collection can call close() on any thread.
         self._closed = False
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="foredraft-engine", daemon=True)
         self._thread.start()
 
     def submit(self, jobs: Sequence[Job]) -> None:
+        if os.getpid() != self._process:
+            raise ForedraftError("an LLM does not survive a fork; create it in the child process")
         with self._lock:
             if self._closed:
                 raise ForedraftError(CLOSED)
@@ -36,6 +40,8 @@ class Runner:
         self._orders.put(lambda: self._engine.scheduler.remove(job))
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return  # The threads and the worker are the parent's.
         with self._lock:
             if not self._closed:
                 model = self._engine.model

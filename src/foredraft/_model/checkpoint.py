@@ -27,7 +27,10 @@ def read_checkpoint(source: Source) -> Checkpoint:
     generation = source.read_json("generation_config.json")
     stored = list_tensors(source)
     if "lm_head.weight" in stored:
-        description = replace(description, tied_output=False)
+        if description.tied_output and "model.embed_tokens.weight" not in stored:
+            stored["model.embed_tokens.weight"] = stored.pop("lm_head.weight")
+        else:
+            description = replace(description, tied_output=False)
     return Checkpoint(
         source.name,
         description,

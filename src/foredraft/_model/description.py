@@ -26,6 +26,7 @@ _SUPPORTED: dict[str, list[Any]] = {
     "partial_rotary_factor": [1],
     "rope_interleaved": [False],
 }
+_PLAIN_ROPE = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,7 @@ def describe(config: dict[str, Any], model: str) -> Description:
     # Current transformers writes rope_parameters; older releases, rope_theta and rope_scaling.
     for name in ("rope_scaling", "rope_parameters"):
         rope = setting(name, dict[str, Any], {})
-        kinds = [rope.get(key, "default") for key in ("rope_type", "type")]
-        if kinds != ["default"] * 2 or rope.get("partial_rotary_factor", 1) != 1:
+        if any(key != "rope_theta" and item != _PLAIN_ROPE.get(key) for key, item in rope.items()):
             raise refuse(name)
         if "rope_theta" in rope:
             config = config | {"rope_theta": rope["rope_theta"]}

@@ -1,11 +1,17 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
 
 import json
+import logging
+import os
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from foredraft._errors import ForedraftError
+from foredraft._options import user_path
+
+_log = logging.getLogger("foredraft")
 
 _HUB_TIMEOUT_SECONDS = 10
 
@@ -49,10 +55,11 @@ class Source(ABC):
 
 
 def open_source(name: str) -> Source:
-    path = Path(name).expanduser()
-    if name and path.is_dir():
+    path = user_path(name)
+    # Unlike Path's methods, these say no to a name that cannot be a path at all.
+    if name and os.path.isdir(path):  # noqa: PTH112
         return _Folder(name, path)
-    if path.is_file():
+    if os.path.isfile(path):  # noqa: PTH113
         raise ForedraftError(f"{name} is a file; give a checkpoint's folder or a hub name")
     return _HubRepository(name)
 
@@ -102,11 +109,21 @@ class _HubRepository(Source):
             url = hub.hf_hub_url(self.name, filename, revision=self._revision)
             hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS)
         except errors.RemoteEntryNotFoundError:
+            # A failed download notes the absence in the cache, so the next start need not ask.
+            with suppress(Exception):
+                hub.hf_hub_download(self.name, filename, revision=self._revision)
             return False
         except Exception as error:
             # Not yet an error: the file may be one that the checkpoint can do without.
             self._outage = error
         return not self._outage
+
+    def read_text(self, filename: str, *, download: bool = True) -> str | None:
+        was_reachable = not self._outage
+        text = super().read_text(filename, download=download)
+        if was_reachable and self._outage:
+            _log.warning("Cannot ask the hub for %s of %s; going on without", filename, self.name)
+        return text
 
     def _absent(self, filename: str) -> ForedraftError:
         from huggingface_hub import errors

@@ -55,7 +55,10 @@ class StoredTensor:
 
 def list_tensors(source: Source) -> dict[str, StoredTensor]:
     filenames = [_SINGLE_FILE]
-    if not source.find(_SINGLE_FILE) and (index := source.read_json(_INDEX_FILE)):
+    is_known_sharded = source.find(_INDEX_FILE, download=False) is not None
+    is_single = source.find(_SINGLE_FILE, download=not is_known_sharded)
+    if not is_single and source.find(_INDEX_FILE):
+        index = source.read_json(_INDEX_FILE)
         where = f"weight_map in {_INDEX_FILE} of {source.name}"
         filenames = sorted(set(checked(where, index.get("weight_map"), dict[str, str]).values()))
         if any(PurePath(filename).name != filename for filename in filenames):

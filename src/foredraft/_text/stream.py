@@ -1,6 +1,7 @@
 """Turns tokens into text as they come, holding back what may yet change."""
 
 from collections.abc import Callable, Sequence
+from os.path import commonprefix
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _PROMPT_TAIL = 4  # Enough tokens to hold any one character.
@@ -12,25 +13,34 @@ class Detokenizer:
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
         tail = list(prompt[-_PROMPT_TAIL:])
-        while tail and decode(tail).startswith(_INCOMPLETE):
-            del tail[0]
+        while decode(tail).startswith(_INCOMPLETE) and decode(tail).strip(_INCOMPLETE):
+            del tail[0]  # The window must begin at a character.
         self._window = tail
-        self._context = len(tail)  # The window's tokens up to the last whole character.
-        self._shown = len(decode(tail))
+        self._shown = decode(tail)
+        # The window's tokens up to the last whole character, which may be dropped at the next.
+        self._context = 0 if self._shown.endswith(_INCOMPLETE) else len(tail)
 
     def push(self, token: int) -> str:
         self._window.append(token)
         text = self._decode(self._window)
-        new = text.rstrip(_INCOMPLETE)[self._shown :]
-        self._shown += len(new)
-        if new and self._shown == len(text):
+        settled = text.rstrip(_INCOMPLETE)
+        if self._shown.startswith(settled):
+            return ""
+        # The two differ before the end where the answer finishes a character of the prompt's.
+        new = settled[len(commonprefix([self._shown, settled])) :]  # noqa: RUF071
+        self._shown = settled
+        if settled == text:
             del self._window[: self._context]
             self._context = len(self._window)
-            self._shown = len(self._decode(self._window))
+            self._shown = self._decode(self._window)
         return new
 
     def flush(self) -> str:
-        return self._decode(self._window)[self._shown :]
+        text = self._decode(self._window)
+        if text.startswith(self._shown):
+            return text[len(self._shown) :]
+        # A byte-fallback decoder spoils a whole run of bytes for one unfinished character.
+        return self._decode(self._window[self._context :])
 
 
 class StopMatcher:

@@ -39,6 +39,12 @@ class Tokenizer:
         token = self._special_id("eos_token")
         return frozenset([] if token is None else [token])
 
+    @property
+    def special_tokens(self) -> dict[str, int]:
+        """Those that `decode` leaves out."""
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {token.content: id_ for id_, token in added.items() if token.special}
+
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers whose ids mean the same."""

@@ -9,6 +9,7 @@ import msgspec
 import zmq
 
 from foredraft._errors import ForedraftError
+from foredraft._options import user_path
 
 Role = Literal["worker", "engine"]
 _Key = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}\Z")]
@@ -48,7 +49,7 @@ def write_keys(folder: Path) -> tuple[Path, Path]:
 def read_keys(path: str, role: Role) -> Keys:
     try:
         # From bytes, the json module tells UTF-8 from UTF-16 and skips a byte-order mark.
-        keys = msgspec.convert(json.loads(Path(path).expanduser().read_bytes()), Keys)
+        keys = msgspec.convert(json.loads(user_path(path).read_bytes()), Keys)
     except OSError as error:
         raise ForedraftError(f"cannot read the key file {path}: {error.strerror}") from None
     except (ValueError, msgspec.ValidationError):
