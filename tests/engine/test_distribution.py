@@ -1,8 +1,8 @@
 """Whole short sequences from the real engine, against the enumerated distribution."""
 
 import itertools
-import random
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,11 +13,18 @@ from support.engines import assert_accepted_and_rejected, load_model, lockstep_l
 
 from foredraft import SamplingParams, Speculation
 from foredraft._core.records import Proposal, Segment
-from foredraft._drafters import chain, tree
-from foredraft._engine import job
+from foredraft._drafters import chain
+from foredraft._drafters.ssd import client
+from foredraft._engine import acceptance
 
 SIZE, LENGTH, SAMPLES, TEMPERATURE = 3, 5, 3000, 3.0
 PROMPT = [0, 1, 2, 0]
+
+
+@pytest.fixture(autouse=True)
+def no_clock(monkeypatch):
+    """The choice of backup follows the clock, and a seeded test must not."""
+    monkeypatch.setattr(client, "perf_counter", partial(next, itertools.count(1, 0.001)))
 
 
 @pytest.fixture(scope="module")
@@ -60,13 +67,13 @@ def test_plain_sampling_has_the_targets_distribution(pair):
     assert sample(pair, "off")[1] > 1e-4
 
 
-@pytest.mark.parametrize("acceptance", ["shared-noise", "ratio"])
+@pytest.mark.parametrize("rule", ["shared-noise", "ratio"])
 @pytest.mark.parametrize(
     ("method", "draft_tokens", "top_k"),
     [("chain", 2, SIZE), ("chain", None, SIZE), ("chain", 3, 2), ("lookup", None, SIZE)],
 )
-def test_speculation_keeps_the_distribution(pair, acceptance, method, draft_tokens, top_k):
-    speculation = Speculation(method, draft_tokens=draft_tokens, acceptance=acceptance)
+def test_speculation_keeps_the_distribution(pair, rule, method, draft_tokens, top_k):
+    speculation = Speculation(method, draft_tokens=draft_tokens, acceptance=rule)
     completions, fit = sample(pair, speculation, top_k)
     assert fit > 1e-4
     assert_accepted_and_rejected(completions)
@@ -105,15 +112,19 @@ def test_the_test_fails_if_q_is_not_what_was_sampled(pair, monkeypatch):
     assert sample(pair, Speculation("chain", draft_tokens=2, acceptance="ratio"))[1] < 1e-9
 
 
-def test_the_test_fails_if_draft_and_verifier_share_random_numbers(pair, monkeypatch):
-    def same_stream(name, make=random.Random):
-        return make(name.split()[1])
-
-    def one_number_behind(name):
-        stream = same_stream(name)
-        stream.random()  # The verifier has drawn the first token by then.
-        return stream
-
-    monkeypatch.setattr(tree, "Random", one_number_behind)
-    monkeypatch.setattr(job, "Random", same_stream)
+def test_the_test_fails_if_the_bonus_is_drawn_from_p(pair, monkeypatch):
+    monkeypatch.setattr(acceptance, "_residual", lambda p, q: p)
     assert sample(pair, Speculation("chain", draft_tokens=2, acceptance="ratio"))[1] < 1e-9
+
+
+def test_a_drafter_that_starts_afresh_does_not_reuse_its_numbers(pair, monkeypatch):
+    """As after a preemption, it forgets the sequence and reads it again from the first chunk."""
+
+    def forgetful(self, context):
+        self.release(context.sequence)
+        follow(self, context._replace(tokens=context.tokens[:2]))
+        return follow(self, context)
+
+    follow = chain.ChainDrafter._follow
+    monkeypatch.setattr(chain.ChainDrafter, "_follow", forgetful)
+    assert sample(pair, Speculation("chain", draft_tokens=2, acceptance="ratio"))[1] > 1e-4

@@ -1,8 +1,10 @@
 """Real workers that are killed, frozen or cut off."""
 
+import errno
 import os
 import random
 import signal
+import socket
 import subprocess
 import threading
 from contextlib import ExitStack, closing
@@ -10,11 +12,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+import zmq
 from proxy import Proxy
 from support.commands import COMMAND
 from support.engines import engine_of, essence, eventually, holds_no_pages
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation, _build
+from foredraft._drafters.ssd import link as link_module
 from foredraft._drafters.ssd.connection import Patience
 from foredraft._drafters.ssd.server import Listener
 from foredraft._worker import build_server
@@ -57,8 +61,7 @@ def generate_with_fault(llm, prompts, params, fault, rng):
     setattr(owner, name, lambda argument: (tick(), original(argument), tick())[1])
     completions = llm.generate(prompts, params)
     delattr(owner, name)
-    assert len(calls) > moment
-    return completions
+    return completions if len(calls) > moment else None
 
 
 def test_faults_at_random_points_change_no_token(
@@ -84,7 +87,7 @@ def test_faults_at_random_points_change_no_token(
 
         def freeze_briefly():
             send(signal.SIGSTOP)
-            threading.Timer(0.08, connection.link.process.send_signal, [signal.SIGCONT]).start()
+            threading.Timer(0.08, send, [signal.SIGCONT]).start()
 
         faults = [
             (local, lambda: send(signal.SIGKILL)),
@@ -95,8 +98,6 @@ def test_faults_at_random_points_change_no_token(
         for seed in range(100):
             rng = random.Random(seed)
             llm, fault = faults[seed % len(faults)]
-            # Each fault meets a worker that has recovered by itself from the one before.
-            eventually(lambda llm=llm: llm.generate("again", WARM_UP)[0].stats.outcome_hits > 2)
             prompts = [f"prompt {seed} {index}" for index in range(rng.randint(1, 3))]
             params = SamplingParams(
                 temperature=rng.choice([0, 1]),
@@ -105,7 +106,11 @@ def test_faults_at_random_points_change_no_token(
                 ignore_eos=True,
                 logprobs=0,
             )
-            completions = generate_with_fault(llm, prompts, params, fault, rng)
+            completions = None
+            while not completions:  # On a busy machine, a deadline can strike before the fault.
+                # Each fault meets a worker that has recovered by itself from the one before.
+                eventually(lambda llm=llm: llm.generate("again", WARM_UP)[0].stats.outcome_hits > 2)
+                completions = generate_with_fault(llm, prompts, params, fault, rng)
             expected = plain.generate(prompts, params)
             assert list(map(essence, completions)) == list(map(essence, expected))
             assert holds_no_pages(engine_of(llm))
@@ -148,7 +153,7 @@ def test_no_worker_outlives_its_engine(target, draft, tmp_path, number):
         "ssd",
         "--ignore-eos",
     ]
-    command += ["--prompts", tmp_path / "prompts.txt"]
+    command += ["--max-tokens", "50", "--prompts", tmp_path / "prompts.txt"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, start_new_session=True, **pipes) as engine:
         engine.stdout.read(1)
@@ -159,3 +164,30 @@ def test_no_worker_outlives_its_engine(target, draft, tmp_path, number):
     assert engine.returncode == (130 if number == signal.SIGINT else -number)
     assert b"Traceback" not in errors
     eventually(lambda: is_gone(worker) and not folder.exists())
+
+
+def test_a_link_that_cannot_be_made_again_fails_no_request(target, draft, monkeypatch):
+    def exhausted(*arguments):
+        attempts.append(None)
+        raise zmq.ZMQError(errno.EMFILE)
+
+    attempts = []
+    with LLM(target, draft=draft, speculation=WAITING) as llm:
+        [expected] = llm.generate("hello", WARM_UP)
+        monkeypatch.setattr(link_module, "open_socket", exhausted)
+        engine_of(llm).drafter.connection.link.process.kill()
+        while len(attempts) < 2:
+            assert llm.generate("hello", WARM_UP)[0].token_ids == expected.token_ids
+
+
+def test_a_link_closes_however_many_events_went_unread(monkeypatch):
+    """A tunnel whose far end is dead accepts each connection, and hangs up."""
+    monkeypatch.setattr(link_module, "_RECONNECT_MILLISECONDS", 1)
+    with socket.create_server(("127.0.0.1", 0)) as tunnel:
+        tunnel.settimeout(30)
+        link = link_module.SocketLink(f"tcp://127.0.0.1:{tunnel.getsockname()[1]}")
+        for _ in range(1500):
+            tunnel.accept()[0].close()
+        with pytest.raises(link_module.LinkError):
+            link.receive(0)
+        link.close()

@@ -140,3 +140,12 @@ def test_engines_that_left_make_room_for_new_ones(server, monkeypatch):
     assert "2 engines" in ask(server, late, server.hello).reason
     leaving.close(linger=0)
     eventually(lambda: isinstance(ask(server, late, server.hello), wire.Welcome))
+
+
+def test_a_failure_in_one_engines_work_ends_that_engine_alone(server, monkeypatch):
+    good, bad = server.connect(), server.connect()
+    with monkeypatch.context() as patch:
+        patch.setattr(server._model._model, "run", lambda batch: 1 / 0)
+        assert "division" in ask(server, bad, round_of(UPDATE)).reason
+    assert holds_no_pages(server._model)
+    assert ask(server, good, round_of(UPDATE)).drafts

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from msgspec.structs import replace
+from support.checkpoints import random_checkpoint
 from support.engines import assert_accepted_and_rejected, engine_of, lockstep_llm
 
 from foredraft import LLM, SamplingParams, Speculation, _build
@@ -156,7 +157,7 @@ LIES = {
     "token out of range": (with_drafts(Draft.chain([10**6])), "out of range"),
     "negative token": (with_drafts(Draft.chain([-1])), "malformed"),
     "cycle": (with_drafts(Draft((5, 6), (1, 0))), "not a chain"),
-    "too long": (with_drafts(Draft.chain([5] * 1000)), "too long"),
+    "too long": (with_drafts(Draft.chain([5] * 1000)), "length <= 64"),
     "q without its token": (with_drafts(Draft.chain([5], [Proposal((6,), (1.0,))])), "not fit"),
     "q that is too small": (with_drafts(Draft.chain([5], [Proposal((5,), (0.1,))])), "not fit"),
     "noise": (lambda message: [b"\xff" * 50], "protocol"),
@@ -184,3 +185,15 @@ def test_well_formed_nonsense_is_simply_rejected(run, caplog):
     assert stats.rejections > 100
     assert stats.drafted <= 4 * stats.rounds
     assert not caplog.messages
+
+
+def test_a_worker_that_chats_but_never_replies_is_waited_for_ever_less(run, monkeypatch):
+    monkeypatch.setattr(_build, "LOCAL_PATIENCE", Patience(5, reply=0.5))
+    stats, link = run(link={"tamper": with_replies(lambda message: [])})
+    assert sum(update.draft is None for update in updates(link)) < stats.outcome_misses / 2
+
+
+def test_lookup_takes_over_past_the_draft_models_context(target, tmp_path):
+    short = random_checkpoint(tmp_path, max_position_embeddings=8)
+    with lockstep_llm(target, draft=short, speculation=Speculation("ssd", backup="draft")) as llm:
+        assert llm.generate("far too long for it", PARAMS)[0].stats.drafted > 0

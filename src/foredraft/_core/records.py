@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from foredraft._options import (
+    MAX_DRAFT_TOKENS,
     Bias,
     Count,
     Fraction,
@@ -19,6 +20,8 @@ from foredraft._options import (
 ROOT = -1  # The parent of a drafted token that follows the committed text.
 PREFILL_ROWS = 256  # Longer chunks are no faster, and hold up the sequences that are decoding.
 MAX_BATCH = 64  # The most sequences that run at once.
+
+_SHORT = Meta(max_length=MAX_DRAFT_TOKENS)
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -46,16 +49,16 @@ class Sampling(Struct, frozen=True, kw_only=True):
 class Proposal(Struct, frozen=True, array_like=True):
     """The sparse distribution q from which a token was drawn, for the ratio rule."""
 
-    tokens: tuple[Count, ...]
-    probabilities: tuple[Fraction, ...]
+    tokens: Annotated[tuple[Count, ...], _SHORT]
+    probabilities: Annotated[tuple[Fraction, ...], _SHORT]
 
 
 class Draft(Struct, frozen=True, array_like=True):
     """A tree of guessed tokens, parents first. Plain decoding is the empty tree."""
 
-    tokens: tuple[Count, ...] = ()
-    parents: tuple[int, ...] = ()
-    proposals: tuple[Proposal, ...] = ()  # One for each token, or none if they were not sampled.
+    tokens: Annotated[tuple[Count, ...], _SHORT] = ()
+    parents: Annotated[tuple[int, ...], _SHORT] = ()
+    proposals: Annotated[tuple[Proposal, ...], _SHORT] = ()  # One for each token, if sampled.
     outcome_hit: bool | None = None  # Under SSD, whether the last round's outcome was foreseen.
 
     @classmethod

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from random import Random
 
 from foredraft._core.records import Context, Draft, Proposal, Ranking
 from foredraft._drafters.draft_model import RANKED_TOKENS, DraftModel, Work
@@ -51,13 +52,15 @@ class Chain:
         return False
 
     def _pick(self, ranking: Ranking) -> int:
-        if self.tree.random is None:
+        if not self.tree.sampled:
             return ranking.tokens[0]
         if self.tip.drawn is None:
             step, style = len(self._tokens), self._style
             cached = style.fan_outs[step] if step < len(style.fan_outs) else 0
             q = proposal(ranking, self.tree.sampling.temperature, style.downweight, cached)
-            self.tip.drawn = self.tree.random.choices(q.tokens, q.probabilities)[0], q
+            # A text is tested once at most, so its number is never used again, even by a drafter
+            # that starts afresh after a preemption or a restart.
+            self.tip.drawn = Random(self.tip.key).choices(q.tokens, q.probabilities)[0], q
         token, q = self.tip.drawn
         self._proposals.append(q)
         return token

@@ -68,7 +68,7 @@ class DraftModel:
             group = [
                 (node, tree.query(node, row))
                 for row, (tree, node) in enumerate(scored)
-                if (tree.random is None) == noisy
+                if tree.sampled != noisy
             ]
             if group:
                 rankings = logits.rank([query for _, query in group], width, noisy=noisy)

@@ -6,9 +6,8 @@ still follows from it is kept, with its keys and values.
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import accumulate
-from random import Random
 
 from foredraft._core.pages import PageTable
 from foredraft._core.records import PREFILL_ROWS, Proposal, Query, Ranking, Sampling, Segment
@@ -18,9 +17,14 @@ from foredraft._core.records import PREFILL_ROWS, Proposal, Query, Ranking, Samp
 SHARPNESS = 1.1
 
 
+def _extend(key: int, token: int) -> int:
+    return hash((key, token))
+
+
 class Node:
-    def __init__(self, token: int, parent: "Node | None", position: int) -> None:
+    def __init__(self, token: int, parent: "Node | None", position: int, key: int) -> None:
         self.token = token
+        self.key = key  # A hash of the seed and the whole text up to here.
         self.parent = parent
         self.position = position
         self.children: dict[int, Node] = {}
@@ -30,7 +34,7 @@ class Node:
 
     def child(self, token: int) -> "Node":
         if token not in self.children:
-            self.children[token] = Node(token, self, self.position + 1)
+            self.children[token] = Node(token, self, self.position + 1, _extend(self.key, token))
         return self.children[token]
 
     def lineage(self) -> Iterator["Node"]:
@@ -57,9 +61,8 @@ class DraftTree:
         self.tokens = list(tokens)
         self.sampling = sampling
         self.table = table
-        self.root = Node(tokens[-1], None, len(tokens) - 1)
-        # Under the ratio rule, tokens are drawn with numbers that nothing else uses.
-        self.random = Random(f"drafter {sampling.seed} {len(tokens)}") if sampled else None
+        self.root = Node(tokens[-1], None, len(tokens) - 1, reduce(_extend, tokens, sampling.seed))
+        self.sampled = sampled  # Whether tokens are drawn from q, and not ranked by shared noise.
         self.is_felled = False
         self._cached = 0  # Committed tokens in the cache. The branches' entries follow them.
         self._branches: list[Node] = []
@@ -94,7 +97,7 @@ class DraftTree:
         """Gives the pages back for good. Work still under way on this tree scores nothing more."""
         self.table.resize(0)
         self.is_felled = True
-        self.root = Node(self.root.token, None, self.root.position)
+        self.root = Node(self.root.token, None, self.root.position, self.root.key)
 
     @property
     def entries(self) -> int:

@@ -63,12 +63,15 @@ def _test_chain(logits: Logits, trial: Trial) -> Verdict | None:
         p = logits.probabilities(trial.queries[node])
         q = draft.proposals[node] if draft.proposals else Proposal((token,), (1.0,))
         if random.random() * q.probabilities[q.tokens.index(token)] >= p[token]:
-            residual = p.astype(np.float64)
-            residual[list(q.tokens)] -= q.probabilities
-            residual = np.maximum(residual, 0)
-            # Rounding alone can reject a token and leave no residual.
-            return _draw(node, residual if residual.any() else p, random)
+            return _draw(node, _residual(p, q), random)
     return _draw(len(draft.tokens), logits.probabilities(trial.queries[-1]), random)
+
+
+def _residual(p: NDArray[np.float32], q: Proposal) -> NDArray[np.floating]:
+    excess = p.astype(np.float64)
+    excess[list(q.tokens)] -= q.probabilities
+    # Rounding alone can reject a token and leave no excess.
+    return np.maximum(excess, 0) if excess.max() > 0 else p
 
 
 def _draw(accepted: int, weights: NDArray[np.floating], random: Random) -> Verdict | None:

@@ -56,6 +56,8 @@ class SsdDrafter:
         self._sent_at = 0.0
         self._answered = 0  # The latest round that the worker has spoken of.
         self._is_lagging = False  # It missed a deadline, and gets no more until it catches up.
+        self._late_at = 0.0
+        self._snub_seconds = 0.0  # Nor for this long, which doubles with each miss in a row.
         self._verifying_since: float | None = None
         self._verify_seconds = Average(0.0, weight=0, memory=4)
         self._round_trip = math.inf
@@ -100,7 +102,8 @@ class SsdDrafter:
         for need in needs:
             cached = need.sequence.cache.get(need.outcome)
             need.draft = self._checked(cached, need) if need.context.budget else Draft()
-        self._is_lagging &= self._answered < self._round
+        if self._answered == self._round and perf_counter() > self._late_at + self._snub_seconds:
+            self._is_lagging = False
         can_ask = self.connection.is_open and not self._is_lagging
         lacking = [need for need in needs if need.draft is None]
         if not lacking:
@@ -139,7 +142,8 @@ class SsdDrafter:
 
     def _await_drafts(self, asked: list[_Need]) -> None:
         limit = _PATIENT_VERIFICATIONS * self._verify_seconds.value
-        deadline = perf_counter() + max(self.connection.patience.reply, limit)
+        patience = self.connection.patience
+        deadline = perf_counter() + max(patience.reply, limit)
         reply = None
         while not reply and self.connection.is_open and (left := deadline - perf_counter()) > 0:
             reply = self._read(left, until_reply=True)
@@ -147,13 +151,15 @@ class SsdDrafter:
         if not all(need.is_hit for need in asked):
             self._backup.draft_seconds.add(waited)
         if reply and len(reply.drafts) == len(asked):
+            self._snub_seconds = 0.0
             self._round_trip = min(self._round_trip, max(0, waited - reply.seconds))
             for need, draft in zip(asked, reply.drafts, strict=True):
                 need.draft = self._checked(draft, need)
         elif reply:
             self.connection.drop(wire.WireError("a reply has the wrong number of drafts"))
         elif self.connection.is_open:
-            self._is_lagging = True
+            self._is_lagging, self._late_at = True, perf_counter()
+            self._snub_seconds = min(2 * self._snub_seconds + waited, patience.last_retry)
             self.connection.warn("is late")
 
     def _settle(self, need: _Need) -> Draft:
@@ -178,7 +184,8 @@ class SsdDrafter:
         except wire.WireError as error:
             self.connection.drop(error)
             return None
-        return draft.first(need.context.budget)
+        # The worker has nothing where its pages or its model's context have run out.
+        return draft.first(need.context.budget) if draft.tokens else need.instant
 
     def _read(self, timeout: float = 0.0, *, until_reply: bool = False) -> wire.Drafts | None:
         """Files what the worker has sent. Whatever is about an earlier round is dropped."""

@@ -11,7 +11,7 @@ from foredraft._errors import ForedraftError
 
 _log = logging.getLogger("foredraft")
 
-_READS_PER_CALL = 4096  # A worker that floods the line must not hold the engine.
+_READING_SECONDS = 0.05  # A worker that floods the line must not hold the engine.
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,14 @@ class Connection:
         """What has arrived, after waiting up to `timeout` for the first. Also does any repair."""
         if not self.link and monotonic() >= self._retry_at:
             self._redial()
+        stop_at = monotonic() + timeout + _READING_SECONDS
         try:
-            for _ in range(_READS_PER_CALL):
-                if not (self.link and (message := self.link.receive(timeout))):
-                    break
+            while self.link and (message := self.link.receive(timeout)):
                 timeout = 0.0
                 if self._is_for_caller(message):
                     yield message
+                if monotonic() > stop_at:
+                    break
         except (LinkError, wire.WireError) as error:
             self.drop(error)
         if self.link and self._deadline and monotonic() > self._deadline:

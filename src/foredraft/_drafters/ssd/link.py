@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import Protocol
@@ -26,6 +26,7 @@ _HANDSHAKE_FAILED = (
 )
 _LONGEST_SOCKET_FOLDER = 70  # A Unix socket's whole path must fit in about 100 bytes.
 _PROCESS_CHECK_SECONDS = 0.05
+_RECONNECT_MILLISECONDS = 1000
 
 
 class LinkError(Exception):
@@ -41,54 +42,64 @@ class Link(Protocol):
     def close(self) -> None: ...
 
 
+@contextlib.contextmanager
+def _as_link_error(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, zmq.ZMQError) as error:
+        raise LinkError(f"{problem}: {error}") from None
+
+
 class SocketLink:
     def __init__(self, address: str, keys: Keys | None = None) -> None:
-        self._context: zmq.Context[Socket] = zmq.Context()
-        self._socket = open_socket(self._context, zmq.DEALER, address)
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED)
-        self._poller = zmq.Poller()
-        self._poller.register(self._socket, zmq.POLLIN)
-        self._poller.register(self._monitor, zmq.POLLIN)
-        try:
+        with _as_link_error("cannot be called"), contextlib.ExitStack() as undo:
+            self._context: zmq.Context[Socket] = zmq.Context()
+            undo.callback(self._context.destroy, linger=0)
+            self._socket = open_socket(self._context, zmq.DEALER, address)
+            self._socket.monitor("inproc://events", zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED)
+            undo.callback(self._socket.disable_monitor)
+            self._monitor = self._context.socket(zmq.PAIR)
+            # Nobody reads events while the engine is idle, and a full queue would block ZeroMQ.
+            self._monitor.rcvhwm = 0
+            self._monitor.connect("inproc://events")
+            self._poller = zmq.Poller()
+            self._poller.register(self._socket, zmq.POLLIN)
+            self._poller.register(self._monitor, zmq.POLLIN)
             if keys:
                 self._socket.curve_secretkey = keys.secret.encode()
                 self._socket.curve_publickey = zmq.curve_public(keys.secret.encode())
                 self._socket.curve_serverkey = keys.peer.encode()
+            if address.startswith("tcp"):
+                self._socket.reconnect_ivl = _RECONNECT_MILLISECONDS
             self._socket.connect(address)
-        except zmq.ZMQError as error:
-            self.close()
-            raise LinkError(f"cannot be called: {error}") from None
+            self._undo = undo.pop_all()
 
     def send(self, message: wire.ToWorker) -> None:
-        try:
+        with _as_link_error("takes no more messages"):
             self._socket.send(wire.encode(message), zmq.DONTWAIT)
-        except zmq.Again:
-            raise LinkError("has stopped reading") from None
 
     def receive(self, timeout: float) -> wire.ToEngine | None:
-        ready = dict(self._poller.poll(math.ceil(timeout * 1000)))
-        if self._socket in ready:
-            return wire.decode(self._socket.recv_multipart(), wire.TO_ENGINE)
-        if self._monitor not in ready:
-            return None
-        if recv_monitor_message(self._monitor)["event"] & _HANDSHAKE_FAILED:
+        with _as_link_error("cannot be heard"):
+            ready = dict(self._poller.poll(math.ceil(timeout * 1000)))
+            if self._socket in ready:
+                return wire.decode(self._socket.recv_multipart(), wire.TO_ENGINE)
+            if self._monitor not in ready:
+                return None
+            event = recv_monitor_message(self._monitor)["event"]
+        if event & _HANDSHAKE_FAILED:
             raise LinkError("broke off the handshake; both sides need matching keys, or none")
         raise LinkError("has disconnected")
 
     def close(self) -> None:
-        self._socket.disable_monitor()
-        self._context.destroy(linger=0)
+        self._undo.close()
 
 
 class ProcessLink:
     """Starts `python ARGUMENTS ADDRESS PARENT`, on a socket in a folder private to this user."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
-        with contextlib.ExitStack() as undo:
-            try:
-                self._start(arguments, undo)
-            except OSError as error:
-                raise LinkError(f"cannot be started: {error}") from None
+        with _as_link_error("cannot be started"), contextlib.ExitStack() as undo:
+            self._start(arguments, undo)
             self._undo = undo.pop_all()
 
     def _start(self, arguments: Sequence[str], undo: contextlib.ExitStack) -> None:

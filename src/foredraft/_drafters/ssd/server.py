@@ -1,6 +1,8 @@
 """The worker's loop: one socket, one draft model, and any number of engines taking turns."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from time import monotonic
 from typing import Self
@@ -90,9 +92,10 @@ class Server:
             identity, *frames = self._socket.recv_multipart()
             self._handle(identity, frames)
             patience = 0
-        engines = self.engines.values()
-        for engine in [engine for engine in engines if engine.is_awaited] or engines:
-            engine.step()
+        awaited = {identity: each for identity, each in self.engines.items() if each.is_awaited}
+        for identity, engine in (awaited or dict(self.engines)).items():
+            with self._refusing_on_error(identity):
+                engine.step()
         if monotonic() >= self._next_heartbeat:
             self._next_heartbeat = monotonic() + _HEARTBEAT_SECONDS
             # An idle engine reads nothing, and holds nothing here that would need freeing.
@@ -100,7 +103,7 @@ class Server:
         self._forget_vanished()
 
     def _handle(self, identity: bytes, frames: list[bytes]) -> None:
-        try:
+        with self._refusing_on_error(identity):
             message = wire.decode(frames, wire.TO_WORKER)
             if isinstance(message, wire.Hello):
                 self._greet(identity, message)
@@ -110,9 +113,15 @@ class Server:
                 self.engines[identity].begin(message)
             else:
                 self.engines[identity].release(message.sequence)
-        except wire.WireError as error:
-            reason = wire.printable(str(error))
-            _log.info("Refused an engine: %s", reason)
+
+    @contextmanager
+    def _refusing_on_error(self, identity: bytes) -> Iterator[None]:
+        """Whatever goes wrong in one engine's work, the others carry on."""
+        try:
+            yield
+        except Exception as error:
+            reason, is_fault = wire.printable(str(error)), not isinstance(error, wire.WireError)
+            _log.info("Refused an engine: %s", reason, exc_info=is_fault)
             self._send(identity, wire.Refusal(reason))
             self._forget(identity)
 
