@@ -4,7 +4,7 @@ The models and the worker are real, but every pass is stretched to a fixed time,
 free. Its figures say how the methods compare on such hardware, and nothing of this machine's speed.
 
 python benchmarks/paced.py methods prompts.jsonl
-python benchmarks/paced.py backups prompts.jsonl --batch-size 4 --scale 3.5
+python benchmarks/paced.py backups prompts.jsonl --batch-size 4 --scale 1.5
 """
 
 import argparse
@@ -87,8 +87,9 @@ def worker(pacer: Pacer) -> Iterator[str]:
         process.kill()
 
 
-def ssd(address: str, backup: Backup) -> dict[str, Any]:
-    speculation = Speculation("ssd", draft_tokens=DRAFT_TOKENS, outcomes=OUTCOMES, backup=backup)
+def ssd(address: str, backup: Backup, batch_size: int) -> dict[str, Any]:
+    outcomes = OUTCOMES // batch_size  # The batch shares the cache, so draft passes stay one size.
+    speculation = Speculation("ssd", draft_tokens=DRAFT_TOKENS, outcomes=outcomes, backup=backup)
     return {"draft": address, "speculation": speculation, "threads": 1}
 
 
@@ -135,10 +136,15 @@ def main() -> None:
             settings = {
                 f"chain {length or 'by confidence'}": chain(length) for length in args.chains
             }
-            settings |= {"ssd": ssd(address, "draft"), "ssd, delayed": ssd(proxy.address, "draft")}
+            settings |= {
+                "ssd": ssd(address, "draft", args.batch_size),
+                "ssd, delayed": ssd(proxy.address, "draft", args.batch_size),
+            }
         else:
             backups: list[Backup] = ["draft", "lookup", "auto"]
-            settings = {f"backup {backup}": ssd(address, backup) for backup in backups}
+            settings = {
+                f"backup {backup}": ssd(address, backup, args.batch_size) for backup in backups
+            }
 
         llms = {}
         for name, options in settings.items():
