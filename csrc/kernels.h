@@ -11,7 +11,7 @@ namespace foredraft {
 // One panel of weights times up to kRowChunk rows.
 struct Product {
   Format format;
-  const uint8_t* panel;
+  BlockPlace panel;
   int blocks;
   const uint8_t* inputs;  // [block][row], as written by prepare_inputs
   int rows;
@@ -49,9 +49,9 @@ struct Kernels {
   const char* name;
 
   // Weights. `panel` starts as zeros and takes one output's row at a time.
-  void (*pack_row)(Format from, const uint8_t* row, int inputs, Format to, uint8_t* panel,
+  void (*pack_row)(Format from, const uint8_t* row, int inputs, Format to, BlockPlace panel,
                    int output);
-  void (*unpack_row)(Format format, const uint8_t* panel, int output, int inputs, float* row);
+  void (*unpack_row)(Format format, BlockPlace panel, int output, int inputs, float* row);
 
   // Products. prepare_inputs turns `count` floats into blocks that lie `stride` bytes apart.
   size_t (*input_block_bytes)(Format format);

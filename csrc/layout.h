@@ -6,37 +6,55 @@
 
 namespace foredraft {
 
-// A matrix is cut into panels of kPanel outputs, and a panel into blocks of kBlock inputs. A
-// panel's blocks follow each other, so a product reads its weights as one forward stream, and
-// outputs lie across a vector's lanes, so nothing needs a horizontal sum.
+// A matrix is cut into panels of kPanel outputs, and a panel into blocks of kBlock inputs. Outputs
+// lie across a vector's lanes, so nothing needs a horizontal sum.
 constexpr int kPanel = 32;
 constexpr int kBlock = 32;
 
-// What a block holds:
-//   Int8  half scale[output], then uint8 [input / 4][output][input % 4], biased by 128
+// A block's weights:
+//   Int8  uint8 [input / 4][output][input % 4], biased by 128
 //   Int4  the same, biased by 8, with inputs 16..31 in the high nibbles of inputs 0..15
 //   BF16  [input / 2][output][input % 2]
 //   F16, F32  [input][output]
+// The integer formats also have a half for each output, as its scale.
 enum class Format { F32, F16, BF16, Int8, Int4 };
 
 using Half = uint16_t;
 
 constexpr int kCacheLine = 64;
-constexpr int kScaleBytes = kPanel * sizeof(Half);
 
 // The functions here are static so that a copy compiled for a wide instruction set can never be
 // linked into code that has to run everywhere.
-static constexpr size_t block_bytes(Format format) {
-  switch (format) {
-    case Format::F32:
-      return kPanel * kBlock * 4;
-    case Format::Int8:
-      return kScaleBytes + kPanel * kBlock;
-    case Format::Int4:
-      return kScaleBytes + kPanel * kBlock / 2;
-    default:
-      return kPanel * kBlock * 2;
-  }
+static constexpr bool has_scales(Format format) {
+  return format == Format::Int8 || format == Format::Int4;
+}
+
+static constexpr int weight_bits(Format format) {
+  return format == Format::F32 ? 32 : format == Format::Int8 ? 8 : format == Format::Int4 ? 4 : 16;
+}
+
+// Memory serves a core several forward streams faster than it serves one. So a block's weights are
+// cut into kPlanes pieces, and each plane holds its piece of every block, in order.
+constexpr int kPlanes = 4;
+
+static constexpr int piece_bytes(Format format) {
+  return kPanel * kBlock * weight_bits(format) / 8 / kPlanes;
+}
+
+struct BlockPlace {
+  uint8_t* first_piece;
+  size_t plane_stride;
+  Half* scales;
+};
+
+static constexpr uint8_t* weights_at(Format format, const BlockPlace& block, int byte) {
+  const int piece = piece_bytes(format);
+  return block.first_piece + byte / piece * block.plane_stride + byte % piece;
+}
+
+static constexpr BlockPlace later(Format format, const BlockPlace& block, size_t blocks) {
+  return {block.first_piece + blocks * piece_bytes(format), block.plane_stride,
+          block.scales + (has_scales(format) ? blocks * kPanel : 0)};
 }
 
 static constexpr int ceil_div(int value, int unit) { return (value + unit - 1) / unit; }

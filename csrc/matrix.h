@@ -16,13 +16,18 @@ class Matrix {
     constexpr int kLargest = 1 << 24;
     require(0 < outputs && outputs <= kLargest && 0 < inputs && inputs <= kLargest,
             "a matrix's sides must be from 1 to 2^24");
-    return block_bytes(format) * ceil_div(outputs, kPanel) * ceil_div(inputs, kBlock);
+    const size_t count = size_t(ceil_div(outputs, kPanel)) * ceil_div(inputs, kBlock);
+    const size_t scales = has_scales(format) ? count * kPanel * sizeof(Half) : 0;
+    return kPlanes * plane_stride(format, count) + scales;
   }
 
   int panels() const { return ceil_div(outputs, kPanel); }
   int blocks() const { return ceil_div(inputs, kBlock); }
-  uint8_t* panel(int index) const {
-    return memory_.data() + block_bytes(format) * blocks() * index;
+
+  BlockPlace panel(int index) const {
+    const size_t stride = plane_stride(format, size_t(panels()) * blocks());
+    Half* scales = reinterpret_cast<Half*>(memory_.data() + kPlanes * stride);
+    return later(format, {memory_.data(), stride, scales}, size_t(index) * blocks());
   }
 
   // Packs whole rows of plain numbers, from output `first` on. Threads may fill different rows.
@@ -43,6 +48,11 @@ class Matrix {
   const int inputs;
 
  private:
+  // The gap keeps the planes from contending for the same sets of the processor's caches.
+  static size_t plane_stride(Format format, size_t count) {
+    return count * piece_bytes(format) + 13 * kCacheLine;
+  }
+
   Mapping memory_;
 };
 

@@ -7,8 +7,9 @@ constexpr int kLanes = 8;
 namespace foredraft {
 namespace {
 
-constexpr int kTileVectors = 1;
-constexpr int kTileRows = 4;
+constexpr int kRegisters = 16;
+constexpr Tile kFloatTile{.rows = 2, .vectors = 2, .steps = 4};
+constexpr Reach kReach{.level = 1, .bytes = 4096, .bytes_for_few_rows = 2048};
 constexpr int kAttentionRows = 6;
 
 FOREDRAFT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
@@ -47,39 +48,59 @@ FOREDRAFT_INLINE Ints add_pairs(__m256i shorts) {
   return Ints(_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)));
 }
 
-// vpmaddubsw saturates on biased int8 weights, so the bias comes off and the sign moves to the
-// inputs: 2 * 128 * 127 fits in 16 bits.
-struct Int8Dot {
-  struct Weights {
-    __m256i signs, sizes;
-  };
-  static FOREDRAFT_INLINE Weights weights(Ints biased) {
-    const __m256i values = __m256i(Words(biased) ^ 0x80808080);
-    return {values, _mm256_abs_epi8(values)};
-  }
-  static FOREDRAFT_INLINE Ints start(int32_t) { return Ints{}; }
-  static FOREDRAFT_INLINE Ints step(Ints sums, const Weights& weights, Ints inputs) {
-    const __m256i flipped = _mm256_sign_epi8(__m256i(inputs), weights.signs);
-    sums += add_pairs(_mm256_maddubs_epi16(weights.sizes, flipped));
-    asm("" : "+x"(sums));  // Stops the compiler from deferring the additions and spilling.
-    return sums;
-  }
-  static FOREDRAFT_INLINE Ints finish(Ints sums, int32_t) { return sums; }
-};
-
-// A whole block fits in 16-bit sums: 16 * 15 * 127 < 2^15.
-struct Int4Dot {
+// vpmaddubsw adds pairs of products into 16 bits, and widening those sums costs as much as making
+// them. So they stay in 16 bits for as long as they fit.
+struct NarrowDot {
   using Weights = Ints;
   static FOREDRAFT_INLINE Weights weights(Ints biased) { return biased; }
-  static FOREDRAFT_INLINE Ints start(int32_t) { return Ints{}; }
   static FOREDRAFT_INLINE Ints step(Ints sums, Weights weights, Ints inputs) {
     const __m256i products = _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs));
     sums = Ints(_mm256_add_epi16(__m256i(sums), products));
-    asm("" : "+x"(sums));
+    asm("" : "+x"(sums));  // Stops the compiler from deferring the additions and spilling.
     return sums;
   }
-  static FOREDRAFT_INLINE Ints finish(Ints sums, int32_t correction) {
-    return add_pairs(__m256i(sums)) + correction;
+  static FOREDRAFT_INLINE Ints widen(Ints sums) {
+    return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+  }
+};
+
+// At int8 they fit only if the inputs leave room, which costs those inputs under one bit. A pair's
+// levels must sum to at most 128, or biased weights would saturate. The sizes of the eight levels
+// that share a sum must total at most 255; the sum may then wrap on the way, but ends in range.
+struct Int8Dot : NarrowDot {
+  static constexpr Tile kTile{.rows = 3, .vectors = 2, .steps = 8};
+  static constexpr int kChains = 2;
+
+  static FOREDRAFT_INLINE float span(const Floats* parts) {
+    const auto neighbours = [](Floats x) { return Floats(_mm256_permute_ps(x, 0xB1)); };
+    Floats pairs{}, sizes{};
+    for (int part = 0; part < kBlock / kLanes; ++part) {
+      pairs = greater(magnitude(parts[part] + neighbours(parts[part])), pairs);
+      sizes += magnitude(parts[part]);
+    }
+    // Rounding can add half a level to each input.
+    return max_lane(greater((sizes + neighbours(sizes)) * (127 / 251.f), pairs));
+  }
+
+  static FOREDRAFT_INLINE void correct(const int8_t* levels, int bias, int32_t* corrections) {
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(char(bias)), load<__m256i>(levels));
+    __m128i sums = _mm_add_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
+    sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
+    store(corrections, _mm_cvtsi128_si64(_mm_sub_epi16(_mm_setzero_si128(), sums)));
+  }
+};
+
+// At int4 a whole block fits: 16 * 8 * 127 < 2^15.
+struct Int4Dot : NarrowDot {
+  static constexpr Tile kTile{.rows = 2, .vectors = 4, .steps = 8};
+  static constexpr int kChains = 1;
+  static FOREDRAFT_INLINE float span(const Floats*) { return 0; }
+
+  static FOREDRAFT_INLINE void correct(const int8_t* levels, int bias, int32_t* corrections) {
+    int32_t halves[Int8Dot::kChains];
+    Int8Dot::correct(levels, bias, halves);
+    const __m128i sums = _mm_add_epi16(_mm_cvtsi32_si128(halves[0]), _mm_cvtsi32_si128(halves[1]));
+    *corrections = _mm_cvtsi128_si32(sums);
   }
 };
 

@@ -7,8 +7,9 @@ constexpr int kLanes = 16;
 namespace foredraft {
 namespace {
 
-constexpr int kTileVectors = 2;
-constexpr int kTileRows = 4;
+constexpr int kRegisters = 32;
+constexpr Tile kFloatTile{.rows = 4, .vectors = 2, .steps = 8};
+constexpr Reach kReach{.level = 2, .bytes = 8192, .bytes_for_few_rows = 2048};
 constexpr int kAttentionRows = 12;
 
 FOREDRAFT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
@@ -32,14 +33,13 @@ FOREDRAFT_INLINE void store_halves(void* to, Floats x) {
 
 FOREDRAFT_INLINE void store_bytes(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8(__m512i(x))); }
 
-struct Int8Dot {
+struct Int8Dot : WideDot {
+  static constexpr Tile kTile = kFloatTile;
   using Weights = Ints;
   static FOREDRAFT_INLINE Weights weights(Ints biased) { return biased; }
-  static FOREDRAFT_INLINE Ints start(int32_t correction) { return splat(correction); }
   static FOREDRAFT_INLINE Ints step(Ints sums, Weights weights, Ints inputs) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
   }
-  static FOREDRAFT_INLINE Ints finish(Ints sums, int32_t) { return sums; }
 };
 
 using Int4Dot = Int8Dot;

@@ -5,8 +5,9 @@ constexpr int kLanes = 4;
 namespace foredraft {
 namespace {
 
-constexpr int kTileVectors = 1;
-constexpr int kTileRows = 2;
+constexpr int kRegisters = 16;
+constexpr Tile kFloatTile{.rows = 2, .vectors = 1, .steps = 8};
+constexpr Reach kReach{.level = 1, .bytes = 4096, .bytes_for_few_rows = 2048};
 constexpr int kAttentionRows = 4;
 
 typedef Half Halves __attribute__((vector_size(kLanes * 2)));
@@ -52,19 +53,18 @@ FOREDRAFT_INLINE void store_bytes(void* to, Ints x) {
 }
 
 // A biased weight times an input fits in 16 bits, though the sum of two does not.
-struct Int8Dot {
+struct Int8Dot : WideDot {
+  static constexpr Tile kTile = kFloatTile;
   struct Weights {
     Shorts even, odd;
   };
   static FOREDRAFT_INLINE Weights weights(Ints biased) {
     return {Shorts(biased & 0x00FF00FF), Shorts(biased >> 8 & 0x00FF00FF)};
   }
-  static FOREDRAFT_INLINE Ints start(int32_t correction) { return splat(correction); }
   static FOREDRAFT_INLINE Ints step(Ints sums, const Weights& weights, Ints inputs) {
     const Shorts even = Shorts(Words(inputs) << 8) >> 8, odd = Shorts(inputs) >> 8;
     return sums + add_pairs(weights.even * even) + add_pairs(weights.odd * odd);
   }
-  static FOREDRAFT_INLINE Ints finish(Ints sums, int32_t) { return sums; }
 
  private:
   static FOREDRAFT_INLINE Ints add_pairs(Shorts x) {

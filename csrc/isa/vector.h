@@ -1,8 +1,8 @@
 // Vector types, and what the compiler can do with them on any processor. An instruction set
 // defines kLanes and includes this header, then adds its own primitives.
 //
-// Kernels live in an anonymous namespace and use no standard templates: the linker would be free to
-// keep one instruction set's copy of those for all.
+// Kernels live in an anonymous namespace and call no standard templates: the linker would be free
+// to keep one instruction set's copy of those for all.
 #pragma once
 
 #include "../kernels.h"
@@ -31,8 +31,17 @@ FOREDRAFT_INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-// Into the second-level cache, which can have more lines on their way than the first.
-FOREDRAFT_INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+// How far ahead of a product its weights are asked for, and into which level of cache.
+struct Reach {
+  int level;
+  int bytes;
+  int bytes_for_few_rows;  // Then the loop outruns memory, and the processor's prefetcher leads.
+};
+
+template <int Level>
+FOREDRAFT_INLINE void prefetch(const void* line) {
+  __builtin_prefetch(line, 0, 4 - Level);
+}
 
 // This and `greater` give `b` if `a` is not a number.
 template <class T>
@@ -69,10 +78,43 @@ FOREDRAFT_INLINE void store_first(float* to, int count, Floats lanes) {
   for (int lane = 0; lane < count; ++lane) to[lane] = lanes[lane];
 }
 
-template <int Value>
-struct Constant {
-  static constexpr int value = Value;
+// What a product holds in registers: `steps` by `vectors` of weights, and sums for `rows` rows.
+struct Tile {
+  int rows, vectors, steps;
 };
+
+// An integer dot product takes four inputs a step, against weights that are biased to be unsigned.
+// Its steps take turns on kChains sums. This is the base of those whose sums have 32 bits.
+struct WideDot {
+  static constexpr int kChains = 1;
+
+  // A size that must round to a level of at most 127, besides that of each input.
+  static FOREDRAFT_INLINE float span(const Floats*) { return 0; }
+
+  // What each chain starts from, to cancel the weights' bias.
+  static FOREDRAFT_INLINE void correct(const int8_t* levels, int bias, int32_t* corrections) {
+    int32_t sum = 0;
+    for (int i = 0; i < kBlock; ++i) sum += levels[i];
+    *corrections = -bias * sum;
+  }
+
+  static FOREDRAFT_INLINE Ints widen(Ints sums) { return sums; }
+};
+
+template <auto Value>
+struct Constant {
+  static constexpr auto value = Value;
+};
+
+// Calls visit(Constant<format>).
+template <class Visit>
+FOREDRAFT_INLINE auto with_format(Format format, Visit visit) {
+  if (format == Format::F32) return visit(Constant<Format::F32>{});
+  if (format == Format::F16) return visit(Constant<Format::F16>{});
+  if (format == Format::BF16) return visit(Constant<Format::BF16>{});
+  if (format == Format::Int8) return visit(Constant<Format::Int8>{});
+  return visit(Constant<Format::Int4>{});
+}
 
 template <int Most, class Visit>
 FOREDRAFT_INLINE void visit_remainder(int first, int count, Visit visit) {

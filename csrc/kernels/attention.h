@@ -50,7 +50,7 @@ void combine_lines(const Half* lines, const Half* next_lines, int steps, Rows fa
         tile[i / 2][i % 2] = Accumulate ? load<Floats>(sum) : Floats{};
       }
       for (int step = 0; step < steps; ++step) {
-        prefetch(next_lines + step * kPanel);
+        prefetch<kReach.level>(next_lines + step * kPanel);
         const Floats low = load_halves(lines + step * kPanel + column);
         const Floats high = load_halves(lines + step * kPanel + column + kLanes);
         FOREDRAFT_UNROLL

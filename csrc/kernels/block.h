@@ -67,23 +67,17 @@ struct Block {
     return max_lane(top);
   }
 
-  struct Rounded {
-    float scale;
-    float level_sum;
-  };
-
-  // Rounds to levels in [-127, 127]. A block that is not finite gets a scale that is not either.
-  FOREDRAFT_INLINE Rounded to_int8(int8_t* levels) const {
-    const float size = largest([](Floats x) { return magnitude(x); });
+  // Rounds to levels in [-127, 127], with `span` at 127 if no number is larger, and returns the
+  // scale. A block that is not finite gets a scale that is not either.
+  FOREDRAFT_INLINE float to_int8(int8_t* levels, float span = 0) const {
+    const float size = greater(span, largest([](Floats x) { return magnitude(x); }));
     const float inverse = size > 0x1p-100f ? 127 / size : 0;
-    Floats sums{};
+    Floats zeros{};
     for (int part = 0; part < kBlockVectors; ++part) {
-      const Floats scaled = parts[part] * inverse;
-      store_bytes(levels + part * kLanes, round_to_ints(scaled));
-      sums += (scaled + kRounder) - kRounder;
+      store_bytes(levels + part * kLanes, round_to_ints(parts[part] * inverse));
+      zeros += parts[part] * 0.0f;
     }
-    const float sum = sum_lanes(sums);
-    return sum == sum ? Rounded{size / 127, sum} : Rounded{sum, 0};
+    return size / 127 + sum_lanes(zeros);
   }
 
   // Rounds to levels in [-8, 7], with the largest number at -8, and returns the scale that fits

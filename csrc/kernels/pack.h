@@ -7,79 +7,80 @@ namespace foredraft {
 namespace {
 
 // Every format gives an output a cell of a few bytes in each line of kPanel cells.
-template <class Cell>
-FOREDRAFT_INLINE void scatter(const void* cells, int count, uint8_t* lines, int output) {
-  for (int line = 0; line < count; ++line) {
-    store(lines + (line * kPanel + output) * sizeof(Cell),
-          load<Cell>(static_cast<const uint8_t*>(cells) + line * sizeof(Cell)));
-  }
-}
+template <Format kFormat>
+struct Cells {
+  static constexpr int kBytes = kFormat == Format::F16 ? 2 : 4;
+  static constexpr int kCount = kBlock * weight_bits(kFormat) / 8 / kBytes;
 
-template <class Cell>
-FOREDRAFT_INLINE void gather(const uint8_t* lines, int output, int count, void* cells) {
-  for (int line = 0; line < count; ++line) {
-    store(static_cast<uint8_t*>(cells) + line * sizeof(Cell),
-          load<Cell>(lines + (line * kPanel + output) * sizeof(Cell)));
+  static FOREDRAFT_INLINE void scatter(const uint8_t* cells, const BlockPlace& block, int output) {
+    for (int line = 0; line < kCount; ++line) {
+      __builtin_memcpy(at(block, line, output), cells + line * kBytes, kBytes);
+    }
   }
-}
 
-FOREDRAFT_INLINE void pack_block(const Block& block, Format format, uint8_t* packed, int output) {
+  static FOREDRAFT_INLINE void gather(const BlockPlace& block, int output, uint8_t* cells) {
+    for (int line = 0; line < kCount; ++line) {
+      __builtin_memcpy(cells + line * kBytes, at(block, line, output), kBytes);
+    }
+  }
+
+  static FOREDRAFT_INLINE uint8_t* at(const BlockPlace& block, int line, int output) {
+    return weights_at(kFormat, block, line * kPanel * kBytes) + output * kBytes;
+  }
+};
+
+template <Format kFormat>
+FOREDRAFT_INLINE void pack_block(const Block& block, const BlockPlace& packed, int output) {
   int8_t levels[kBlock];
   uint8_t cells[kBlock * sizeof(float)];
-  switch (format) {
-    case Format::Int8:
-      store(packed + output * sizeof(Half), to_half(block.to_int8(levels).scale));
-      for (int i = 0; i < kBlock; ++i) cells[i] = uint8_t(levels[i] + 128);
-      return scatter<uint32_t>(cells, kBlock / 4, packed + kScaleBytes, output);
-    case Format::Int4:
-      store(packed + output * sizeof(Half), to_half(block.to_int4(levels)));
-      for (int i = 0; i < kBlock / 2; ++i) {
-        cells[i] = uint8_t((levels[i] + 8) + (levels[i + kBlock / 2] + 8) * 16);
-      }
-      return scatter<uint32_t>(cells, kBlock / 8, packed + kScaleBytes, output);
-    case Format::F16:
-      block.write(format, cells);
-      return scatter<Half>(cells, kBlock, packed, output);
-    default:
-      block.write(format, cells);
-      return scatter<uint32_t>(cells, kBlock * element_bytes(format) / 4, packed, output);
+  if constexpr (kFormat == Format::Int8) {
+    packed.scales[output] = to_half(block.to_int8(levels));
+    for (int i = 0; i < kBlock; ++i) cells[i] = uint8_t(levels[i] + 128);
+  } else if constexpr (kFormat == Format::Int4) {
+    packed.scales[output] = to_half(block.to_int4(levels));
+    for (int i = 0; i < kBlock / 2; ++i) {
+      cells[i] = uint8_t((levels[i] + 8) + (levels[i + kBlock / 2] + 8) * 16);
+    }
+  } else {
+    block.write(kFormat, cells);
   }
+  Cells<kFormat>::scatter(cells, packed, output);
 }
 
-void pack_row(Format from, const uint8_t* row, int inputs, Format to, uint8_t* panel, int output) {
-  for (int first = 0; first < inputs; first += kBlock, panel += block_bytes(to)) {
-    pack_block(Block(from, row + first * element_bytes(from), inputs - first), to, panel, output);
-  }
-}
-
-FOREDRAFT_INLINE void unpack_block(Format format, const uint8_t* packed, int output, float* out) {
+template <Format kFormat>
+FOREDRAFT_INLINE void unpack_block(const BlockPlace& packed, int output, float* out) {
   uint8_t cells[kBlock * sizeof(float)];
-  const auto scale = [&] { return from_half(load<Half>(packed + output * sizeof(Half))); };
-  switch (format) {
-    case Format::Int8:
-      gather<uint32_t>(packed + kScaleBytes, output, kBlock / 4, cells);
-      for (int i = 0; i < kBlock; ++i) out[i] = float(cells[i] - 128) * scale();
-      return;
-    case Format::Int4:
-      gather<uint32_t>(packed + kScaleBytes, output, kBlock / 8, cells);
-      for (int i = 0; i < kBlock / 2; ++i) {
-        out[i] = float(cells[i] % 16 - 8) * scale();
-        out[i + kBlock / 2] = float(cells[i] / 16 - 8) * scale();
-      }
-      return;
-    case Format::F16:
-      gather<Half>(packed, output, kBlock, cells);
-      break;
-    default:
-      gather<uint32_t>(packed, output, kBlock * element_bytes(format) / 4, cells);
+  Cells<kFormat>::gather(packed, output, cells);
+  if constexpr (kFormat == Format::Int8) {
+    const float scale = from_half(packed.scales[output]);
+    for (int i = 0; i < kBlock; ++i) out[i] = float(cells[i] - 128) * scale;
+  } else if constexpr (kFormat == Format::Int4) {
+    const float scale = from_half(packed.scales[output]);
+    for (int i = 0; i < kBlock / 2; ++i) {
+      out[i] = float(cells[i] % 16 - 8) * scale;
+      out[i + kBlock / 2] = float(cells[i] / 16 - 8) * scale;
+    }
+  } else {
+    Block(kFormat, cells, kBlock).write(Format::F32, out);
   }
-  Block(format, cells, kBlock).write(Format::F32, out);
 }
 
-void unpack_row(Format format, const uint8_t* panel, int output, int inputs, float* row) {
-  for (int first = 0; first < inputs; first += kBlock, panel += block_bytes(format)) {
-    unpack_block(format, panel, output, row + first);
-  }
+void pack_row(Format from, const uint8_t* row, int inputs, Format to, BlockPlace panel,
+              int output) {
+  with_format(to, [&](auto format) {
+    for (int first = 0; first < inputs; first += kBlock, panel = later(format.value, panel, 1)) {
+      const Block block(from, row + first * element_bytes(from), inputs - first);
+      pack_block<format.value>(block, panel, output);
+    }
+  });
+}
+
+void unpack_row(Format from, BlockPlace panel, int output, int inputs, float* row) {
+  with_format(from, [&](auto format) {
+    for (int first = 0; first < inputs; first += kBlock, panel = later(format.value, panel, 1)) {
+      unpack_block<format.value>(panel, output, row + first);
+    }
+  });
 }
 
 }  // namespace

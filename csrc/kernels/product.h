@@ -5,61 +5,75 @@
 // output's sum runs over the inputs in the same order whatever the number of rows.
 #pragma once
 
+#include <type_traits>
+
 #include "block.h"
 
 namespace foredraft {
 namespace {
 
-constexpr int kSteps = 8;  // The vectors that a slice holds for each of its kTileVectors.
-
-// With a row or two the loop outruns memory, and a short reach keeps the processor's own prefetcher
-// engaged. With more rows, the reach has to cover memory's whole latency.
-constexpr int prefetch_bytes(int rows) { return (rows <= 2 ? 32 : 136) * kCacheLine; }
-
-struct QuantizedInputs {
-  int8_t levels[kBlock];
-  float scale;
-  int32_t correction;  // What the weights' bias adds to the block's sum, negated.
-};
-
 template <Format kFormat, class Dot>
 struct QuantizedSlice {
+  static constexpr Tile kTile = Dot::kTile;
   static constexpr int kPerBlock = 1;
-  using Inputs = QuantizedInputs;
+  static_assert(kTile.steps * 4 == kBlock);
 
-  typename Dot::Weights weights[kSteps][kTileVectors];
-  Floats scales[kTileVectors];
+  // Each block gets its own scale, so that an outlier channel coarsens only its neighbours.
+  struct Inputs {
+    int8_t levels[kBlock];
+    float scale;
+    int32_t corrections[Dot::kChains];
 
-  FOREDRAFT_INLINE QuantizedSlice(const uint8_t* block, int, int first_output) {
-    FOREDRAFT_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      scales[v] = load_halves(block + (first_output + v * kLanes) * sizeof(Half));
+    FOREDRAFT_INLINE void set(const Block& block) {
+      scale = block.to_int8(levels, Dot::span(block.parts));
+      Dot::correct(levels, kFormat == Format::Int4 ? 8 : 128, corrections);
     }
+  };
+
+  // Weights that need no unpacking, and that registers cannot hold, are best left where they lie.
+  static constexpr bool kInPlace =
+      kFormat == Format::Int8 && kTile.steps * kTile.vectors >= kRegisters;
+
+  BlockPlace lines;
+  typename Dot::Weights weights[kTile.steps][kTile.vectors];
+  Floats scales[kTile.vectors];
+
+  static FOREDRAFT_INLINE typename Dot::Weights unpack(const BlockPlace& lines, int step, int v) {
+    const int line = kFormat == Format::Int4 ? step % 4 : step;
+    const Ints bytes = load<Ints>(weights_at(kFormat, lines, line * kPanel * 4) + v * kLanes * 4);
+    return Dot::weights(kFormat == Format::Int4 ? (bytes >> (step / 4 * 4)) & 0x0F0F0F0F : bytes);
+  }
+
+  FOREDRAFT_INLINE QuantizedSlice(const BlockPlace& block, int, int first_output) : lines(block) {
+    lines.first_piece += first_output * 4;
     FOREDRAFT_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      const int line = kFormat == Format::Int4 ? step % 4 : step;
+    for (int v = 0; v < kTile.vectors; ++v) {
+      scales[v] = load_halves(block.scales + first_output + v * kLanes);
       FOREDRAFT_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) {
-        const int output = first_output + v * kLanes;
-        Ints bytes = load<Ints>(block + kScaleBytes + (line * kPanel + output) * 4);
-        if (kFormat == Format::Int4) bytes = (bytes >> (step / 4 * 4)) & 0x0F0F0F0F;
-        weights[step][v] = Dot::weights(bytes);
+      for (int step = 0; step < kTile.steps && !kInPlace; ++step) {
+        weights[step][v] = unpack(lines, step, v);
       }
     }
   }
 
   template <int Rows>
   FOREDRAFT_INLINE void apply(const Inputs* inputs, float* sums) const {
-    Ints dots[Rows][kTileVectors];
+    BlockPlace source = lines;
+    // Stops the compiler from loading them before the loop over rows, only to spill them.
+    if (kInPlace) asm volatile("" : "+r"(source.first_piece));
+    Ints dots[Rows][kTile.vectors][Dot::kChains];
     FOREDRAFT_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
+    for (int turn = 0; turn < kTile.steps; ++turn) {
+      constexpr int kLength = kTile.steps / Dot::kChains;
+      const int chain = turn / kLength, step = turn % kLength * Dot::kChains + chain;
       FOREDRAFT_UNROLL
       for (int row = 0; row < Rows; ++row) {
         const Ints four = splat(load<int32_t>(inputs[row].levels + step * 4));
         FOREDRAFT_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) {
-          if (step == 0) dots[row][v] = Dot::start(inputs[row].correction);
-          dots[row][v] = Dot::step(dots[row][v], weights[step][v], four);
+        for (int v = 0; v < kTile.vectors; ++v) {
+          Ints& dot = dots[row][v][chain];
+          if (step == chain) dot = splat(inputs[row].corrections[chain]);
+          dot = Dot::step(dot, kInPlace ? unpack(source, step, v) : weights[step][v], four);
         }
       }
     }
@@ -67,10 +81,12 @@ struct QuantizedSlice {
     for (int row = 0; row < Rows; ++row) {
       const Floats input_scale = splat(inputs[row].scale);
       FOREDRAFT_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) {
+      for (int v = 0; v < kTile.vectors; ++v) {
+        Ints dot{};
+        FOREDRAFT_UNROLL
+        for (const Ints chain : dots[row][v]) dot += Dot::widen(chain);
         float* sum = sums + row * kPanel + v * kLanes;
-        const Floats dot = to_floats(Dot::finish(dots[row][v], inputs[row].correction));
-        store(sum, multiply_add(dot, scales[v] * input_scale, load<Floats>(sum)));
+        store(sum, multiply_add(to_floats(dot), scales[v] * input_scale, load<Floats>(sum)));
       }
     }
   }
@@ -82,10 +98,13 @@ struct WideningStep {
   static constexpr Format kInputFormat = Format::F32;
   using Weights = Floats;
 
-  static FOREDRAFT_INLINE Floats weights(const uint8_t* block, int input, int output) {
-    if (kFormat == Format::F32) return load<Floats>(block + (input * kPanel + output) * 4);
-    if (kFormat == Format::F16) return load_halves(block + (input * kPanel + output) * 2);
-    const Words pairs = load<Words>(block + (input / 2 * kPanel + output) * 4);
+  static FOREDRAFT_INLINE Floats weights(const BlockPlace& block, int input, int output) {
+    const auto line = [&](int index, int cell) {
+      return weights_at(kFormat, block, index * kPanel * cell) + output * cell;
+    };
+    if (kFormat == Format::F32) return load<Floats>(line(input, 4));
+    if (kFormat == Format::F16) return load_halves(line(input, 2));
+    const Words pairs = load<Words>(line(input / 2, 4));
     return Floats(input % 2 ? pairs & 0xFFFF0000 : pairs << 16);
   }
   static FOREDRAFT_INLINE Floats apply(Floats sums, Floats weights, const uint32_t* input) {
@@ -99,8 +118,8 @@ struct Bf16Step {
   static constexpr Format kInputFormat = Format::BF16;
   using Weights = Words;
 
-  static FOREDRAFT_INLINE Words weights(const uint8_t* block, int pair, int output) {
-    return load<Words>(block + (pair * kPanel + output) * 4);
+  static FOREDRAFT_INLINE Words weights(const BlockPlace& block, int pair, int output) {
+    return load<Words>(weights_at(Format::BF16, block, pair * kPanel * 4) + output * 4);
   }
   static FOREDRAFT_INLINE Floats apply(Floats sums, Words weights, const uint32_t* pair) {
     return pair_dot(sums, weights, splat(load<int32_t>(pair)));
@@ -112,21 +131,24 @@ using Bf16Step = WideningStep<Format::BF16>;
 
 template <class Step>
 struct FloatSlice {
+  static constexpr Tile kTile = kFloatTile;
   static constexpr int kBlockSteps = kBlock * element_bytes(Step::kInputFormat) / 4;
-  static constexpr int kPerBlock = kBlockSteps / kSteps;
+  static constexpr int kPerBlock = kBlockSteps / kTile.steps;
   struct Inputs {
     uint32_t steps[kBlockSteps];
+
+    FOREDRAFT_INLINE void set(const Block& block) { block.write(Step::kInputFormat, steps); }
   };
 
-  typename Step::Weights weights[kSteps][kTileVectors];
+  typename Step::Weights weights[kTile.steps][kTile.vectors];
   int first_step;
 
-  FOREDRAFT_INLINE FloatSlice(const uint8_t* block, int slice, int first_output)
-      : first_step(slice * kSteps) {
+  FOREDRAFT_INLINE FloatSlice(const BlockPlace& block, int slice, int first_output)
+      : first_step(slice * kTile.steps) {
     FOREDRAFT_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
+    for (int step = 0; step < kTile.steps; ++step) {
       FOREDRAFT_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) {
+      for (int v = 0; v < kTile.vectors; ++v) {
         weights[step][v] = Step::weights(block, first_step + step, first_output + v * kLanes);
       }
     }
@@ -134,51 +156,72 @@ struct FloatSlice {
 
   template <int Rows>
   FOREDRAFT_INLINE void apply(const Inputs* inputs, float* sums) const {
-    Floats tile[Rows][kTileVectors];
+    Floats tile[Rows][kTile.vectors];
     FOREDRAFT_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
+    for (int step = 0; step < kTile.steps; ++step) {
       FOREDRAFT_UNROLL
       for (int row = 0; row < Rows; ++row) {
         FOREDRAFT_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) {
+        for (int v = 0; v < kTile.vectors; ++v) {
           float* sum = sums + row * kPanel + v * kLanes;
           if (step == 0) tile[row][v] = load<Floats>(sum);
           tile[row][v] =
               Step::apply(tile[row][v], weights[step][v], inputs[row].steps + first_step + step);
-          if (step == kSteps - 1) store(sum, tile[row][v]);
+          if (step == kTile.steps - 1) store(sum, tile[row][v]);
         }
       }
     }
   }
 };
 
-template <Format kFormat, class Slice>
+template <Format kFormat>
+using Slice = std::conditional_t<
+    has_scales(kFormat),
+    QuantizedSlice<kFormat, std::conditional_t<kFormat == Format::Int8, Int8Dot, Int4Dot>>,
+    FloatSlice<std::conditional_t<kFormat == Format::BF16, Bf16Step, WideningStep<kFormat>>>>;
+
+// Asks for one of a block's `Shares` equal shares, from each plane in turn.
+template <Format kFormat, int Shares>
+FOREDRAFT_INLINE void prefetch_share(const BlockPlace& block, int share) {
+  constexpr int kLines = kPlanes * piece_bytes(kFormat) / kCacheLine / Shares;
+  if (has_scales(kFormat) && share == 0) prefetch<kReach.level>(block.scales);
+  FOREDRAFT_UNROLL
+  for (int i = 0; i < kLines; ++i) {
+    const unsigned line = share * kLines + i;
+    prefetch<kReach.level>(block.first_piece + line % kPlanes * block.plane_stride +
+                           line / kPlanes * kCacheLine);
+  }
+}
+
+template <Format kFormat>
 void multiply_as(const Product& product) {
-  constexpr int kTileOutputs = kTileVectors * kLanes;
+  constexpr Tile kTile = Slice<kFormat>::kTile;
+  constexpr int kPerBlock = Slice<kFormat>::kPerBlock;
+  constexpr int kTileOutputs = kTile.vectors * kLanes;
   constexpr int kGroups = kPanel / kTileOutputs;
-  constexpr int kBlockLines = block_bytes(kFormat) / kCacheLine;
-  constexpr int kSliceLines = ceil_div(kBlockLines, Slice::kPerBlock * kGroups);
 
   const int rows = product.rows;
   alignas(kCacheLine) float sums[kRowChunk * kPanel];
   for (int i = 0; i < rows * kPanel; i += kLanes) store(sums + i, Floats{});
 
-  const uint8_t* block = product.panel;
-  const auto* inputs = reinterpret_cast<const typename Slice::Inputs*>(product.inputs);
-  for (int left = product.blocks; left > 0; --left, block += block_bytes(kFormat), inputs += rows) {
-    const uint8_t* ahead = block + prefetch_bytes(rows);
-    for (int index = 0; index < Slice::kPerBlock; ++index) {
-      for (int output = 0; output < kPanel; output += kTileOutputs) {
-        FOREDRAFT_UNROLL
-        for (int line = 0; line < kSliceLines; ++line, ahead += kCacheLine) {
-          prefetch(ahead);
-        }
-        const Slice slice(block, index, output);
-        for_each_tile<kTileRows>(rows, [&](int row, auto count) __attribute__((always_inline)) {
+  const int reach = ceil_div(rows <= 2 ? kReach.bytes_for_few_rows : kReach.bytes,
+                             kPlanes * piece_bytes(kFormat));
+  BlockPlace block = product.panel;
+  const auto* inputs = reinterpret_cast<const typename Slice<kFormat>::Inputs*>(product.inputs);
+  for (int left = product.blocks; left > 0; --left, inputs += rows) {
+    const BlockPlace ahead = later(kFormat, block, reach);
+    FOREDRAFT_UNROLL
+    for (int index = 0; index < kPerBlock; ++index) {
+      for (int group = 0; group < kGroups; ++group) {
+        prefetch_share<kFormat, kPerBlock * kGroups>(ahead, index * kGroups + group);
+        const int output = group * kTileOutputs;
+        const Slice<kFormat> slice(block, index, output);
+        for_each_tile<kTile.rows>(rows, [&](int row, auto count) __attribute__((always_inline)) {
           slice.template apply<count.value>(inputs + row, sums + row * kPanel + output);
         });
       }
     }
+    block = later(kFormat, block, 1);
   }
 
   for (int row = 0; row < rows; ++row) {
@@ -192,45 +235,21 @@ void multiply_as(const Product& product) {
 }
 
 void multiply(const Product& product) {
-  switch (product.format) {
-    case Format::F32:
-      return multiply_as<Format::F32, FloatSlice<WideningStep<Format::F32>>>(product);
-    case Format::F16:
-      return multiply_as<Format::F16, FloatSlice<WideningStep<Format::F16>>>(product);
-    case Format::BF16:
-      return multiply_as<Format::BF16, FloatSlice<Bf16Step>>(product);
-    case Format::Int8:
-      return multiply_as<Format::Int8, QuantizedSlice<Format::Int8, Int8Dot>>(product);
-    case Format::Int4:
-      return multiply_as<Format::Int4, QuantizedSlice<Format::Int4, Int4Dot>>(product);
-  }
-}
-
-constexpr Format input_format(Format weights) {
-  if (weights == Format::Int8 || weights == Format::Int4) return Format::Int8;
-  return weights == Format::BF16 ? Bf16Step::kInputFormat : Format::F32;
+  with_format(product.format, [&](auto format) { multiply_as<format.value>(product); });
 }
 
 size_t input_block_bytes(Format weights) {
-  const Format format = input_format(weights);
-  return format == Format::Int8 ? sizeof(QuantizedInputs) : kBlock * element_bytes(format);
+  return with_format(weights,
+                     [](auto format) { return sizeof(typename Slice<format.value>::Inputs); });
 }
 
-// Each block gets its own scale, so that an outlier channel coarsens only its neighbours.
 void prepare_inputs(Format weights, const float* x, int count, uint8_t* out, size_t stride) {
-  const Format format = input_format(weights);
-  const int bias = weights == Format::Int4 ? 8 : 128;
-  for (int first = 0; first < count; first += kBlock, out += stride) {
-    const Block block(Format::F32, x + first, count - first);
-    if (format == Format::Int8) {
-      auto& inputs = *reinterpret_cast<QuantizedInputs*>(out);
-      const Block::Rounded rounded = block.to_int8(inputs.levels);
-      inputs.scale = rounded.scale;
-      inputs.correction = -bias * int32_t(rounded.level_sum);
-    } else {
-      block.write(format, out);
+  with_format(weights, [&](auto format) {
+    using Inputs = typename Slice<format.value>::Inputs;
+    for (int first = 0; first < count; first += kBlock, out += stride) {
+      reinterpret_cast<Inputs*>(out)->set(Block(Format::F32, x + first, count - first));
     }
-  }
+  });
 }
 
 }  // namespace

@@ -21,10 +21,17 @@ def to_bf16(values):
     return torch.tensor(values).bfloat16().float().numpy()
 
 
-def blockwise_int8(values):
-    blocks = np.split(values, range(32, values.shape[1], 32), axis=1)
-    sizes = [np.abs(block).max(axis=1, keepdims=True) for block in blocks]
-    return np.hstack([np.rint(b * (127 / s)) * s / 127 for b, s in zip(blocks, sizes, strict=True)])
+def blockwise_int8(values, *, narrow=False):
+    """`narrow` leaves room for 16-bit sums, of pairs and of every fourth pair."""
+    rows, width = values.shape
+    blocks = np.pad(values, [(0, 0), (0, -width % 32)]).reshape(rows, -1, 32)
+    sizes = np.abs(blocks).max(axis=2)
+    if narrow:
+        pairs = blocks.reshape(rows, -1, 4, 4, 2)
+        eights = np.abs(pairs).sum(axis=2).sum(axis=3).max(axis=2) * np.float32(127 / 251)
+        sizes = np.max([sizes, np.abs(pairs.sum(axis=4)).max(axis=(2, 3)), eights], axis=0)
+    sizes = sizes[..., None]
+    return (np.rint(blocks * (127 / sizes)) * sizes / 127).reshape(rows, -1)[:, :width]
 
 
 @pytest.fixture
@@ -63,7 +70,7 @@ def test_products_match_numpy(device, isa, packed, shape):
     weights = matrix(device, rng.normal(size=(outputs, inputs)), packed)
     product = read_out(device, matrix(device, x, Format.f32), weights)
     if packed in (Format.int8, Format.int4):
-        x = blockwise_int8(x)
+        x = blockwise_int8(x, narrow=(isa, packed) == ("avx2", Format.int8))
     elif packed is Format.bf16 and isa == "avx512_bf16":
         x = to_bf16(x)
     expected = x.astype(np.float64) @ read_out(device, weights).T
@@ -71,10 +78,21 @@ def test_products_match_numpy(device, isa, packed, shape):
 
 
 @pytest.mark.parametrize(("packed", "level"), [(Format.int8, 127), (Format.int4, 8)])
-def test_integer_sums_do_not_saturate(device, packed, level):
-    signs = np.array([[1] * 64, [-1] * 64])
-    x, weights = matrix(device, signs * 127, Format.f32), matrix(device, signs * level, packed)
-    np.testing.assert_array_equal(read_out(device, x, weights), signs @ signs.T * 127 * level)
+def test_integer_sums_do_not_saturate(device, isa, packed, level):
+    """Inputs from lone spikes to flat blocks, against the weights that make each sum largest."""
+    rng = np.random.default_rng(2)
+    sizes = rng.random((500, 32)) ** rng.choice([0, 0.1, 1, 8], (500, 1))
+    sizes[:, 1:] *= rng.random((500, 31)) < rng.choice([0.1, 0.5, 1], (500, 1))
+    signs = np.where(rng.random((500, 32)) < rng.choice([0, 0.5, 1], (500, 1)), -1, 1)
+    x = (sizes * signs).astype(np.float32)
+    weights = matrix(device, np.vstack([signs, -signs]) * level, packed)
+    rounded = blockwise_int8(x, narrow=(isa, packed) == ("avx2", Format.int8))
+    np.testing.assert_allclose(
+        read_out(device, matrix(device, x, Format.f32), weights),
+        rounded.astype(np.float64) @ read_out(device, weights).T,
+        rtol=1e-6,
+        atol=1e-4,
+    )
 
 
 def test_the_highest_int4_levels_do_not_saturate(device):
