@@ -1,40 +1,60 @@
-"""Fits the sharpness that turns a draft model's scores into chances, and measures its agreement.
+"""Fits the starting values of the drafters' calibration, and measures the draft model's agreement.
 
 python benchmarks/calibration.py TARGET DRAFT prompts.jsonl
 """
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from foredraft import LLM, Completion, SamplingParams
+from foredraft import LLM, SamplingParams
 from foredraft._backends.native.model import NativeBackend
 from foredraft._core.records import Sampling
+from foredraft._drafters.calibration import Calibration, Evidence, Odds
 from foredraft._drafters.draft_model import DraftModel
-from foredraft._drafters.tree import Node
+from foredraft._drafters.guide import TREE_BRANCHES, Guide, Style
 from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.source import open_source
 from foredraft._prompts import read_prompts
 
 
-def replay(draft: DraftModel, answer: Completion, sampling: Sampling) -> list[tuple[Node, int]]:
-    """Each position of an answer as the draft model saw it, and the token that came next."""
-    tree = draft.plant(answer.prompt_token_ids, sampling, "shared-noise")
-    path = tree.path(answer.token_ids[:-1])
-    for _ in draft.score({tree: path}):
-        pass
-    tree.fell()
-    return list(zip(path, answer.token_ids, strict=True))
+class Notebook(Odds):
+    """Keeps its lessons, to fit them all at once."""
+
+    def __init__(self) -> None:
+        self.lessons: list[tuple[Evidence, bool]] = []
+
+    def learn(self, evidence: Evidence, was_right: bool) -> None:
+        self.lessons.append((evidence, was_right))
+
+    def fit(self) -> list[float]:
+        """Maximum likelihood, by Newton's method."""
+        x, y = (np.array(column, float) for column in zip(*self.lessons, strict=True))
+        weights = np.zeros(x.shape[1])
+        for _ in range(20):
+            p = 1 / (1 + np.exp(-x @ weights))
+            weights += np.linalg.solve((x.T * p * (1 - p)) @ x, x.T @ (y - p))
+        return [round(float(weight), 2) for weight in weights]
 
 
-def best_sharpness(positions: list[tuple[Node, int]]) -> float:
-    ranked = [(n.ranking, token) for n, token in positions if n.ranking and token in n.chances]
-    scores = np.array([ranking.scores for ranking, _ in ranked])
-    chosen = np.array([ranking.scores[ranking.tokens.index(token)] for ranking, token in ranked])
-    margins = scores - chosen[:, None]
-    grid = np.arange(0.5, 3, 0.05)
-    return float(grid[np.argmin([np.log(np.exp(s * margins).sum(1)).mean() for s in grid])])
+def replay(draft: DraftModel, texts: Sequence[tuple[list[int], list[int], Sampling]]) -> str:
+    """Follows each prompt's answer as a drafter would, with every position scored."""
+    calibration, agreed = Calibration(), []
+    calibration.model = model = Notebook()
+    calibration.lookup = lookup = Notebook()
+    for prompt, answer, sampling in texts:
+        style = Style(branches=TREE_BRANCHES, lookup=True)
+        guide = Guide(prompt, sampling, draft, style, calibration)
+        assert guide.tree
+        path = guide.tree.path(answer[:-1])
+        for _ in draft.score({guide.tree: path}):
+            pass
+        agreed += [next(iter(n.chances)) == token for n, token in zip(path, answer, strict=True)]
+        guide.follow(answer)
+        guide.release()
+    return f"first choice right {np.mean(agreed):.3f}, model {model.fit()}, lookup {lookup.fit()}"
 
 
 def main() -> None:
@@ -42,33 +62,33 @@ def main() -> None:
     parser.add_argument("target")
     parser.add_argument("draft")
     parser.add_argument("prompts", type=Path)
+    parser.add_argument("--temperature", type=float, default=0)
     args = parser.parse_args()
 
     conversations = [record.messages for record in read_prompts(args.prompts)]
     checkpoint = read_checkpoint(open_source(args.draft))
+    params = [
+        SamplingParams(temperature=args.temperature, seed=seed, max_tokens=128)
+        for seed in range(len(conversations))
+    ]
     with LLM(args.target, quantize="int8", speculation="off") as llm:
-        for temperature in (0.0, 1.0):
-            params = [
-                SamplingParams(temperature=temperature, seed=seed, max_tokens=128)
-                for seed in range(len(conversations))
-            ]
-            answers = llm.chat(conversations, params)
-            for quantize in ("int8", "int4"):
-                draft = DraftModel(NativeBackend(2).load(checkpoint, quantize, 8192))
-                positions = []
-                for seed, answer in enumerate(answers):
-                    sampling = Sampling(
-                        vocabulary=checkpoint.description.vocabulary,
-                        prompt_length=len(answer.prompt_token_ids),
-                        seed=seed,
-                        temperature=temperature,
-                    )
-                    positions += replay(draft, answer, sampling)
-                agreement = np.mean([next(iter(n.chances)) == token for n, token in positions])
-                print(
-                    f"temperature {temperature}, {quantize}: first choice right {agreement:.3f}, "
-                    f"sharpness {best_sharpness(positions):.2f}, {len(positions)} positions"
-                )
+        answers = llm.chat(conversations, params)
+    texts = [
+        (
+            answer.prompt_token_ids,
+            answer.token_ids,
+            Sampling(
+                vocabulary=checkpoint.description.vocabulary,
+                prompt_length=len(answer.prompt_token_ids),
+                seed=seed,
+                temperature=args.temperature,
+            ),
+        )
+        for seed, answer in enumerate(answers)
+    ]
+    for quantize in ("int8", "int4"):
+        draft = DraftModel(NativeBackend(2).load(checkpoint, quantize, 8192))
+        print(f"{quantize}: {replay(draft, texts)}")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from foredraft._bench.race import total
 from foredraft._cli.bench import select
 from foredraft._core.interfaces import Logits, Model
 from foredraft._core.records import Batch
-from foredraft._drafters.chain import ChainDrafter
+from foredraft._drafters.local import LocalDrafter
 from foredraft._drafters.ssd.server import Listener
 from foredraft._drafters.ssd.theory import speed_up
 from foredraft._options import Backup
@@ -39,23 +39,35 @@ _processes = multiprocessing.get_context("spawn")
 
 
 class Pacer:
-    """Stretches passes, in any process, and counts those that overran."""
+    """Stretches passes, in any process, and counts those that overran.
 
-    def __init__(self, seconds: float) -> None:
+    A `late` pass waits first and works last, when the other model has finished with the cores.
+    """
+
+    def __init__(self, seconds: float, *, late: bool) -> None:
         self.seconds = seconds
+        self._late = late
         self._counts = _processes.Array("d", 3)
 
     def apply(self, model: Model) -> None:
         run = model.run
 
+        work_seconds = self.seconds
+
         def paced(batch: Batch) -> Logits:
+            nonlocal work_seconds
+            if any(not segment.start or len(segment.tokens) > 2 * OUTCOMES for segment in batch):
+                return run(batch)  # Prefill is not paced.
             due = time.perf_counter() + self.seconds
+            if self._late:
+                time.sleep(max(0, self.seconds - 2 * work_seconds))
+            began = time.perf_counter()
             logits = run(batch)
-            spare = due - time.perf_counter()
-            if all(segment.start for segment in batch):  # Prefill is not timed.
-                for index, amount in enumerate((1, spare < 0, max(0, -spare))):
-                    self._counts[index] += amount
-            time.sleep(max(0, spare))
+            ended = time.perf_counter()
+            work_seconds = max(ended - began, 0.9 * work_seconds)
+            for index, amount in enumerate((1, ended > due, max(0, ended - due))):
+                self._counts[index] += amount
+            time.sleep(max(0, due - ended))
             return logits
 
         model.run = paced  # type: ignore[method-assign]
@@ -69,7 +81,7 @@ class Pacer:
 
 def serve(pacer: Pacer, pipe: Connection) -> None:
     with Listener("tcp://127.0.0.1:0", None) as listener:
-        server = build_server(listener, DRAFT, "int8", 1, None)
+        server = build_server(listener, DRAFT, "int8", None, None)
         pacer.apply(server._model._model)
         pipe.send(listener.address)
         server.serve_forever()
@@ -90,7 +102,7 @@ def worker(pacer: Pacer) -> Iterator[str]:
 def ssd(address: str, backup: Backup, batch_size: int) -> dict[str, Any]:
     outcomes = OUTCOMES // batch_size  # The batch shares the cache, so draft passes stay one size.
     speculation = Speculation("ssd", draft_tokens=DRAFT_TOKENS, outcomes=outcomes, backup=backup)
-    return {"draft": address, "speculation": speculation, "threads": 1}
+    return {"draft": address, "speculation": speculation}
 
 
 def chain(length: int) -> dict[str, Any]:
@@ -114,7 +126,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("experiment", choices=["methods", "backups"])
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--question-ids", default="")
-    parser.add_argument("--chains", type=int, nargs="*", default=[0, 5], help="0: by confidence")
+    parser.add_argument("--chains", type=int, nargs="*", default=[0, 5], help="0: as planned")
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--scale", type=float, default=1, help="stretches both paces further")
@@ -126,16 +138,15 @@ def main() -> None:
     conversations = [r.messages for r in select(read_prompts(args.prompts), args.question_ids)]
     # In a batch, answers of one length keep its size from dwindling.
     params = SamplingParams(max_tokens=args.max_tokens, ignore_eos=args.experiment == "backups")
-    target, draft = Pacer(TARGET_SECONDS * args.scale), Pacer(DRAFT_SECONDS * args.scale)
+    target = Pacer(TARGET_SECONDS * args.scale, late=True)
+    draft = Pacer(DRAFT_SECONDS * args.scale, late=False)
 
     with ExitStack() as stack:
         address = stack.enter_context(worker(draft))
         if args.experiment == "methods":
             port = int(address.rpartition(":")[2])
             proxy = stack.enter_context(closing(Proxy(port, round_trip=target.seconds / 4)))
-            settings = {
-                f"chain {length or 'by confidence'}": chain(length) for length in args.chains
-            }
+            settings = {f"chain {length or 'as planned'}": chain(length) for length in args.chains}
             settings |= {
                 "ssd": ssd(address, "draft", args.batch_size),
                 "ssd, delayed": ssd(proxy.address, "draft", args.batch_size),
@@ -151,7 +162,7 @@ def main() -> None:
             llms[name] = stack.enter_context(LLM(TARGET, quantize="int8", **options))
             engine = llms[name]._runner._engine
             target.apply(engine.model)
-            if isinstance(engine.drafter, ChainDrafter):
+            if isinstance(engine.drafter, LocalDrafter) and engine.drafter.model:
                 draft.apply(engine.drafter.model._model)
 
         results: dict[str, list[Stats]] = {name: [] for name in llms}

@@ -1,15 +1,36 @@
+import math
 import shutil
 
 import hypothesis
 import pytest
 from support.checkpoints import random_checkpoint
 
-from foredraft import _native
+from foredraft import _build, _native
+from foredraft._core.records import Prices
+from foredraft._engine.planner import AdaptivePlanner
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
 )
 hypothesis.settings.load_profile("seeded")
+
+
+class SteadyPlanner(AdaptivePlanner):
+    def prices(self, lengths, prefill_rows):
+        rows = [
+            min(0.01 * (1 + row // len(lengths)), 1)
+            for row in range(len(lengths) * self.longest_draft)
+        ]
+        return Prices(0.0, rows, len(lengths))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def steady_prices():
+    """Tiny drafts are as costly as their targets, and a seeded test must not follow the clock."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_build, "AdaptivePlanner", SteadyPlanner)
+        patch.setattr(_build, "_LARGEST_USEFUL_DRAFT", math.inf)
+        yield
 
 
 @pytest.fixture(scope="session")

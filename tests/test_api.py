@@ -10,8 +10,7 @@ from support.checkpoints import BOS, VOCABULARY, edit_json, ids, make_tokenizer
 from support.engines import engine_of
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation, Stats, _build, _machine
-from foredraft._drafters.chain import ChainDrafter
-from foredraft._drafters.lookup import LookupDrafter
+from foredraft._drafters.ssd.client import SsdDrafter
 
 BRIEF = SamplingParams(max_tokens=8, ignore_eos=True)
 HELLO = [{"role": "user", "content": "hello"}]
@@ -117,6 +116,9 @@ def test_a_parameter_out_of_range_is_named(name, value):
         ({"method": "off", "draft_tokens": 4}, "draft_tokens has no meaning"),
         ({"method": "chain", "outcomes": 4}, "outcomes has no meaning"),
         ({"method": "lookup", "backup": "draft"}, "backup has no meaning"),
+        ({"method": "tree", "shape": "tree"}, "shape has no meaning"),
+        ({"method": "tree", "acceptance": "ratio"}, "chains only"),
+        ({"method": "ssd", "shape": "tree", "acceptance": "ratio"}, "chains only"),
         ({"method": "ssd", "downweight": 0.5}, "needs acceptance='ratio'"),
         ({"method": "ssd", "acceptance": "ratio", "downweight": 2}, "downweight"),
     ],
@@ -204,19 +206,36 @@ def test_a_draft_with_another_tokenizer_is_refused(target, copy, method):
 
 def test_auto_takes_a_known_sibling_or_else_looks_up(target, draft, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "foredraft")
-    for sibling, kind, words in (
-        (str(draft), ChainDrafter, f"Drafting with {draft}"),
-        (str(tmp_path), LookupDrafter, "without a draft model"),
-        (None, LookupDrafter, "No draft model is known"),
+    for sibling, has_model, words in (
+        (str(draft), True, f"Drafting with {draft}"),
+        (str(tmp_path), False, "without a draft model"),
+        (None, False, "No draft model is known"),
     ):
         monkeypatch.setattr(_build, "small_sibling", lambda name, sibling=sibling: sibling)
         with LLM(target) as llm:
-            assert isinstance(engine_of(llm).drafter, kind)
+            assert bool(engine_of(llm).drafter.model) == has_model
         assert words in caplog.text
 
 
+def test_auto_rules_out_a_draft_that_is_too_large(target, draft, monkeypatch, caplog):
+    monkeypatch.setattr(_build, "_LARGEST_USEFUL_DRAFT", 2 / 3)
+    for speculation, quantize, has_model in (
+        ("auto", None, True),
+        ("tree", "int8", True),
+        ("auto", "int8", False),
+    ):
+        with LLM(target, draft=draft, speculation=speculation, quantize=quantize) as llm:
+            assert bool(engine_of(llm).drafter.model) == has_model
+        assert ("too large" in caplog.text) != has_model
+
+
+def test_auto_means_ssd_when_the_drafter_has_its_own_threads(target, draft):
+    with LLM(target, draft=draft, draft_threads=1) as llm:
+        assert isinstance(engine_of(llm).drafter, SsdDrafter)
+
+
 def test_an_option_with_no_effect_is_warned_of(target, draft, caplog):
-    LLM(target, draft=draft, draft_threads=1).close()
+    LLM(target, draft=draft, speculation="chain", draft_threads=1).close()
     assert caplog.messages == ["The option draft_threads has no effect on this 'chain' engine"]
 
 

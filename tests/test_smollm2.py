@@ -80,7 +80,7 @@ def test_every_method_gives_the_same_ids_and_logprobs(quantize):
         expected = [
             essence(plain.chat(*pair)[0]) for pair in zip(CONVERSATIONS, params, strict=True)
         ]
-        for method in ("off", "chain", "ssd"):
+        for method in ("off", "chain", "auto", "ssd"):
             for threads in (1, 2):
                 with LLM(MIDDLE, quantize=quantize, speculation=method, threads=threads) as llm:
                     alone = [llm.chat(*pair)[0] for pair in zip(CONVERSATIONS, params, strict=True)]

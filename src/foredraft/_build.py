@@ -10,11 +10,12 @@ from pathlib import Path
 
 from foredraft import _machine, _resources
 from foredraft._backends.native.model import NativeBackend
+from foredraft._backends.native.weights import packed_bytes
 from foredraft._core.interfaces import Drafter
 from foredraft._core.timeline import NoTimeline, Timeline
-from foredraft._drafters.chain import ChainDrafter, ChainStyle
 from foredraft._drafters.draft_model import DraftModel
-from foredraft._drafters.lookup import LookupDrafter
+from foredraft._drafters.guide import TREE_BRANCHES, Style
+from foredraft._drafters.local import LocalDrafter
 from foredraft._drafters.none import NoDrafter
 from foredraft._drafters.ssd import sockets, wire
 from foredraft._drafters.ssd.backup import BackupChooser
@@ -24,6 +25,7 @@ from foredraft._drafters.ssd.keys import read_keys
 from foredraft._drafters.ssd.link import Link, ProcessLink, SocketLink
 from foredraft._engine.acceptance import ratio_rule, shared_noise_rule
 from foredraft._engine.loop import Engine
+from foredraft._engine.planner import AdaptivePlanner, FixedPlanner
 from foredraft._engine.request import RequestMaker
 from foredraft._errors import ForedraftError, OptionError
 from foredraft._model.checkpoint import Checkpoint, read_checkpoint
@@ -39,9 +41,11 @@ _FASTEST_DRAFT_FORMAT: Quantization = "int8"
 LOCAL_PATIENCE = Patience(welcome=300.0)
 REMOTE_PATIENCE = Patience(welcome=5.0)
 
-# Where draft_tokens is unset: the longest draft, and the confidence below which a draft ends.
-_LONGEST_DRAFT = {"off": 0, "lookup": 7, "chain": 8, "ssd": 5}
-_MIN_CONFIDENCE = {"chain": 0.28, "ssd": 0.25}
+# Where draft_tokens is unset. A worker's passes ahead must fit inside one verification.
+_LONGEST_DRAFT = {"off": 0, "lookup": 48, "chain": 48, "tree": 48, "ssd": 16}
+_SSD_DEPTH = 5
+# A pass costs about what its weights take to read. Above this share, few drafted tokens could pay.
+_LARGEST_USEFUL_DRAFT = 2 / 3
 _RULES = {"shared-noise": shared_noise_rule, "ratio": ratio_rule}
 
 
@@ -79,10 +83,13 @@ class _Builder:
         self._target = read_checkpoint(source)
         self._tokenizer = Tokenizer(source)
         self._draft = None if speculation.method in ("off", "lookup") else self._find_draft()
-        self._method = self._choose_method()
-        self._draft_tokens = speculation.draft_tokens or _LONGEST_DRAFT[self._method]
         self._draft_format = draft_format(options)
+        self._method = self._choose_method()
         self._warn_of_unused_options()
+        if speculation.method == "auto" and self._method != "ssd" and self._is_draft_too_large():
+            _log.warning("Going on without the draft model: it is too large to save any time")
+            self._draft, self._method = None, "lookup"
+        self._draft_tokens = speculation.draft_tokens or _LONGEST_DRAFT[self._method]
 
         cores = _machine.usable_cores()
         threads, self._draft_threads = options.threads or cores, 0
@@ -114,7 +121,9 @@ class _Builder:
             self._tokenizer.special_tokens,
             self._target.defaults,
         )
-        engine = Engine(model, drafter, rule, self._draft_tokens, timeline)
+        is_fixed = self._speculation.draft_tokens or self._method == "off"
+        planner = (FixedPlanner if is_fixed else AdaptivePlanner)(self._draft_tokens)
+        engine = Engine(model, drafter, rule, planner, timeline)
         return Parts(engine, self._tokenizer, requests, self._cleanup.pop_all().close)
 
     @property
@@ -153,12 +162,22 @@ class _Builder:
     def _choose_method(self) -> Method:
         method, is_remote = self._speculation.method, isinstance(self._draft, str)
         if method == "auto":
-            return "ssd" if is_remote else "chain" if self._draft else "lookup"
-        if method in ("chain", "ssd") and not self._draft:
+            if not self._draft:
+                return "lookup"
+            if is_remote or self._options.draft_threads:  # The drafter has hardware of its own.
+                return "ssd"
+            return "chain" if self._speculation.acceptance == "ratio" else "tree"
+        if method in ("chain", "tree", "ssd") and not self._draft:
             raise OptionError(f"the method {method!r} needs a draft model; name one with draft")
-        if method == "chain" and is_remote:
+        if method in ("chain", "tree") and is_remote:
             raise OptionError("a worker serves the method 'ssd'; use that, or a local draft model")
         return method
+
+    def _is_draft_too_large(self) -> bool:
+        if not isinstance(self._draft, _LocalDraft):
+            return False
+        draft = packed_bytes(self._draft.checkpoint, self._draft_format)
+        return draft > _LARGEST_USEFUL_DRAFT * packed_bytes(self._target, self._options.quantize)
 
     def _warn_of_unused_options(self) -> None:
         for name, is_used in (
@@ -191,19 +210,22 @@ class _Builder:
         return tokens, min(context, tokens)
 
     def _drafter(self, timeline: Timeline) -> Drafter:
-        speculation = self._speculation
-        lookup = LookupDrafter(fixed_length=speculation.draft_tokens is not None)
+        speculation, rule = self._speculation, self._speculation.acceptance
+        joins_lookup = speculation.method == "auto" and rule != "ratio"
+        lookup = LocalDrafter(None, Style(rule, lookup=True))
         if self._draft is None:
             return lookup if self._method == "lookup" else NoDrafter()
-        confidence = 0.0 if speculation.draft_tokens else _MIN_CONFIDENCE[self._method]
-        if self._method == "chain" and isinstance(self._draft, _LocalDraft):
+        if self._method != "ssd" and isinstance(self._draft, _LocalDraft):
             checkpoint = self._draft.checkpoint
             model = self._backend.load(checkpoint, self._draft_format, self._cache_tokens)
-            return ChainDrafter(DraftModel(model), speculation.acceptance, ChainStyle(confidence))
+            branches = TREE_BRANCHES if self._method == "tree" else 1
+            return LocalDrafter(DraftModel(model), Style(rule, branches, joins_lookup))
         settings = wire.Settings(
             draft_tokens=self._draft_tokens,
-            min_confidence=confidence,
-            acceptance=speculation.acceptance,
+            depth=speculation.draft_tokens or _SSD_DEPTH,
+            shape="chain" if rule == "ratio" else speculation.shape,
+            lookup=joins_lookup,
+            acceptance=rule,
             outcomes=speculation.outcomes,
             fan_out=speculation.fan_out,
             downweight=1.0 if speculation.downweight is None else speculation.downweight,
@@ -212,7 +234,7 @@ class _Builder:
         connection = self._connection(
             self._draft, wire.Hello(self._tokenizer.fingerprint, settings)
         )
-        return SsdDrafter(connection, lookup, BackupChooser(speculation.backup), timeline)
+        return SsdDrafter(connection, settings, lookup, BackupChooser(speculation.backup), timeline)
 
     def _connection(self, draft: _LocalDraft | str, hello: wire.Hello) -> Connection:
         connect: Callable[[], Link]

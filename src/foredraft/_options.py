@@ -27,7 +27,8 @@ Bias = Annotated[float, Meta(le=1e30)]
 DraftTokens = Annotated[int, Meta(ge=1, le=MAX_DRAFT_TOKENS)]
 Outcomes = Annotated[int, Meta(ge=1, le=MAX_OUTCOMES)]
 
-Method = Literal["auto", "off", "lookup", "chain", "ssd"]
+Method = Literal["auto", "off", "lookup", "chain", "tree", "ssd"]
+Shape = Literal["auto", "chain", "tree"]
 Acceptance = Literal["shared-noise", "ratio"]
 FanOut = Literal["adaptive", "geometric", "uniform"]
 Backup = Literal["auto", "draft", "lookup"]
@@ -79,10 +80,11 @@ class SamplingParams:
             raise OptionError("stop holds an empty string, which would match everywhere")
 
 
-_DRAFTING_METHODS = ("auto", "lookup", "chain", "ssd")
+_DRAFTING_METHODS = ("auto", "lookup", "chain", "tree", "ssd")
 _METHODS_BY_OPTION = {
     "draft_tokens": _DRAFTING_METHODS,
     "acceptance": _DRAFTING_METHODS,
+    "shape": ("ssd",),
     "outcomes": ("ssd",),
     "fan_out": ("ssd",),
     "backup": ("ssd",),
@@ -100,6 +102,7 @@ class Speculation:
         DraftTokens | None, _doc("Drafted tokens to verify in a round. Unset, each round decides.")
     ] = None
     acceptance: Annotated[Acceptance, _doc("The rule that tests a draft.")] = "shared-noise"
+    shape: Annotated[Shape, _doc("SSD: the shape of the drafts.")] = "auto"
     outcomes: Annotated[
         Outcomes | None, _doc("SSD: outcomes to draft ahead for. Unset, as many as time allows.")
     ] = None
@@ -119,6 +122,8 @@ class Speculation:
                 )
         if self.downweight is not None and self.acceptance != "ratio":
             raise OptionError("downweight needs acceptance='ratio'")
+        if self.acceptance == "ratio" and "tree" in (self.method, self.shape):
+            raise OptionError("the ratio rule tests chains only; trees need 'shared-noise'")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,42 +1,63 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foredraft._core.records import Context, Sampling
-from foredraft._drafters.lookup import LookupDrafter, SuffixIndex
+from foredraft._core.records import Context, Prices, Sampling
+from foredraft._drafters.guide import Style
+from foredraft._drafters.local import LocalDrafter
+from foredraft._drafters.lookup import SuffixIndex
 
 SAMPLING = Sampling(vocabulary=256, prompt_length=1)
+FIVE = Prices.fixed(5)
+TEXTS = st.text("abc", max_size=40).map(str.encode)
 
 
-def drafted(drafter, text, budget=5):
-    return bytes(drafter.propose([Context(0, list(text), SAMPLING, budget)])[0].tokens)
+def lookup():
+    return LocalDrafter(None, Style(lookup=True))
+
+
+def drafted(drafter, text, prices=FIVE):
+    return bytes(drafter.propose([Context(0, list(text), SAMPLING, 30)], prices)[0].tokens)
 
 
 @settings(max_examples=200)
-@given(st.text("abc", max_size=40).map(str.encode))
-def test_the_index_finds_the_longest_repeated_suffix_after_every_token(text):
+@given(TEXTS, TEXTS)
+def test_the_index_finds_the_longest_suffix_that_has_a_sequel(text, drafted):
+    def check(match, whole, indexed):
+        longest = max(n for n in range(len(whole)) if whole[len(whole) - n :] in indexed[:-1])
+        assert match.length == longest
+        if longest:
+            sequels = [token for token in b"abc" if whole[-longest:] + bytes([token]) in indexed]
+            token, count = index.sequel(match)
+            assert (token in sequels, count) == (True, len(sequels))
+
     index = SuffixIndex()
     for size, token in enumerate(text, 1):
         index.append(token)
-        longest = max(n for n in range(size) if text[size - n : size] in text[: size - 1])
-        length, end = index.match
-        assert length == longest
-        if length:
-            assert end < size
-            assert text[end - length : end] == text[size - length : size]
+        check(index.match, text[:size], text[:size])
+    match = index.match
+    for size, token in enumerate(drafted, 1):
+        match = index.after(match, token)
+        check(match, text + drafted[:size], text)
+
+
+def test_of_equal_matches_the_latest_wins():
+    assert drafted(lookup(), b"1a2 3a4 5a")[:1] == b"4"
 
 
 def test_the_longest_match_beats_a_more_recent_one():
-    assert drafted(LookupDrafter(fixed_length=True), b"abc12345 bc678 abc") == b"12345"
+    assert drafted(lookup(), b"abc12345 bc678 abc") == b"12345"
 
 
 def test_a_copy_that_runs_off_the_end_repeats():
-    assert drafted(LookupDrafter(fixed_length=True), b"xabab") == b"ababa"
+    assert drafted(lookup(), b"xabab") == b"ababa"
 
 
-def test_drafts_follow_the_output_and_grow_with_the_match():
-    drafter = LookupDrafter(fixed_length=False)
-    assert drafted(drafter, b"abcdefgh") == b""
-    assert drafted(drafter, b"abcdefgh a") == b"bc"
-    assert drafted(drafter, b"abcdefgh abc") == b"defg"
+def test_planned_drafts_grow_with_the_match():
+    drafter, prices = lookup(), Prices(1.0, [0.3] * 30, 1)
+    text = b"abcdefghijklmnopqrstuvwxyz0123456789"
+    assert drafted(drafter, text, prices) == b""
+    short, long = (drafted(drafter, text + b" " + text[:n], prices) for n in (2, 14))
+    assert (text[2:].startswith(short), text[14:].startswith(long)) == (True, True)
+    assert 0 < len(short) < len(long)
     drafter.release(0)
-    assert drafted(drafter, b"xyx") == b"yx"
+    assert drafted(drafter, b"xyx") == b"yxyxy"

@@ -13,7 +13,7 @@ from support.engines import assert_accepted_and_rejected, load_model, lockstep_l
 
 from foredraft import SamplingParams, Speculation
 from foredraft._core.records import Proposal, Segment
-from foredraft._drafters import chain
+from foredraft._drafters import guide, local
 from foredraft._drafters.ssd import client
 from foredraft._engine import acceptance
 
@@ -70,7 +70,13 @@ def test_plain_sampling_has_the_targets_distribution(pair):
 @pytest.mark.parametrize("rule", ["shared-noise", "ratio"])
 @pytest.mark.parametrize(
     ("method", "draft_tokens", "top_k"),
-    [("chain", 2, SIZE), ("chain", None, SIZE), ("chain", 3, 2), ("lookup", None, SIZE)],
+    [
+        ("chain", 2, SIZE),
+        ("chain", None, SIZE),
+        ("chain", 3, 2),
+        ("lookup", None, SIZE),
+        ("auto", None, SIZE),
+    ],
 )
 def test_speculation_keeps_the_distribution(pair, rule, method, draft_tokens, top_k):
     speculation = Speculation(method, draft_tokens=draft_tokens, acceptance=rule)
@@ -102,13 +108,12 @@ def test_the_ratio_rule_keeps_the_distribution_under_ssd(pair, settings, passes)
 
 
 def test_the_test_fails_if_q_is_not_what_was_sampled(pair, monkeypatch):
-    def understate_q(self, ranking):
-        token = honest(self, ranking)
-        self._proposals[-1] = Proposal((token,), (0.01,))
-        return token
+    def understate_q(*arguments):
+        token, _ = honest(*arguments)
+        return token, Proposal((token,), (0.01,))
 
-    honest = chain.Chain._pick
-    monkeypatch.setattr(chain.Chain, "_pick", understate_q)
+    honest = guide.draw
+    monkeypatch.setattr(guide, "draw", understate_q)
     assert sample(pair, Speculation("chain", draft_tokens=2, acceptance="ratio"))[1] < 1e-9
 
 
@@ -125,6 +130,6 @@ def test_a_drafter_that_starts_afresh_does_not_reuse_its_numbers(pair, monkeypat
         follow(self, context._replace(tokens=context.tokens[:2]))
         return follow(self, context)
 
-    follow = chain.ChainDrafter._follow
-    monkeypatch.setattr(chain.ChainDrafter, "_follow", forgetful)
+    follow = local.LocalDrafter._follow
+    monkeypatch.setattr(local.LocalDrafter, "_follow", forgetful)
     assert sample(pair, Speculation("chain", draft_tokens=2, acceptance="ratio"))[1] > 1e-4

@@ -18,8 +18,9 @@ from support.engines import (
     scripted_llm,
 )
 
-from foredraft import LLM, SamplingParams, Speculation
+from foredraft import LLM, SamplingParams, Speculation, _build
 from foredraft._core.records import ROOT, Draft
+from foredraft._engine.planner import AdaptivePlanner
 
 
 def workload(seed, count=6, longest=300):
@@ -84,7 +85,7 @@ def test_every_method_matches_plain_decoding_alone_and_in_a_batch(contenders, se
         assert_same(alone, expected)
         assert_same(together, expected)
         assert holds_no_pages(engine_of(llm))
-        if method in ("chain", "ssd"):
+        if method not in ("off", "lookup"):
             assert_accepted_and_rejected(alone)
             assert_accepted_and_rejected(together)
 
@@ -136,6 +137,17 @@ def test_preemption_changes_nothing(target, draft, plain, method):
         assert_accepted_and_rejected(completions)
 
 
+@pytest.mark.parametrize("method", METHODS[1:])
+def test_a_planner_that_follows_the_clock_changes_nothing(
+    target, draft, plain, method, monkeypatch
+):
+    monkeypatch.setattr(_build, "AdaptivePlanner", AdaptivePlanner)
+    prompts, params = workload(3)
+    with LLM(target, draft=draft, speculation=method) as llm:
+        completions = one_by_one(llm, prompts, params) + llm.generate(prompts, params)
+    assert_same(completions, plain.generate(prompts, params) * 2)
+
+
 def test_callers_on_many_threads_get_their_own_texts(target, draft, plain):
     prompts, params = workload(2, count=80, longest=40)
     with LLM(target, draft=draft) as llm, ThreadPoolExecutor(80) as pool:
@@ -154,7 +166,7 @@ def test_unseeded_requests_differ_and_leave_a_seeded_one_alone(target, draft, pl
     assert len({tuple(each.token_ids) for each in (first, middle, last)}) == 3
 
 
-@pytest.mark.parametrize("method", ["chain", "ssd"])
+@pytest.mark.parametrize("method", ["chain", "auto", "ssd"])
 @pytest.mark.parametrize("sizes", [(VOCABULARY + 90, VOCABULARY), (VOCABULARY, VOCABULARY + 90)])
 def test_tables_padded_to_different_sizes_work(tmp_path, method, sizes):
     target = random_checkpoint(tmp_path / "target", vocab_size=sizes[0])
@@ -168,7 +180,7 @@ def test_tables_padded_to_different_sizes_work(tmp_path, method, sizes):
     assert (max(completions[0].token_ids) >= VOCABULARY) == (sizes[0] > VOCABULARY)
 
 
-@pytest.mark.parametrize("method", ["chain", "ssd"])
+@pytest.mark.parametrize("method", ["chain", "auto", "ssd"])
 def test_a_draft_with_a_shorter_context_drops_out(tmp_path, target, plain, method):
     short = random_checkpoint(tmp_path, noise=0.12, max_position_embeddings=40)
     params = SamplingParams(max_tokens=90, ignore_eos=True)

@@ -15,7 +15,9 @@ from foredraft._worker import build_server
 
 SETTINGS = wire.Settings(
     draft_tokens=3,
-    min_confidence=0,
+    depth=3,
+    shape="chain",
+    lookup=False,
     acceptance="shared-noise",
     outcomes=4,
     fan_out="adaptive",
@@ -27,7 +29,7 @@ UPDATE = wire.Update(0, [5, 6, 7], SAMPLING, 3, None)
 
 
 def round_of(*updates, number=1):
-    return wire.Round(number, list(updates), 0)
+    return wire.Round(number, list(updates), 0, [-1.0] * 3)
 
 
 @pytest.fixture
@@ -76,6 +78,9 @@ def test_engines_do_not_share_sequences(server):
         (wire.Hello("another", SETTINGS), "another tokenizer"),
         (wire.Hello("", replace(SETTINGS, outcomes=10**6)), "outcomes"),
         (round_of(UPDATE, number=1), "out of order"),
+        (wire.Round(2, [], 0, [float("nan")]), "malformed"),
+        (round_of(wire.Update(0, [5], None, 3, Draft((5, 6), (-1,))), number=2), "not a tree"),
+        (round_of(wire.Update(0, [5], None, 3, Draft((5,), (-2,))), number=2), "not a tree"),
         (round_of(UPDATE, UPDATE, number=2), "twice"),
         (round_of(UPDATE, number=2), "first update"),
         (round_of(replace(UPDATE, sequence=1, sampling=None), number=2), "first update"),

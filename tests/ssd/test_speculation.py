@@ -9,7 +9,7 @@ from support.engines import assert_accepted_and_rejected, engine_of, lockstep_ll
 
 from foredraft import LLM, SamplingParams, Speculation, _build
 from foredraft._bench.race import total
-from foredraft._core.records import Draft, Proposal
+from foredraft._core.records import Draft, Prices, Proposal
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.connection import Patience
 
@@ -54,6 +54,33 @@ def test_hits_and_misses_give_the_drafts_of_chain(target, draft, run, fan_out):
     assert stats.outcome_hits > 0
     # Only a miss costs a round trip.
     assert sum(update.draft is None for update in updates(link)) == stats.outcome_misses > 0
+
+
+@pytest.mark.parametrize("fan_out", ["uniform", "geometric", "adaptive"])
+@pytest.mark.parametrize("passes", [None, 2])
+def test_trees_are_drafted_ahead_and_beat_chains_of_their_size(run, fan_out, passes):
+    settings = {"draft_tokens": 8, "outcomes": 20, "fan_out": fan_out, "link": {"passes": passes}}
+    (trees, link), (chains, _) = run(shape="tree", **settings), run(shape="chain", **settings)
+    assert trees.rounds < chains.rounds
+    assert min(trees.outcome_hits, trees.outcome_misses) > 0
+    pushed = [update.draft for update in updates(link) if update.draft]
+    assert any(len(set(draft.parents)) < len(draft.parents) for draft in pushed) == (not passes)
+
+
+@pytest.mark.parametrize(("price", "branches"), [(0.02, True), (0.16, False), (-1.0, False)])
+def test_the_automatic_shape_is_a_tree_where_rows_are_cheap(run, monkeypatch, price, branches):
+    prices = Prices(0.0, [price] * 16, 1)
+    monkeypatch.setattr(_build.AdaptivePlanner, "prices", lambda *arguments: prices)
+    drafts = [update.draft for update in updates(run(draft_tokens=None)[1]) if update.draft]
+    assert any(len(set(draft.parents)) < len(draft.parents) for draft in drafts) == branches
+
+
+def test_a_tree_is_refused_under_the_ratio_rule(target, draft, caplog):
+    link = {"tamper": with_drafts(Draft((5, 6), (-1, -1)))}
+    speculation = Speculation("ssd", acceptance="ratio")
+    with lockstep_llm(target, draft=draft, speculation=speculation, link=link) as llm:
+        llm.generate("hello", PARAMS)
+    assert "not a chain" in caplog.text
 
 
 def test_a_larger_cache_hits_more(run):
@@ -156,7 +183,7 @@ def with_replies(make):
 LIES = {
     "token out of range": (with_drafts(Draft.chain([10**6])), "out of range"),
     "negative token": (with_drafts(Draft.chain([-1])), "malformed"),
-    "cycle": (with_drafts(Draft((5, 6), (1, 0))), "not a chain"),
+    "cycle": (with_drafts(Draft((5, 6), (1, 0))), "not a tree"),
     "too long": (with_drafts(Draft.chain([5] * 1000)), "length <= 64"),
     "q without its token": (with_drafts(Draft.chain([5], [Proposal((6,), (1.0,))])), "not fit"),
     "q that is too small": (with_drafts(Draft.chain([5], [Proposal((5,), (0.1,))])), "not fit"),

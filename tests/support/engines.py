@@ -13,7 +13,7 @@ from foredraft._drafters.ssd.speculator import Speculator
 from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.source import open_source
 
-METHODS = ["off", "lookup", "chain", "ssd"]
+METHODS = ["off", "lookup", "chain", "tree", "ssd", "auto"]
 
 
 def load_model(folder, quantize=None, threads=1, cache_tokens=2048):
@@ -95,9 +95,9 @@ def lockstep_llm(model, *, link=None, **options):
 def scripted_llm(model, draft_for, **options):
     """An LLM whose drafts come from draft_for(context)."""
 
-    def propose(contexts):
+    def propose(contexts, prices):
         return [draft_for(context).first(context.budget) for context in contexts]
 
     drafter = mock.Mock(propose=propose)
-    with mock.patch.object(_build, "LookupDrafter", return_value=drafter):
+    with mock.patch.object(_build, "LocalDrafter", return_value=drafter):
         return LLM(model, draft=None, **options)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -30,8 +30,11 @@ class Contender(Protocol):
 class Local:
     llm: LLM
     raw: bool
+    temperature: float | None = None  # In place of the one that the others use.
 
     def answer(self, prompt: PromptRecord, params: SamplingParams) -> Answer:
+        if self.temperature is not None:
+            params = replace(params, temperature=self.temperature)
         # Streamed, as a peer's answer is.
         *_, last = prompt.stream(self.llm, params, raw=self.raw)
         assert last.completion

@@ -22,6 +22,7 @@ _OWN_PROMPTS = Path(__file__).parent.parent / "_bench" / "prompts.jsonl"
 # A trace is one engine's, so it is for a single method's settings alone.
 _SHARED = [name for name in flags.names_of(EngineOptions) if name != "trace"]
 _PER_METHOD = [name for name in flags.names_of(EngineOptions, Speculation) if name != "method"]
+_PER_METHOD += ["temperature"]
 _METHODS_HELP = "Separated by commas, each with any settings of its own: off,chain:draft_tokens=4."
 
 
@@ -66,7 +67,7 @@ def bench(
             llm = stack.enter_context(flags.open_llm(model, options))
             for record in records:  # A bad prompt must not end the race halfway.
                 record.stream(llm, params, raw=raw)
-            contenders[name] = Local(llm, raw)
+            contenders[name] = Local(llm, raw, options.get("temperature"))
         # No automatic refresh: its thread would take time from what is being timed.
         progress = track(
             records,
@@ -101,6 +102,7 @@ def _settings(contender: str) -> flags.Given:
     for setting in settings:
         options |= flags.parse_setting(setting, _PER_METHOD)
     Speculation(**flags.pick(options, Speculation))  # Any mistake shows before a model loads.
+    SamplingParams(**flags.pick(options, SamplingParams))
     return options
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft._core.records import Batch, Context, Draft, Query, Ranking
+from foredraft._core.records import Batch, Context, Draft, Prices, Query, Ranking
 from foredraft._results import TokenLogprob
 
 
@@ -43,8 +43,8 @@ class Model(Protocol):
 class Drafter(Protocol):
     """Guesses ahead. It learns what was accepted from the next context, and from nothing else."""
 
-    def propose(self, contexts: Sequence[Context]) -> list[Draft]:
-        """One draft for each context, within its budget."""
+    def propose(self, contexts: Sequence[Context], prices: Prices) -> list[Draft]:
+        """One draft for each context, within its budget, and as large as is worth the prices."""
 
     def release(self, sequence: int) -> None:
         """Forgets a sequence, known or not."""

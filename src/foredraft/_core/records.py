@@ -88,6 +88,24 @@ class Context(NamedTuple):
     budget: int  # The most tokens to draft. With 0, as during prefill, the drafter only reads.
 
 
+class Prices(NamedTuple):
+    """What drafting costs in one round, in the tokens that the same time would otherwise yield."""
+
+    second: float
+    rows: Sequence[float]  # Each drafted row of the pass in turn. They never fall.
+    sequences: int  # How many share those rows.
+
+    @classmethod
+    def fixed(cls, draft_tokens: int, sequences: int = 1) -> "Prices":
+        """Time is free, and any token is worth a row."""
+        return cls(0.0, [-1.0] * (draft_tokens * sequences), sequences)
+
+    @property
+    def share(self) -> Sequence[float]:
+        """One sequence's rows, if the others draft as much."""
+        return self.rows[self.sequences // 2 :: self.sequences]
+
+
 class Segment(NamedTuple):
     """One sequence's rows in a batch.
 

@@ -1,7 +1,9 @@
 """Runs a draft model over the trees of any number of sequences."""
 
 from collections.abc import Generator, Mapping, Sequence
+from time import perf_counter
 
+from foredraft._core.costs import CostEstimator, Load
 from foredraft._core.interfaces import Model
 from foredraft._core.pages import PagePool, PageTable
 from foredraft._core.records import PREFILL_ROWS, Sampling, Segment
@@ -19,6 +21,7 @@ class DraftModel:
         self._model = model
         self.pool = PagePool(model.page_count, model.page_size)
         self.max_context = model.max_context
+        self.passes = CostEstimator(guess_seconds=1e-5)  # Cheap, until it has been tried.
 
     def plant(self, tokens: Sequence[int], sampling: Sampling, rule: Acceptance) -> DraftTree:
         sampled = rule == "ratio" and sampling.temperature > 0
@@ -62,7 +65,9 @@ class DraftModel:
         }
 
     def _run(self, rows: list[tuple[DraftTree, Segment, list[Node]]], width: int) -> None:
-        logits = self._model.run([self._within_vocabulary(segment) for _, segment, _ in rows])
+        began = perf_counter()
+        batch = [self._within_vocabulary(segment) for _, segment, _ in rows]
+        logits = self._model.run(batch)
         scored = [(tree, node) for tree, _, nodes in rows for node in nodes]
         for noisy in (True, False):
             group = [
@@ -74,6 +79,7 @@ class DraftModel:
                 rankings = logits.rank([query for _, query in group], width, noisy=noisy)
                 for (node, _), ranking in zip(group, rankings, strict=True):
                     node.ranking = ranking
+        self.passes.observe(Load.of(batch), perf_counter() - began)
 
     def _within_vocabulary(self, segment: Segment) -> Segment:
         """The target's table may be the longer one. A stand-in for its extra ids costs little."""

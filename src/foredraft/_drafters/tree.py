@@ -10,7 +10,7 @@ from functools import cached_property, reduce
 from itertools import accumulate
 
 from foredraft._core.pages import PageTable
-from foredraft._core.records import PREFILL_ROWS, Proposal, Query, Ranking, Sampling, Segment
+from foredraft._core.records import PREFILL_ROWS, Draft, Proposal, Query, Ranking, Sampling, Segment
 
 # Sharpens the draft's scores into the chance that the target picks each token. Scores include the
 # shared noise, so one value serves every temperature. Fitted by benchmarks/calibration.py.
@@ -93,11 +93,23 @@ class DraftTree:
         """The root, and the nodes that spell `tokens` below it."""
         return list(accumulate(tokens, Node.child, initial=self.root))
 
+    def nodes_of(self, draft: Draft) -> list[Node]:
+        """The root, and the node for each of a draft's tokens."""
+        nodes = [self.root]
+        for token, parent in zip(draft.tokens, draft.parents, strict=True):
+            nodes.append(nodes[parent + 1].child(token))
+        return nodes
+
     def fell(self) -> None:
         """Gives the pages back for good. Work still under way on this tree scores nothing more."""
         self.table.resize(0)
         self.is_felled = True
         self.root = Node(self.root.token, None, self.root.position, self.root.key)
+
+    @property
+    def unread(self) -> int:
+        """How many committed tokens the model has yet to run."""
+        return len(self.tokens) - self._cached
 
     @property
     def entries(self) -> int:

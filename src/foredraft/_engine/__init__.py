@@ -1,1 +1,1 @@
-"""The one loop: schedule, propose, run, accept, commit, emit."""
+"""The one loop: schedule, price, propose, run, accept, commit, emit."""

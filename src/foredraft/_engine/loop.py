@@ -3,31 +3,38 @@
 from itertools import accumulate
 from time import perf_counter
 
+from foredraft._core.costs import Load
 from foredraft._core.interfaces import Drafter, Logits, Model
 from foredraft._core.pages import PagePool
 from foredraft._core.records import ROOT, Draft
 from foredraft._core.timeline import Timeline
 from foredraft._engine.acceptance import Rule, Trial, Verdict
 from foredraft._engine.job import Job, Turn
+from foredraft._engine.planner import Planner
 from foredraft._engine.scheduler import Scheduler
 from foredraft._errors import ForedraftError
 
 
 class Engine:
     def __init__(
-        self, model: Model, drafter: Drafter, rule: Rule, draft_tokens: int, timeline: Timeline
+        self, model: Model, drafter: Drafter, rule: Rule, planner: Planner, timeline: Timeline
     ) -> None:
         self.model = model
         self.drafter = drafter
         self.pool = PagePool(model.page_count, model.page_size)
-        self.scheduler = Scheduler(self.pool, draft_tokens, on_evict=drafter.release)
+        self.scheduler = Scheduler(self.pool, planner.longest_draft, on_evict=drafter.release)
         self._rule = rule
+        self._planner = planner
         self._timeline = timeline
 
     def step(self) -> None:
         began = perf_counter()
         turns = self.scheduler.schedule()
-        drafts = self.drafter.propose([turn.context() for turn in turns])
+        lengths = [len(job.tokens) for job in self.scheduler.running]
+        prefill = [turn.end - turn.job.cached for turn in turns if not turn.job.is_decoding]
+        # With nothing to draft yet, the prices tell the drafter what decoding will be like.
+        prices = self._planner.prices(lengths, sum(prefill) if len(prefill) < len(turns) else 0)
+        drafts = self.drafter.propose([turn.context() for turn in turns], prices)
         drafted = perf_counter()
 
         segments = [turn.segment(draft) for turn, draft in zip(turns, drafts, strict=True)]
@@ -50,6 +57,12 @@ class Engine:
                 self._commit(turn.job, trial, verdict, logits)
             else:
                 self.fail(turn.job, ForedraftError(_NOT_FINITE))
+
+        ended = perf_counter()
+        self._planner.observe_pass(Load.of(segments), ended - drafted)
+        if not prefill:
+            tokens = sum(len(verdict.path) + 1 for verdict in verdicts if verdict)
+            self._planner.observe_round(lengths, tokens, ended - began)
         self._record(began, drafted, turns, drafts, verdicts)
 
     def fail(self, job: Job, error: Exception) -> None:

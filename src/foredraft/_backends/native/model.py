@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from foredraft import _native
 from foredraft._backends.native.logits import NativeLogits
 from foredraft._backends.native.recorder import Recorder
-from foredraft._backends.native.weights import WeightLoader, Weights
+from foredraft._backends.native.weights import WeightLoader, Weights, packed_bytes
 from foredraft._core.records import Batch
 from foredraft._errors import ForedraftError
 from foredraft._model.checkpoint import Checkpoint
@@ -53,12 +53,10 @@ class NativeBackend:
             raise ForedraftError(f"cannot start {threads} threads: {error}") from None
 
     def footprint(self, checkpoint: Checkpoint, quantize: Quantization | None) -> Footprint:
-        loader, shape = (
-            WeightLoader(checkpoint, quantize, self.instruction_set),
-            checkpoint.description,
-        )
+        loader = WeightLoader(checkpoint, quantize, self.instruction_set)
+        shape = checkpoint.description
         page = _native.Cache.page_bytes(shape.layers, shape.kv_heads, shape.head_size)
-        weight_bytes = 0 if loader.is_loaded else loader.packed_bytes
+        weight_bytes = 0 if loader.is_loaded else packed_bytes(checkpoint, quantize)
         return Footprint(checkpoint.name, weight_bytes, page // _native.PAGE_SIZE)
 
     def load(

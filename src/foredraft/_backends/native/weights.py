@@ -25,19 +25,8 @@ _loaded: WeakValueDictionary[Hashable, Weights] = WeakValueDictionary()
 class WeightLoader:
     def __init__(self, checkpoint: Checkpoint, quantize: Quantization | None, isa: str) -> None:
         self._tensors = checkpoint.tensors
-        self._formats = {
-            name: _format(name, tensor, quantize)
-            for name, tensor in checkpoint.tensors.items()
-            if len(tensor.shape) == 2
-        }
+        self._formats = _formats(checkpoint, quantize)
         self._key = (tuple(checkpoint.tensors.items()), quantize, isa)
-
-    @property
-    def packed_bytes(self) -> int:
-        return sum(
-            _native.Matrix.bytes(packed, *self._tensors[name].shape)
-            for name, packed in self._formats.items()
-        )
 
     @property
     def is_loaded(self) -> bool:
@@ -64,6 +53,21 @@ class WeightLoader:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(fill, weights.matrices))
         return weights
+
+
+def packed_bytes(checkpoint: Checkpoint, quantize: Quantization | None) -> int:
+    return sum(
+        _native.Matrix.bytes(packed, *checkpoint.tensors[name].shape)
+        for name, packed in _formats(checkpoint, quantize).items()
+    )
+
+
+def _formats(checkpoint: Checkpoint, quantize: Quantization | None) -> dict[str, _native.Format]:
+    return {
+        name: _format(name, tensor, quantize)
+        for name, tensor in checkpoint.tensors.items()
+        if len(tensor.shape) == 2
+    }
 
 
 def _format(name: str, tensor: StoredTensor, quantize: Quantization | None) -> _native.Format:

@@ -1,6 +1,6 @@
 """Chooses what drafts after a miss."""
 
-from foredraft._drafters.ssd.average import Average
+from foredraft._core.average import Average
 from foredraft._drafters.ssd.theory import critical_batch_size
 from foredraft._options import Backup
 

@@ -7,11 +7,11 @@ from time import perf_counter
 
 from msgspec.structs import replace
 
+from foredraft._core.average import Average
 from foredraft._core.interfaces import Drafter
-from foredraft._core.records import Context, Draft
+from foredraft._core.records import Context, Draft, Prices
 from foredraft._core.timeline import Timeline
 from foredraft._drafters.ssd import wire
-from foredraft._drafters.ssd.average import Average
 from foredraft._drafters.ssd.backup import BackupChooser
 from foredraft._drafters.ssd.connection import Connection
 from foredraft._options import MAX_DRAFT_TOKENS
@@ -45,9 +45,15 @@ class _Need:
 
 class SsdDrafter:
     def __init__(
-        self, connection: Connection, instant: Drafter, backup: BackupChooser, timeline: Timeline
+        self,
+        connection: Connection,
+        settings: wire.Settings,
+        instant: Drafter,
+        backup: BackupChooser,
+        timeline: Timeline,
     ) -> None:
         self.connection = connection
+        self._settings = settings
         self._instant = instant
         self._backup = backup
         self._timeline = timeline
@@ -63,13 +69,13 @@ class SsdDrafter:
         self._round_trip = math.inf
         self._clock_offset = -math.inf
 
-    def propose(self, contexts: Sequence[Context]) -> list[Draft]:
+    def propose(self, contexts: Sequence[Context], prices: Prices) -> list[Draft]:
         if self._verifying_since:
             self._verify_seconds.add(perf_counter() - self._verifying_since)
         self._read()
-        needs = list(map(self._need, contexts, self._instant.propose(contexts)))
+        needs = list(map(self._need, contexts, self._instant.propose(contexts, prices)))
         self._choose(needs)
-        self._send_round(needs)
+        self._send_round(needs, prices)
         if asked := [need for need in needs if need.draft is None]:
             self._await_drafts(asked)
         drafts = [self._settle(need) for need in needs]
@@ -117,7 +123,7 @@ class SsdDrafter:
             if not (can_ask and (need.is_hit or just_in_time)):
                 need.draft = need.instant
 
-    def _send_round(self, needs: list[_Need]) -> None:
+    def _send_round(self, needs: list[_Need], prices: Prices) -> None:
         if not self.connection.is_open:
             return
         self._round += 1
@@ -137,8 +143,9 @@ class SsdDrafter:
             )
         verify = self._verify_seconds.value
         window = verify - min(self._round_trip, verify / 2)
+        row_prices = [min(price, 1.0) for price in prices.share]
         self._sent_at = perf_counter()
-        self.connection.send(wire.Round(self._round, updates, window))
+        self.connection.send(wire.Round(self._round, updates, window, row_prices))
 
     def _await_drafts(self, asked: list[_Need]) -> None:
         limit = _PATIENT_VERIFICATIONS * self._verify_seconds.value
@@ -180,11 +187,12 @@ class SsdDrafter:
         if draft is None:
             return None
         try:
-            wire.check_chain(draft, need.context.sampling.vocabulary, MAX_DRAFT_TOKENS)
+            vocabulary, rule = need.context.sampling.vocabulary, self._settings.acceptance
+            wire.check_draft(draft, vocabulary, MAX_DRAFT_TOKENS, rule)
         except wire.WireError as error:
             self.connection.drop(error)
             return None
-        # The worker has nothing where its pages or its model's context have run out.
+        # The worker has nothing where no token is worth a row, or it has run out of room.
         return draft.first(need.context.budget) if draft.tokens else need.instant
 
     def _read(self, timeout: float = 0.0, *, until_reply: bool = False) -> wire.Drafts | None:

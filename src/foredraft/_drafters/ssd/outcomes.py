@@ -1,4 +1,4 @@
-"""Guesses how a round will end: after how many accepted tokens, and with which bonus."""
+"""Guesses how a round will end: after which accepted tokens, and with which bonus."""
 
 import heapq
 import math
@@ -6,29 +6,47 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from foredraft._drafters.ssd.average import Average
-from foredraft._drafters.ssd.theory import geometric_shares
+from foredraft._core.average import Average
+from foredraft._core.records import ROOT, Draft
+from foredraft._drafters.ssd.theory import geometric_share
 from foredraft._options import FanOut
 
 
 class Stop(NamedTuple):
-    """A place where a round can end: before each drafted token, and after the last."""
+    """A place where a round can end: at the root of a draft, or at one of its tokens."""
 
-    passed: float  # The chance that the token drafted here is accepted; 0 at the end.
-    guesses: dict[int, float]  # Possible bonus tokens, best first, and their chances if it is not.
+    path: tuple[int, ...]  # The tokens accepted on the way.
+    chance: float  # That the round ends here.
+    is_leaf: bool
+    guesses: dict[int, float]  # Possible bonus tokens, best first, and their shares of that chance.
 
 
-def make_stop(chances: dict[int, float], drafted: int | None, *, sampled: bool) -> Stop:
-    """Leaves out the drafted token, which cannot be the bonus."""
-    others = {token: chance for token, chance in chances.items() if token != drafted}
-    total = sum(others.values()) or 1
-    if drafted is None:
-        passed = 0.0
-    elif sampled:  # Such a token passes about as often as the models agree, whichever it is.
-        passed = max(chances.values(), default=0)
-    else:
-        passed = chances.get(drafted, 0)
-    return Stop(passed, {token: chance / total for token, chance in others.items()})
+def find_stops(draft: Draft, chances: Sequence[dict[int, float]]) -> list[Stop]:
+    """`chances` are those of what follows the root, and then each token.
+
+    A token that was drafted at a stop cannot be the bonus there.
+    """
+    children: list[list[int]] = [[] for _ in chances]
+    reached = [1.0]
+    for token, parent in zip(draft.tokens, draft.parents, strict=True):
+        children[parent + 1].append(token)
+        before = chances[parent + 1]
+        # A drawn token passes about as often as the models agree, whichever it is.
+        passes = max(before.values(), default=0) if draft.proposals else before.get(token, 0)
+        reached.append(reached[parent + 1] * passes)
+    ends = reached.copy()
+    for parent, chance in zip(draft.parents, reached[1:], strict=True):
+        ends[parent + 1] -= chance
+
+    stops = []
+    for node, (after, drafted, chance) in enumerate(
+        zip(chances, children, ends, strict=True), ROOT
+    ):
+        others = {token: share for token, share in after.items() if token not in drafted}
+        total = sum(others.values()) or 1
+        guesses = {token: share / total for token, share in others.items()}
+        stops.append(Stop(tuple(draft.path_to(node)), chance, not drafted, guesses))
+    return stops
 
 
 class Rates:
@@ -50,10 +68,12 @@ class Rates:
         fall = max(self._beyond_one.value, 1e-3) / max(self._beyond_wide.value, 1e-3)
         return max(math.log(fall, self._WIDE), 0.05)
 
-    def observe(self, stops: Sequence[Stop], accepted: int, bonus: int) -> None:
-        for position in range(min(accepted + 1, len(stops) - 1)):
-            self._accepted.add(position < accepted)
-        guesses = list(stops[accepted].guesses)
+    def observe(self, stop: Stop, bonus: int) -> None:
+        for _ in stop.path:
+            self._accepted.add(True)
+        if not stop.is_leaf:
+            self._accepted.add(False)
+        guesses = list(stop.guesses)
         self._beyond_one.add(bonus not in guesses[:1])
         self._beyond_wide.add(bonus not in guesses[: self._WIDE])
 
@@ -62,14 +82,19 @@ def fan_outs(kind: FanOut, size: int, stops: Sequence[Stop], rates: Rates) -> li
     """How many of `size` guesses each stop gets."""
     if kind == "adaptive":
         return _likeliest(size, stops)
-    return planned_fan_outs(kind, size, len(stops) - 1, rates)
+    return _by_place(kind, size, [(len(stop.path), stop.is_leaf) for stop in stops], rates)
 
 
 def planned_fan_outs(kind: FanOut, size: int, draft_length: int, rates: Rates) -> list[int]:
-    """The fan-outs for a draft not yet seen. Geometric fan-out is adaptive fan-out's average."""
+    """The fan-outs for a chain not yet seen. Geometric fan-out is adaptive fan-out's average."""
+    return _by_place(kind, size, [(k, k == draft_length) for k in range(draft_length + 1)], rates)
+
+
+def _by_place(kind: FanOut, size: int, places: list[tuple[int, bool]], rates: Rates) -> list[int]:
     if kind == "uniform":
-        return apportion(size, [1.0] * (draft_length + 1))
-    return apportion(size, geometric_shares(draft_length, rates.acceptance, rates.decay))
+        return apportion(size, [1.0] * len(places))
+    a, r = rates.acceptance, rates.decay
+    return apportion(size, [geometric_share(k, a, r, is_last=is_leaf) for k, is_leaf in places])
 
 
 def apportion(size: int, shares: Sequence[float]) -> list[int]:
@@ -83,11 +108,9 @@ def apportion(size: int, shares: Sequence[float]) -> list[int]:
 
 
 def _likeliest(size: int, stops: Sequence[Stop]) -> list[int]:
-    outcomes = []
-    reached = 1.0
-    for k, stop in enumerate(stops):
-        outcomes += [(reached * (1 - stop.passed) * chance, k) for chance in stop.guesses.values()]
-        reached *= stop.passed
+    outcomes = [
+        (stop.chance * share, k) for k, stop in enumerate(stops) for share in stop.guesses.values()
+    ]
     counts = Counter(k for _, k in heapq.nlargest(size, outcomes))
     return [counts[k] for k in range(len(stops))]
 

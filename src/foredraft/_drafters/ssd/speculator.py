@@ -1,25 +1,37 @@
 """A worker's side of one engine: it drafts on demand, then ahead for the likely outcomes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import perf_counter
 
 from foredraft._core.records import MAX_BATCH, Draft
-from foredraft._drafters.chain import Chain, ChainStyle, grow
+from foredraft._drafters.calibration import Calibration
 from foredraft._drafters.draft_model import RANKED_TOKENS, DraftModel, Work
+from foredraft._drafters.growth import Growth, grow, worth_a_step
+from foredraft._drafters.guide import TREE_BRANCHES, Guide, Style
 from foredraft._drafters.ssd import outcomes, wire
-from foredraft._drafters.tree import DraftTree
+from foredraft._options import Shape
+
+# The worker's time is free within a verification, but a row for a long shot displaces an outcome.
+_choose_tips = partial(worth_a_step, pass_price=0, row_price=0.1)
+
+
+def _branches(shape: Shape, row_prices: Sequence[float]) -> int:
+    """Trees cost the worker more rows, which pays only if the verifier has some to spare."""
+    has_spare_rows = sum(0 <= price < 0.15 for price in row_prices) >= 7
+    return TREE_BRANCHES if shape == "tree" or (shape == "auto" and has_spare_rows) else 1
 
 
 @dataclass(eq=False)
 class _Sequence:
     number: int
-    tree: DraftTree
+    guide: Guide
     rates: outcomes.Rates  # Those for the kind of draft being verified.
     draft: Draft = field(default_factory=Draft)
     stops: list[outcomes.Stop] = field(default_factory=list)
-    branches: dict[wire.Outcome, Chain] = field(default_factory=dict)
+    branches: dict[wire.Outcome, Growth] = field(default_factory=dict)
 
 
 class Speculator:
@@ -34,9 +46,10 @@ class Speculator:
         self._settings = settings
         self._send = send
         self._width = max(RANKED_TOKENS, (settings.outcomes or 0) + 1)
+        self._calibration = Calibration()
         self._sizer = outcomes.CacheSizer()
         self._work: Work | None = None
-        self._round = wire.Round(0, [], 0)
+        self._round = wire.Round(0, [], 0, [])
         self._received = 0.0
 
     @property
@@ -67,7 +80,7 @@ class Speculator:
 
     def release(self, number: int) -> None:
         if sequence := self.sequences.pop(number, None):
-            sequence.tree.fell()
+            sequence.guide.release()
 
     def close(self) -> None:
         self._stop_work()
@@ -81,20 +94,23 @@ class Speculator:
 
     def _apply(self, update: wire.Update) -> _Sequence:
         sequence = self.sequences.get(update.sequence)
-        sampling = sequence.tree.sampling if sequence else update.sampling
+        sampling = sequence.guide.sampling if sequence else update.sampling
         if sampling is None or (sequence and update.sampling):
             raise wire.WireError("a sequence's settings must come with its first update alone")
         wire.check_tokens(update.tokens, sampling.vocabulary)
         draft = update.draft or Draft()
-        wire.check_chain(draft, sampling.vocabulary, self._settings.draft_tokens)
+        settings = self._settings
+        wire.check_draft(draft, sampling.vocabulary, settings.draft_tokens, settings.acceptance)
         if sequence:
             was_foreseen = self._learn(sequence, tuple(update.tokens))
             is_primary = was_foreseen and draft.outcome_hit is not False
             sequence.rates = self.primary_rates if is_primary else self.backup_rates
-            self._model.advance(sequence.tree, update.tokens)
+            sequence.guide.follow(update.tokens)
         elif len(self.sequences) < MAX_BATCH:
-            tree = self._model.plant(update.tokens, sampling, self._settings.acceptance)
-            sequence = _Sequence(update.sequence, tree, self.backup_rates)
+            guide = Guide(
+                update.tokens, sampling, self._model, self._plain_style, self._calibration
+            )
+            sequence = _Sequence(update.sequence, guide, self.backup_rates)
             self.sequences[update.sequence] = sequence
         else:
             raise wire.WireError(f"an engine may have {MAX_BATCH} sequences at once")
@@ -102,9 +118,9 @@ class Speculator:
         return sequence
 
     def _learn(self, sequence: _Sequence, outcome: wire.Outcome) -> bool:
-        *accepted, bonus = outcome
-        if len(accepted) < len(sequence.stops):
-            sequence.rates.observe(sequence.stops, len(accepted), bonus)
+        for stop in sequence.stops:
+            if stop.path == outcome[:-1]:
+                sequence.rates.observe(stop, outcome[-1])
         return outcome in sequence.branches
 
     def _serve(self, sequences: list[_Sequence], asked: dict[_Sequence, int]) -> Work:
@@ -115,64 +131,69 @@ class Speculator:
         began, finished = perf_counter(), False
         with self._span("guess outcomes", len(sequences)):
             yield from self._guess(sequences, size)
-        branches = [chain for sequence in sequences for chain in sequence.branches.values()]
+        branches = [growth for sequence in sequences for growth in sequence.branches.values()]
         self._publish(sequences, finished)
         if not branches:
             return
         try:
             with self._span("draft ahead", len(branches)):
                 yield
-                yield from grow(self._model, branches, self._width)
+                yield from grow(self._model, branches, _choose_tips, self._width)
             finished = True
             self._publish(sequences, finished)
         finally:
             self._sizer.observe(perf_counter() - began, self._round.window, finished=finished)
 
     def _draft_now(self, asked: dict[_Sequence, int], size: int) -> Work:
-        chains = [
-            Chain(sequence.tree, sequence.tree.root, budget, self._style(size, sequence.rates))
+        growths = [
+            self._growth(sequence, (), budget, self._style(size, sequence.rates))
             for sequence, budget in asked.items()
         ]
-        yield from grow(self._model, chains, self._width)
-        for sequence, chain in zip(asked, chains, strict=True):
-            sequence.draft = chain.draft
+        yield from grow(self._model, growths, _choose_tips, self._width)
+        for sequence, growth in zip(asked, growths, strict=True):
+            [sequence.draft] = growth.drafts
         drafts = [sequence.draft for sequence in asked]
         self._send(wire.Drafts(self._round.number, drafts, perf_counter() - self._received))
         self.is_awaited = False
 
     def _guess(self, sequences: list[_Sequence], size: int) -> Work:
-        """After a hit, only the last drafted token is still unscored."""
-        paths = {sequence: sequence.tree.path(sequence.draft.tokens) for sequence in sequences}
-        yield from self._model.score({s.tree: path for s, path in paths.items()}, self._width)
-        style = self._style(size, self.primary_rates)
-        for sequence, path in paths.items():
-            tree, draft = sequence.tree, sequence.draft
-            if len(tree.tokens) < tree.sampling.prompt_length or not path[-1].ranking:
+        """After a hit, only the draft's leaves are still unscored."""
+        places = {s: (tree, tree.nodes_of(s.draft)) for s in sequences if (tree := s.guide.tree)}
+        yield from self._model.score(dict(places.values()), self._width)
+        style, budget = self._style(size, self.primary_rates), self._settings.draft_tokens
+        for sequence, (tree, nodes) in places.items():
+            if len(tree.tokens) < tree.sampling.prompt_length or not all(n.ranking for n in nodes):
                 continue
-            sequence.stops = [
-                outcomes.make_stop(node.chances, token, sampled=bool(draft.proposals))
-                for node, token in zip(path, [*draft.tokens, None], strict=True)
-            ]
+            sequence.stops = outcomes.find_stops(sequence.draft, [node.chances for node in nodes])
             counts = outcomes.fan_outs(self._settings.fan_out, size, sequence.stops, sequence.rates)
-            for k, (node, stop, count) in enumerate(zip(path, sequence.stops, counts, strict=True)):
+            for stop, count in zip(sequence.stops, counts, strict=True):
                 for bonus in list(stop.guesses)[:count]:
-                    sequence.branches[(*draft.tokens[:k], bonus)] = Chain(
-                        tree, node.child(bonus), self._settings.draft_tokens, style
-                    )
+                    outcome = (*stop.path, bonus)
+                    sequence.branches[outcome] = self._growth(sequence, outcome, budget, style)
 
-    def _style(self, size: int, rates: outcomes.Rates) -> ChainStyle:
+    def _growth(
+        self, sequence: _Sequence, after: wire.Outcome, budget: int, style: Style
+    ) -> Growth:
+        return Growth([sequence.guide.spot(after)], [budget], self._round.row_prices, style)
+
+    @property
+    def _plain_style(self) -> Style:
         settings = self._settings
-        style = ChainStyle(settings.min_confidence)
+        branches = _branches(settings.shape, self._round.row_prices)
+        return Style(settings.acceptance, branches, settings.lookup, settings.depth)
+
+    def _style(self, size: int, rates: outcomes.Rates) -> Style:
+        settings = self._settings
         if settings.downweight == 1:
-            return style
-        fan_outs = outcomes.planned_fan_outs(settings.fan_out, size, settings.draft_tokens, rates)
-        return replace(style, downweight=settings.downweight, fan_outs=fan_outs)
+            return self._plain_style
+        fan_outs = outcomes.planned_fan_outs(settings.fan_out, size, settings.depth, rates)
+        return replace(self._plain_style, downweight=settings.downweight, fan_outs=fan_outs)
 
     def _publish(self, sequences: list[_Sequence], finished: bool) -> None:
         for sequence in sequences:
             entries = [
-                (outcome, chain.draft if finished else None)
-                for outcome, chain in sequence.branches.items()
+                (outcome, growth.drafts[0] if finished else None)
+                for outcome, growth in sequence.branches.items()
             ]
             self._send(wire.Speculations(self._round.number, sequence.number, entries))
 

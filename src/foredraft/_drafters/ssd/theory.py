@@ -3,12 +3,9 @@
 import math
 
 
-def geometric_shares(draft_length: int, acceptance: float, decay: float) -> list[float]:
-    """Theorem 12: the best fan-outs, up to a factor, if misses fall as F ** -decay."""
-    power = 1 / (1 + decay)
-    shares = [acceptance ** (k * power) for k in range(draft_length + 1)]
-    shares[-1] *= (1 - acceptance) ** -power
-    return shares
+def geometric_share(accepted: int, acceptance: float, decay: float, *, is_last: bool) -> float:
+    """Theorem 12: the best fan-out at one place, up to a factor, if misses fall as F ** -decay."""
+    return math.pow(acceptance**accepted / (1 - acceptance if is_last else 1), 1 / (1 + decay))
 
 
 def speed_up(

@@ -11,7 +11,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from foredraft._core.records import MAX_BATCH, Draft, Sampling
+from foredraft._core.records import MAX_BATCH, ROOT, Draft, Sampling
 from foredraft._options import (
     MAX_DRAFT_TOKENS,
     MAX_OUTCOMES,
@@ -21,6 +21,7 @@ from foredraft._options import (
     FanOut,
     Fraction,
     Outcomes,
+    Shape,
 )
 
 VERSION = 1
@@ -28,6 +29,7 @@ MAX_MESSAGE_BYTES = 16 << 20
 
 Number = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+Price = Annotated[float, Meta(ge=-1, le=1)]
 Label = Annotated[str, Meta(max_length=500)]
 # The tokens that a round added to the text: those accepted, and the bonus.
 Outcome = Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MAX_DRAFT_TOKENS + 1)]
@@ -45,12 +47,18 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """How an engine wants its drafts."""
 
     draft_tokens: DraftTokens
-    min_confidence: Fraction
+    depth: DraftTokens
+    shape: Shape
+    lookup: bool
     acceptance: Acceptance
     outcomes: Outcomes | None
     fan_out: FanOut
     downweight: Fraction
     trace: bool
+
+    def __post_init__(self) -> None:
+        if self.acceptance == "ratio" and (self.shape != "chain" or self.lookup):
+            raise ValueError("the ratio rule takes the draft model's chains only")
 
 
 class Hello(_Message, frozen=True):
@@ -70,6 +78,8 @@ class Round(_Message, frozen=True):
     number: Number
     updates: Annotated[list[Update], Meta(max_length=MAX_BATCH)]
     window: Seconds  # How long there is for drafting ahead; 0 if not yet known.
+    # The chance that each token of a draft, in turn, must exceed to be worth verifying.
+    row_prices: Annotated[list[Price], Meta(max_length=MAX_DRAFT_TOKENS)]
 
 
 class Release(_Message, frozen=True):
@@ -142,10 +152,16 @@ def decode(frames: list[bytes], decoder: "msgspec.msgpack.Decoder[_Side]") -> _S
         raise WireError(f"a message is malformed: {error}") from None
 
 
-def check_chain(draft: Draft, vocabulary: int, longest: int) -> None:
+def check_draft(draft: Draft, vocabulary: int, longest: int, rule: Acceptance) -> None:
     """Checks what a draft's types cannot say."""
-    if len(draft.tokens) > longest or draft.parents != Draft.chain(draft.tokens).parents:
-        raise WireError("a draft is too long, or is not a chain")
+    if len(draft.tokens) > longest:
+        raise WireError("a draft is too long")
+    if len(draft.parents) != len(draft.tokens) or not all(
+        ROOT <= parent < node for node, parent in enumerate(draft.parents)
+    ):
+        raise WireError("a draft is not a tree")
+    if rule == "ratio" and draft.parents != Draft.chain(draft.tokens).parents:
+        raise WireError("a draft for the ratio rule is not a chain")
     if len(draft.proposals) not in (0, len(draft.tokens)):
         raise WireError("a draft has the wrong number of distributions")
     check_tokens(draft.tokens, vocabulary)

@@ -9,3 +9,7 @@ class Average:
     def add(self, value: float) -> None:
         self._weight = min(self._weight + 1, self._memory)
         self.value += (value - self.value) / self._weight
+
+    def fade(self, factor: float) -> None:
+        """Makes the values so far count for less."""
+        self._weight = max(self._weight * factor, 1)

@@ -2,9 +2,11 @@ import pytest
 from support.engines import holds_no_pages, load_model, lockstep_llm
 
 from foredraft import SamplingParams, Speculation
-from foredraft._core.records import Context, Ranking, Sampling
-from foredraft._drafters.chain import ChainDrafter, ChainStyle, proposal
+from foredraft._core.records import ROOT, Context, Prices, Ranking, Sampling
 from foredraft._drafters.draft_model import DraftModel
+from foredraft._drafters.guide import Style
+from foredraft._drafters.local import LocalDrafter
+from foredraft._drafters.proposals import proposal
 
 SAMPLING = Sampling(vocabulary=261, prompt_length=1)
 
@@ -32,26 +34,47 @@ def test_accepted_tokens_are_not_run_again(draft):
     model, rows = load_model(draft), []
     run = model.run
     model.run = lambda batch: rows.append(len(batch[0].tokens)) or run(batch)
-    drafter = ChainDrafter(DraftModel(model), "shared-noise", ChainStyle())
-    [first] = drafter.propose([Context(0, [5, 6, 7], SAMPLING, 3)])
-    drafter.propose([Context(0, [5, 6, 7, *first.tokens[:2], 0], SAMPLING, 2)])
+    drafter = LocalDrafter(DraftModel(model), Style())
+    [first] = drafter.propose([Context(0, [5, 6, 7], SAMPLING, 3)], Prices.fixed(3))
+    drafter.propose([Context(0, [5, 6, 7, *first.tokens[:2], 0], SAMPLING, 2)], Prices.fixed(3))
     assert rows == [3, 1, 1, 1, 1]
 
 
-def test_a_chain_ends_when_confidence_falls(draft):
-    def length(min_confidence):
-        drafter = ChainDrafter(
-            DraftModel(load_model(draft)), "shared-noise", ChainStyle(min_confidence)
-        )
-        return len(drafter.propose([Context(0, [5, 6, 7], SAMPLING, 30)])[0].tokens)
+def drafted(draft, style, prices, text=(5, 6, 7)):
+    drafter = LocalDrafter(DraftModel(load_model(draft)), style)
+    return drafter.propose([Context(0, text, SAMPLING, 30)], prices)[0]
 
-    assert 1 == length(1.0) < length(0.01) < length(0.0) == 30
+
+def test_a_chain_ends_when_its_chance_falls_below_the_price(draft):
+    def length(price):
+        return len(drafted(draft, Style(), Prices(0.0, [price] * 30, 1)).tokens)
+
+    assert 0 == length(1.0) < length(0.01) < length(-1.0) == 30
+
+
+def test_a_tree_of_fixed_size_is_full_and_branches(draft):
+    tree = drafted(draft, Style(branches=4), Prices.fixed(12))
+    assert len(set(tree.parents)) < len(set(zip(tree.parents, tree.tokens, strict=True))) == 12
+
+
+def test_lookup_joins_the_draft_models_tree(draft):
+    text, prices = [*range(10, 60), *range(10, 20)], Prices(0.0, [0.001] * 30, 1)
+
+    def first_tokens(style):
+        tree = drafted(draft, style, prices, text)
+        return {t for t, parent in zip(tree.tokens, tree.parents, strict=True) if parent == ROOT}
+
+    alone, joined = first_tokens(Style(branches=4)), first_tokens(Style(branches=4, lookup=True))
+    assert joined - alone == {20}
+    assert joined & alone
 
 
 def test_a_full_cache_shortens_the_draft(draft):
     model = DraftModel(load_model(draft, cache_tokens=32))
-    drafter = ChainDrafter(model, "shared-noise", ChainStyle())
-    drafts = drafter.propose([Context(0, [5] * 30, SAMPLING, 8), Context(1, [6], SAMPLING, 8)])
+    drafter = LocalDrafter(model, Style())
+    drafts = drafter.propose(
+        [Context(0, [5] * 30, SAMPLING, 8), Context(1, [6], SAMPLING, 8)], Prices.fixed(8, 2)
+    )
     assert [len(each.tokens) for each in drafts] == [3, 0]
     drafter.release(0)
     assert holds_no_pages(model)

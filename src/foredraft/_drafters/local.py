@@ -1,0 +1,104 @@
+"""Drafts in the verifier's own process, between its passes."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from foredraft._core.costs import Load
+from foredraft._core.records import Context, Draft, Prices
+from foredraft._drafters.calibration import Calibration
+from foredraft._drafters.draft_model import DraftModel, Work
+from foredraft._drafters.growth import Growth, Tip, grow, worth_a_step
+from foredraft._drafters.guide import Guide, Style
+from foredraft._drafters.tree import DraftTree
+
+_TRIAL_SHARE = 0.015  # Of the time, spent on trying a draft model that has stopped paying.
+_PAYBACK_ROUNDS = 64  # Over which a draft model that has fallen behind may earn its catching up.
+
+
+class LocalDrafter:
+    def __init__(self, model: DraftModel | None, style: Style) -> None:
+        self.model = model
+        self.calibration = Calibration()
+        self._style = style
+        self._guides: dict[int, Guide] = {}
+        self._savings = 0.0  # Toward the next trial, in tokens.
+
+    def propose(self, contexts: Sequence[Context], prices: Prices) -> list[Draft]:
+        guides = [self._follow(context) for context in contexts]
+        budgets = [context.budget for context in contexts]
+        if self.model:
+            idle = [guide for guide, budget in zip(guides, budgets, strict=True) if not budget]
+            self._read_prompts(self.model, idle, prices)
+        growths = self._growths(guides, budgets, prices)
+        if self.model and any(budgets):
+            _finish(grow(self.model, growths, partial(_choose, self.model, prices)))
+            self._try_now_and_then(self.model, guides, prices)
+        return [draft for growth in growths for draft in growth.drafts]
+
+    def release(self, sequence: int) -> None:
+        if guide := self._guides.pop(sequence, None):
+            guide.release()
+
+    def close(self) -> None:
+        self._guides.clear()
+
+    def _follow(self, context: Context) -> Guide:
+        if guide := self._guides.get(context.sequence):
+            guide.follow(context.tokens[guide.length :])
+        else:
+            guide = self._guides[context.sequence] = Guide(
+                context.tokens, context.sampling, self.model, self._style, self.calibration
+            )
+        return guide
+
+    def _growths(self, guides: list[Guide], budgets: list[int], prices: Prices) -> list[Growth]:
+        roots = [guide.spot() for guide in guides]
+        if self._style.rule != "ratio":
+            return [Growth(roots, budgets, prices.rows, self._style)]
+        # Through a rival's draft, a drawn token's fate could come to depend on its own value.
+        return [
+            Growth([root], [budget], prices.share, self._style)
+            for root, budget in zip(roots, budgets, strict=True)
+        ]
+
+    def _read_prompts(self, model: DraftModel, guides: list[Guide], prices: Prices) -> None:
+        """Keeps in step with the target's prefill, unless drafting is not expected to pay."""
+        trees = _live_trees([g for g in guides if g.length <= g.sampling.prompt_length])
+        if trees:
+            step = prices.second * model.passes.cost.seconds(Load(prices.sequences, 0, 0))
+            if (self.calibration.agreement.value - prices.rows[0]) * prices.sequences > step:
+                _finish(model.score({tree: [tree.root] for tree in trees}))
+
+    def _try_now_and_then(self, model: DraftModel, guides: list[Guide], prices: Prices) -> None:
+        """An idle draft model cannot show that it has become right, so it is given a guess."""
+        trees = _live_trees(guides)
+        if not trees or any(tree.root.ranking for tree in trees):
+            return
+        self._savings += _TRIAL_SHARE * len(guides)
+        self.calibration.agreement.fade(0.97)
+        tree = min(trees, key=lambda tree: tree.unread)
+        load = Load(tree.unread, len(tree.tokens), tree.unread * len(tree.tokens))
+        if self._savings >= (price := prices.second * model.passes.cost.seconds(load)):
+            self._savings = min(self._savings - price, price)
+            _finish(model.score({tree: [tree.root]}))
+
+
+def _choose(model: DraftModel, prices: Prices, tips: list[Tip]) -> list[Tip]:
+    if not tips:
+        return []
+    trees = {tip.tree for tip in tips}
+    cost, keys = model.passes.cost, sum(len(tree.tokens) for tree in trees)
+    backlog = sum(tree.unread for tree in trees) / _PAYBACK_ROUNDS
+    empty = cost.seconds(Load(0, keys, 0))
+    rows = len(tips) + backlog
+    row = (cost.seconds(Load(rows, keys, rows * keys / len(trees))) - empty) / rows
+    return worth_a_step(tips, prices.second * (empty + backlog * row), prices.second * row)
+
+
+def _live_trees(guides: list[Guide]) -> list[DraftTree]:
+    return [guide.tree for guide in guides if guide.tree and not guide.tree.is_felled]
+
+
+def _finish(work: Work) -> None:
+    for _ in work:
+        pass
