@@ -55,6 +55,13 @@ def test_methods_and_a_peer_are_compared(target, draft, peer):
     assert peer.bodies[-1].items() >= expected.items()
 
 
+def test_a_method_may_have_its_own_temperature(target):
+    done = foredraft(
+        "bench", target, "--max-tokens", 20, "--json", "--methods", "off,off:temperature=5"
+    )
+    assert [json.loads(line)["equal_texts"] for line in done.stdout.splitlines()] == [6, 0]
+
+
 def test_the_table_covers_the_chosen_questions(target):
     done = foredraft("bench", target, "--max-tokens", 4, "--question-ids", "2,5")
     assert [line.split()[-1] for line in done.stdout.splitlines() if "x " in line] == ["2/2"] * 2

@@ -57,16 +57,19 @@ def test_a_tree_of_fixed_size_is_full_and_branches(draft):
     assert len(set(tree.parents)) < len(set(zip(tree.parents, tree.tokens, strict=True))) == 12
 
 
-def test_lookup_joins_the_draft_models_tree(draft):
-    text, prices = [*range(10, 60), *range(10, 20)], Prices(0.0, [0.001] * 30, 1)
-
-    def first_tokens(style):
-        tree = drafted(draft, style, prices, text)
-        return {t for t, parent in zip(tree.tokens, tree.parents, strict=True) if parent == ROOT}
-
-    alone, joined = first_tokens(Style(branches=4)), first_tokens(Style(branches=4, lookup=True))
-    assert joined - alone == {20}
-    assert joined & alone
+def test_lookup_carries_the_draft_models_tree_on_without_its_passes(draft):
+    model, passes = load_model(draft), []
+    run = model.run
+    model.run = lambda batch: passes.append(batch) or run(batch)
+    text = [*range(10, 90), *range(10, 50)]
+    drafter = LocalDrafter(DraftModel(model), Style(branches=4, lookup=True, depth=1))
+    drafter.calibration.model.weights = [-2, 0, 4, 0, 0]  # As if it had learnt to doubt the model.
+    drafter.calibration.agreement.value = 1
+    [tree] = drafter.propose([Context(0, text, SAMPLING, 30)], Prices(0.0, [0.05] * 30, 1))
+    paths = [tree.path_to(node) for node in range(len(tree.tokens))]
+    assert [50, 51, 52, 53] in paths
+    assert tree.parents.count(ROOT) > 1
+    assert len(passes) == 1
 
 
 def test_a_full_cache_shortens_the_draft(draft):

@@ -103,6 +103,16 @@ def test_a_bad_message_is_refused_and_harms_no_other_engine(server, message, rea
     assert ask(server, good, round_of(UPDATE)).drafts == expected
 
 
+def test_text_beyond_the_models_context_is_not_indexed(server):
+    engine, hello = server.connect(greeted=False), server.hello
+    ask(server, engine, replace(hello, settings=replace(SETTINGS, lookup=True)))
+    for number, sampling in ((1, SAMPLING), (2, None)):
+        update = wire.Update(0, [5, 6] * 100_000, sampling, 3, None)
+        assert ask(server, engine, round_of(update, number=number)).drafts == [Draft()]
+    [speculator] = server.engines.values()
+    assert speculator.sequences[0].guide.length == server._model.max_context + 1
+
+
 def test_an_engine_must_say_hello_first(server):
     assert "hello" in ask(server, server.connect(greeted=False), round_of(UPDATE)).reason
 

@@ -101,15 +101,17 @@ class Speculator:
         draft = update.draft or Draft()
         settings = self._settings
         wire.check_draft(draft, sampling.vocabulary, settings.draft_tokens, settings.acceptance)
+        # One token past the model's context is enough to mark a sequence as too long.
+        tokens = update.tokens[
+            : self._model.max_context + 1 - (sequence.guide.length if sequence else 0)
+        ]
         if sequence:
             was_foreseen = self._learn(sequence, tuple(update.tokens))
             is_primary = was_foreseen and draft.outcome_hit is not False
             sequence.rates = self.primary_rates if is_primary else self.backup_rates
-            sequence.guide.follow(update.tokens)
+            sequence.guide.follow(tokens)
         elif len(self.sequences) < MAX_BATCH:
-            guide = Guide(
-                update.tokens, sampling, self._model, self._plain_style, self._calibration
-            )
+            guide = Guide(tokens, sampling, self._model, self._plain_style, self._calibration)
             sequence = _Sequence(update.sequence, guide, self.backup_rates)
             self.sequences[update.sequence] = sequence
         else:
@@ -174,6 +176,8 @@ class Speculator:
     def _growth(
         self, sequence: _Sequence, after: wire.Outcome, budget: int, style: Style
     ) -> Growth:
+        if sequence.guide.length > self._model.max_context:
+            budget = 0
         return Growth([sequence.guide.spot(after)], [budget], self._round.row_prices, style)
 
     @property

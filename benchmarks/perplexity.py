@@ -1,0 +1,40 @@
+"""Perplexity as llama-perplexity measures it: over the second half of each 512-token chunk.
+
+python benchmarks/perplexity.py MODEL text.txt --quantize int8 --chunks 6
+"""
+
+import argparse
+import math
+import statistics
+from pathlib import Path
+
+from foredraft import LLM, SamplingParams
+from foredraft._model.source import open_source
+from foredraft._text.tokenizer import Tokenizer
+
+CHUNK = 512
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--quantize", choices=["int8", "int4"])
+    parser.add_argument("--chunks", type=int, default=6)
+    args = parser.parse_args()
+
+    tokens = Tokenizer(open_source(args.model)).encode(args.text.read_text())
+    chunks = [tokens[index * CHUNK : (index + 1) * CHUNK] for index in range(args.chunks)]
+    with LLM(args.model, quantize=args.quantize, speculation="off") as llm:
+        scored = llm.generate(chunks, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    logprobs = [
+        each.logprob
+        for completion in scored
+        for each in (completion.prompt_logprobs or [])[CHUNK // 2 + 1 :]
+        if each
+    ]
+    print(f"perplexity {math.exp(-statistics.mean(logprobs)):.4f} over {len(logprobs)} tokens")
+
+
+if __name__ == "__main__":
+    main()

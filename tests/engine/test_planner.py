@@ -1,0 +1,144 @@
+"""The planner, on a simulated clock: a pass takes what a formula says."""
+
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.checkpoints import random_checkpoint
+from support.engines import engine_of
+
+from foredraft import LLM, SamplingParams, Speculation, _build
+from foredraft._bench.race import total
+from foredraft._core.costs import Cost, CostEstimator, Load
+from foredraft._drafters import draft_model
+from foredraft._engine import loop
+from foredraft._engine.planner import AdaptivePlanner, price
+
+COST = Cost.typical(0.05)
+
+
+def roofline(free_rows, seconds=1.0):
+    return lambda rows: seconds * max(1, rows / free_rows)
+
+
+@given(st.lists(st.integers(1, 9000), min_size=1, max_size=64), st.integers(0, 256))
+def test_prices_are_positive_and_never_fall(lengths, prefill_rows):
+    prices = price(COST, lengths, prefill_rows, 2, 10)
+    assert prices.rows[0] > 0
+    assert prices.rows == sorted(prices.rows)
+    assert (len(prices.rows), len(prices.share)) == (10 * len(lengths), 10)
+
+
+def test_a_rows_price_is_the_tokens_that_its_time_would_yield():
+    prices = price(COST, [100], 0, 2.5, 20)
+    seconds = [COST.seconds(Load(rows, 100, 100 * rows)) for rows in range(1, 22)]
+    assert prices.rows == pytest.approx(np.diff(seconds) * 2.5 / seconds[0])
+    assert prices.second == pytest.approx(2.5 / seconds[0])
+
+
+def test_rows_cost_more_in_a_batch_beside_prefill_and_at_long_contexts():
+    def first_row(lengths, prefill_rows=0):
+        return price(COST, lengths, prefill_rows, 1, 4).rows[0]
+
+    assert first_row([100]) < min(first_row([100] * 8), first_row([100], 256), first_row([8000]))
+
+
+@pytest.mark.parametrize("free_rows", [2, 6, 16])
+def test_the_estimate_finds_the_knee_through_drift_noise_and_stalls(free_rows):
+    rng, estimator, truth, level = random.Random(0), CostEstimator(1), roofline(free_rows), 0.0
+    for _ in range(400):
+        level = 0.98 * level + rng.gauss(0, 0.03)
+        rows, stall = rng.randint(1, 24), 20 if rng.random() < 0.02 else 1
+        seconds = 0.01 * truth(rows) * stall * np.exp(level + rng.gauss(0, 0.05))
+        estimator.observe(Load(rows, 50, 50 * rows), seconds)
+    ratios = [estimator.cost.seconds(Load(r, 50, 50 * r)) / truth(r) for r in (1, 3, 6, 12, 24)]
+    assert max(ratios) < 1.3 * min(ratios)
+
+
+class Rig:
+    """An engine whose two models tick a clock, and nothing else does."""
+
+    def __init__(self, monkeypatch, llm, target_seconds, draft_seconds):
+        self.llm, self.now, self.draft_passes, self.garbled = llm, 0.0, 0, False
+        for module in (loop, draft_model):
+            monkeypatch.setattr(module, "perf_counter", lambda: self.now)
+        engine = engine_of(llm)
+        self._time(engine.model, target_seconds, is_draft=False)
+        if getattr(engine.drafter, "model", None):
+            self._time(engine.drafter.model._model, draft_seconds, is_draft=True)
+
+    def _time(self, model, seconds, is_draft):
+        run = model.run
+
+        def timed(batch):
+            self.now += seconds(sum(len(segment.tokens) for segment in batch))
+            self.draft_passes += is_draft
+            if is_draft and self.garbled:
+                batch = [s._replace(tokens=[(t + 1) % 200 for t in s.tokens]) for s in batch]
+            return run(batch)
+
+        model.run = timed
+
+    def generate(self, requests=1, tokens=400):
+        params = [
+            SamplingParams(temperature=0.7, seed=seed, max_tokens=tokens, ignore_eos=True)
+            for seed in range(requests)
+        ]
+        began, self.draft_passes = self.now, 0
+        self.stats = total([c.stats for c in self.llm.generate(["hello"] * requests, params)])
+        return requests * tokens / (self.now - began)
+
+
+@pytest.fixture
+def rig(target, draft, monkeypatch):
+    monkeypatch.setattr(_build, "AdaptivePlanner", AdaptivePlanner)
+
+    def make(free_rows=8, draft_share=0.08, draft=draft, **options):
+        llm = LLM(target, draft=draft, threads=1, **options)
+        return Rig(monkeypatch, llm, roofline(free_rows), roofline(free_rows, draft_share))
+
+    return make
+
+
+@pytest.mark.parametrize("free_rows", [3, 8, 24])
+@pytest.mark.parametrize("draft_share", [0.03, 0.15])
+def test_auto_keeps_up_with_the_best_fixed_setting(rig, free_rows, draft_share):
+    fixed = [
+        rig(free_rows, draft_share, speculation=Speculation(method, draft_tokens=size)).generate()
+        for method, size in [("chain", 2), ("chain", 4), ("tree", 2), ("tree", 7), ("tree", 23)]
+    ]
+    assert rig(free_rows, draft_share).generate() > 0.95 * max(fixed) > 1
+
+
+def test_drafts_grow_where_rows_are_free(rig):
+    sizes = []
+    for free_rows in (2, 8, 32):
+        (each := rig(free_rows)).generate()
+        sizes.append(each.stats.drafted / each.stats.rounds)
+    assert 2 * sizes[0] < sizes[1] < sizes[2] / 1.5
+
+
+@pytest.mark.parametrize("requests", [1, 16])
+@pytest.mark.parametrize("fault", ["unrelated draft", "slow draft", "no spare rows"])
+def test_auto_is_never_much_slower_than_plain_decoding(rig, tmp_path, fault, requests):
+    options = {
+        "unrelated draft": {"draft": random_checkpoint(tmp_path, seed=99)},
+        "slow draft": {"draft_share": 1.0},
+        "no spare rows": {"free_rows": 1},
+    }[fault]
+    plain = rig(**options | {"draft": None}, speculation="off").generate(requests)
+    assert rig(**options).generate(requests) > 0.95 * plain
+
+
+def test_a_draft_model_is_dropped_and_taken_up_again(rig):
+    engine = rig()
+    before = engine.generate()
+    engine.garbled = True
+    engine.generate()
+    engine.generate()
+    assert engine.draft_passes < engine.stats.rounds / 4
+    engine.garbled = False
+    engine.generate()
+    assert engine.generate() > 0.9 * before > 1.2
