@@ -100,7 +100,7 @@ def compare(name: str, drafts: dict[str, str | Path | None], workload: Workload,
                 stats = total([answer.stats for answer in answers])
                 print(
                     f"  {label}: {speed:.1f} against {plain:.1f} tokens/s, "
-                    f"{stats.tokens_per_round:.2f} a round, {stats.accepted} of {stats.drafted} kept"
+                    f"{stats.tokens_per_round:.2f} a round, {stats.accepted}/{stats.drafted} kept"
                 )
     if name == "rename":
         print(f"  the answer has {expected[0].text.count('maxc')} of maxc left")

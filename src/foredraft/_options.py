@@ -57,7 +57,7 @@ class SamplingParams:
     presence_penalty: Annotated[Penalty, _doc("Subtracted from tokens in the output.")] = 0.0
     frequency_penalty: Annotated[Penalty, _doc("Subtracted for each use in the output.")] = 0.0
     logit_bias: Annotated[Mapping[Count, Bias] | None, _doc("Added to a token's logit.")] = None
-    seed: Annotated[int | None, _doc("Fixes the text. Unset, each request draws its own.")] = None
+    seed: Annotated[int | None, _doc("Fixes the shared noise, and so the text.")] = None
     max_tokens: Annotated[Size | None, _doc("The most tokens to generate.")] = None
     min_tokens: Annotated[Count, _doc("Tokens to generate before anything may stop.")] = 0
     stop: Annotated[Sequence[str] | str | None, _doc("Text that ends the answer.")] = None

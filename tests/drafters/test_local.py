@@ -72,6 +72,17 @@ def test_lookup_carries_the_draft_models_tree_on_without_its_passes(draft):
     assert len(passes) == 1
 
 
+def test_a_model_far_behind_drafts_from_the_latest_tokens(draft):
+    text = [3 + token * 7 % 200 for token in range(600)]
+    behind, fresh = (LocalDrafter(DraftModel(load_model(draft)), Style(branches=4)) for _ in "ab")
+    for _ in range(3):
+        [tree] = behind.propose([Context(0, text, SAMPLING, 9)], Prices.fixed(9))
+        assert [tree] == fresh.propose(
+            [Context(0, text[600 - 128 :], SAMPLING, 9)], Prices.fixed(9)
+        )
+        text = [*text, *tree.path_to(8), 5]
+
+
 def test_a_full_cache_shortens_the_draft(draft):
     model = DraftModel(load_model(draft, cache_tokens=32))
     drafter = LocalDrafter(model, Style())

@@ -57,6 +57,32 @@ def test_the_estimate_finds_the_knee_through_drift_noise_and_stalls(free_rows):
     assert max(ratios) < 1.3 * min(ratios)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_no_timings_make_the_estimate_senseless(seed):
+    rng, estimator = random.Random(seed), CostEstimator(1)
+    for _ in range(200):
+        rows, context = rng.choice([1, 5, 4000]), rng.choice([1, 10**6])
+        estimator.observe(Load(rows, context, rows * context), rng.choice([0, 1e-4, 0.1, 1e5]))
+        assert np.all((estimator.cost.weights > 0) & (estimator.cost.weights < 1e12))
+
+
+def test_the_estimate_follows_a_machine_that_becomes_busy():
+    estimator, load = CostEstimator(1), Load(4, 50, 200)
+    for seconds in [0.05] * 100 + [0.2] * 5:
+        estimator.observe(load, seconds)
+    assert estimator.cost.seconds(load) == pytest.approx(0.2, rel=0.1)
+
+
+@pytest.mark.parametrize("first_pass_delay", [1, 30])
+def test_plain_decoding_leaves_the_first_rows_cheap(first_pass_delay):
+    rng, planner, prefill = random.Random(0), AdaptivePlanner(4), Load(40, 40, 800)
+    planner.observe_pass(prefill, first_pass_delay * COST.seconds(prefill))
+    for step in range(1, 5000):
+        load = Load(1, 100, 100) if step % 2000 else prefill
+        planner.observe_pass(load, COST.seconds(load) * np.exp(rng.gauss(0, 0.05)))
+    assert max(planner.prices([100], 0).rows) < 0.2
+
+
 class Rig:
     """An engine whose two models tick a clock, and nothing else does."""
 
@@ -75,9 +101,10 @@ class Rig:
         def timed(batch):
             self.now += seconds(sum(len(segment.tokens) for segment in batch))
             self.draft_passes += is_draft
+            logits = run(batch)
             if is_draft and self.garbled:
-                batch = [s._replace(tokens=[(t + 1) % 200 for t in s.tokens]) for s in batch]
-            return run(batch)
+                logits.rows *= -5
+            return logits
 
         model.run = timed
 
@@ -130,6 +157,15 @@ def test_auto_is_never_much_slower_than_plain_decoding(rig, tmp_path, fault, req
     }[fault]
     plain = rig(**options | {"draft": None}, speculation="off").generate(requests)
     assert rig(**options).generate(requests) > 0.95 * plain
+
+
+def test_a_costly_draft_model_comes_back_within_one_answer(rig):
+    engine = rig(draft_share=0.2)
+    drafter = engine_of(engine.llm).drafter
+    drafter.calibration.agreement.value = 0
+    engine.generate(tokens=1000)
+    assert drafter.calibration.agreement.value > 0.3
+    assert engine.draft_passes > 100
 
 
 def test_a_draft_model_is_dropped_and_taken_up_again(rig):

@@ -10,9 +10,14 @@ from numpy.typing import NDArray
 from foredraft._core.records import Segment
 
 # The first rows hide behind the wait for memory. Past each knee, a row costs more.
-_KNEES = np.array([0, 2, 4, 6, 8, 12, 16, 32])
+_KNEES = np.array([1, 2, 4, 6, 8, 12, 16, 32])
 # A typical processor's weights, in passes: a pass, a key, a pair, and a row past each knee.
 _TYPICAL = np.array([1, 1e-4, 1e-5, 0.008, 0.008, 0.02, 0.03, 0.03, 0.02, 0.01, 0.005])
+# How far a processor may be from that. Each weight has its own spread, and one more direction leads
+# to a processor so slow that no row hides behind memory.
+_SPREAD = np.array([0.5, 2e-4, 2e-5, *[0.03] * len(_KNEES)])
+_TOWARD_SLOW = np.array([-0.4, 0, 0, 0.14, *[0] * (len(_KNEES) - 1)])
+_DOUBT = np.diag(_SPREAD**2) + np.outer(_TOWARD_SLOW, _TOWARD_SLOW)
 
 
 class Load(NamedTuple):
@@ -52,34 +57,63 @@ class Cost(NamedTuple):
         return slopes[knees_passed - 1]
 
 
-class CostEstimator:
-    """An extended Kalman filter over the logarithms of a Cost's weights.
+_SMALL_PASS = Load(4, 0, 0).terms()  # Its time sets the scale of the typical and of doubt.
 
-    A machine's speed drifts from second to second, which moves all the weights together. Their
-    proportions belong to the hardware, and are allowed to change far more slowly.
+
+class CostEstimator:
+    """A Kalman filter over a Cost's weights.
+
+    A machine's speed drifts from second to second, which scales all the weights together. Their
+    proportions belong to the hardware, and change far more slowly. Those that no pass confirms
+    return to the typical, so that rows once found too dear are tried again.
     """
 
-    _NOISE = 0.08**2
-    _DRIFT = 0.02**2
-    _DOUBT = np.eye(len(_TYPICAL))  # Of the proportions, before any pass.
+    _NOISE = 0.08
+    _DRIFT = 0.02
+    _WARM_UP = 0.4  # The drift after the first pass, which pays for page faults.
     _FORGETTING = 0.002
     _OUTLIER = 2.5  # In standard deviations. A pass that the system held up counts as this slow.
 
     def __init__(self, guess_seconds: float) -> None:
         self.cost = Cost.typical(guess_seconds)
-        self._covariance = self._DOUBT + 100  # The guess says next to nothing.
+        self._covariance = _DOUBT
+        self._passes = 0
+        self._outliers_in_a_row = 0
 
     def observe(self, load: Load, seconds: float) -> None:
-        parts = self.cost.weights * load.terms()
-        predicted = parts.sum()
-        shares = parts / predicted
-        covariance = self._covariance + self._FORGETTING * (self._DOUBT - self._covariance)
-        covariance += self._DRIFT
-        pull = covariance @ shares
-        variance = float(shares @ pull) + self._NOISE
-        limit = self._OUTLIER * math.sqrt(variance)
-        error = min(max(math.log(max(seconds, 1e-9) / predicted), -limit), limit)
-        weights = self.cost.weights * np.exp(pull * (error / variance))
-        # A weight that vanished could never grow again.
-        self.cost = Cost(np.maximum(weights, _TYPICAL * (weights[0] * 1e-3)))
-        self._covariance = covariance - np.outer(pull, pull / variance)
+        weights, terms, seconds = self.cost.weights, load.terms(), max(seconds, 1e-7)
+        # After a run of outliers, the machine is no longer the one that was measured.
+        starts_afresh = not self._passes or self._outliers_in_a_row >= 2
+        if starts_afresh:
+            weights = weights * (seconds / (weights @ terms))
+        unit = float(weights @ _SMALL_PASS / (_TYPICAL @ _SMALL_PASS))
+        typical, doubt = _TYPICAL * unit, _DOUBT * unit**2
+
+        drift = self._WARM_UP if self._passes == 1 else self._DRIFT
+        weights = weights + self._FORGETTING / 2 * (typical - weights)
+        covariance = doubt if starts_afresh else self._covariance
+        covariance = covariance + self._FORGETTING * (doubt - covariance)
+        covariance += np.outer(weights, weights * drift**2)
+
+        predicted, pull = float(weights @ terms), covariance @ terms
+        variance = float(terms @ pull) + (self._NOISE * predicted) ** 2
+        error, limit = seconds - predicted, self._OUTLIER * math.sqrt(variance)
+        weights = weights + pull * (min(max(error, -limit), limit) / variance)
+        margin = np.diag(covariance.diagonal() * 1e-6)  # Or rounding could leave it singular.
+        self._covariance = covariance - np.outer(pull, pull / variance) + margin
+        self.cost = Cost(_raised_to(typical * 1e-3, weights, self._covariance))
+        self._passes += 1
+        self._outliers_in_a_row = self._outliers_in_a_row + 1 if abs(error) > limit else 0
+
+
+def _raised_to(
+    floor: NDArray[np.float64], weights: NDArray[np.float64], covariance: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """Holds the weights that are too low at the floor, and moves the others to make up for it."""
+    held = np.zeros(len(weights), bool)
+    raised = weights
+    while (low := (raised < floor) & ~held).any():
+        held |= low
+        lift = np.linalg.solve(covariance[np.ix_(held, held)], (floor - weights)[held])
+        raised = weights + covariance[:, held] @ lift
+    return np.maximum(raised, floor)

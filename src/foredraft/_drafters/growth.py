@@ -16,7 +16,7 @@ from foredraft._drafters.tree import DraftTree, Node
 # tells sure children from doubtful ones, and opens the way to the next step. Speed is within 2% of
 # its best for any factor from 1 to 3.
 _STEP_BONUS = 2.0
-_SECOND_OPINION = 0.5  # The share of a looked-up guess's variance that a step turns into gain.
+_SECOND_OPINION = 0.7  # The share of a looked-up guess's variance that a perfect model would gain.
 
 
 class Pick(NamedTuple):
@@ -107,9 +107,9 @@ class Growth:
 
     def _gain(self, pick: Pick, bar: float) -> float:
         """A new token gains its chance, less the price of its row or of what it displaces."""
-        hoped = pick.spot.guide.calibration.agreement.value
+        hoped = agreement = pick.spot.guide.calibration.agreement.value
         for _, known, _ in pick.spot.guesses(self._style, pick.depth):
-            hoped = max(hoped, known + _SECOND_OPINION * known * (1 - known))
+            hoped = max(hoped, known + _SECOND_OPINION * agreement * known * (1 - known))
             bar = max(bar, pick.chance * known)
         return _STEP_BONUS * (pick.chance * hoped - bar)
 

@@ -12,6 +12,7 @@ from foredraft._drafters.guide import Guide, Style
 from foredraft._drafters.tree import DraftTree
 
 _TRIAL_SHARE = 0.015  # Of the time, spent on trying a draft model that has stopped paying.
+_TRIAL_ROUNDS = 6
 _PAYBACK_ROUNDS = 64  # Over which a draft model that has fallen behind may earn its catching up.
 
 
@@ -22,6 +23,7 @@ class LocalDrafter:
         self._style = style
         self._guides: dict[int, Guide] = {}
         self._savings = 0.0  # Toward the next trial, in tokens.
+        self._trial_rounds = 0  # Left in the trial under way.
 
     def propose(self, contexts: Sequence[Context], prices: Prices) -> list[Draft]:
         guides = [self._follow(context) for context in contexts]
@@ -44,7 +46,9 @@ class LocalDrafter:
 
     def _follow(self, context: Context) -> Guide:
         if guide := self._guides.get(context.sequence):
-            guide.follow(context.tokens[guide.length :])
+            fresh = context.tokens[guide.length :]
+            self._savings += _TRIAL_SHARE * len(fresh) if context.budget else 0
+            guide.follow(fresh)
         else:
             guide = self._guides[context.sequence] = Guide(
                 context.tokens, context.sampling, self.model, self._style, self.calibration
@@ -70,29 +74,38 @@ class LocalDrafter:
                 _finish(model.score({tree: [tree.root] for tree in trees}))
 
     def _try_now_and_then(self, model: DraftModel, guides: list[Guide], prices: Prices) -> None:
-        """An idle draft model cannot show that it has become right, so it is given a guess."""
+        """An idle draft model cannot show that it has become right, so it is given some guesses."""
         trees = _live_trees(guides)
         if not trees or any(tree.root.ranking for tree in trees):
+            self._savings = 0
             return
-        self._savings += _TRIAL_SHARE * len(guides)
         self.calibration.agreement.fade(0.97)
-        tree = min(trees, key=lambda tree: tree.unread)
-        load = Load(tree.unread, len(tree.tokens), tree.unread * len(tree.tokens))
-        if self._savings >= (price := prices.second * model.passes.cost.seconds(load)):
-            self._savings = min(self._savings - price, price)
+        tree = min(trees, key=lambda tree: tree.backlog)
+        entries, seconds = tree.entries + tree.backlog, model.passes.cost.seconds
+        catching_up = seconds(Load(tree.backlog, entries, tree.backlog * entries))
+        price = prices.second * (catching_up + _TRIAL_ROUNDS * seconds(Load(1, entries, entries)))
+        if self._savings >= price:
+            self._savings, self._trial_rounds = 0, _TRIAL_ROUNDS
+        if self._trial_rounds:
+            self._trial_rounds -= 1
+            tree.cut_backlog()
             _finish(model.score({tree: [tree.root]}))
 
 
 def _choose(model: DraftModel, prices: Prices, tips: list[Tip]) -> list[Tip]:
+    """The tips for the next step, with their trees made ready for it."""
     if not tips:
         return []
     trees = {tip.tree for tip in tips}
-    cost, keys = model.passes.cost, sum(len(tree.tokens) for tree in trees)
-    backlog = sum(tree.unread for tree in trees) / _PAYBACK_ROUNDS
+    cost, keys = model.passes.cost, sum(tree.entries + tree.backlog for tree in trees)
+    backlog = sum(tree.backlog for tree in trees) / _PAYBACK_ROUNDS
     empty = cost.seconds(Load(0, keys, 0))
     rows = len(tips) + backlog
     row = (cost.seconds(Load(rows, keys, rows * keys / len(trees))) - empty) / rows
-    return worth_a_step(tips, prices.second * (empty + backlog * row), prices.second * row)
+    chosen = worth_a_step(tips, prices.second * (empty + backlog * row), prices.second * row)
+    for tip in chosen:
+        tip.tree.cut_backlog()
+    return chosen
 
 
 def _live_trees(guides: list[Guide]) -> list[DraftTree]:

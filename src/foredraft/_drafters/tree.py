@@ -16,6 +16,9 @@ from foredraft._core.records import PREFILL_ROWS, Draft, Proposal, Query, Rankin
 # shared noise, so one value serves every temperature. Fitted by benchmarks/calibration.py.
 SHARPNESS = 1.1
 
+# A model that has fallen far behind forgets all but this many of the latest tokens.
+_RECENT_TOKENS = 128
+
 
 def _extend(key: int, token: int) -> int:
     return hash((key, token))
@@ -64,7 +67,8 @@ class DraftTree:
         self.root = Node(tokens[-1], None, len(tokens) - 1, reduce(_extend, tokens, sampling.seed))
         self.sampled = sampled  # Whether tokens are drawn from q, and not ranked by shared noise.
         self.is_felled = False
-        self._cached = 0  # Committed tokens in the cache. The branches' entries follow them.
+        # The cache holds the committed tokens [forgotten, cached), and then the branches.
+        self._forgotten = self._cached = 0
         self._branches: list[Node] = []
 
     def advance(self, tokens: Sequence[int]) -> list[tuple[int, int]]:
@@ -81,7 +85,7 @@ class DraftTree:
                 kept.append(node)
 
         moves = []
-        for entry, node in enumerate(path + kept, self._cached):
+        for entry, node in enumerate(path + kept, self._cached - self._forgotten):
             if node.entry != entry:
                 moves.append((node.entry, entry))
                 node.entry = entry
@@ -107,13 +111,18 @@ class DraftTree:
         self.root = Node(self.root.token, None, self.root.position, self.root.key)
 
     @property
-    def unread(self) -> int:
-        """How many committed tokens the model has yet to run."""
-        return len(self.tokens) - self._cached
+    def backlog(self) -> int:
+        """How many committed tokens the model has yet to run, if it cuts a long backlog short."""
+        unread = len(self.tokens) - self._cached
+        return _RECENT_TOKENS if unread > 2 * _RECENT_TOKENS else unread
+
+    def cut_backlog(self) -> None:
+        if (start := len(self.tokens) - self.backlog) > self._cached:
+            self._forgotten = self._cached = start
 
     @property
     def entries(self) -> int:
-        return self._cached + len(self._branches)
+        return self._cached - self._forgotten + len(self._branches)
 
     def next_segment(self, nodes: Iterable[Node]) -> tuple[Segment, list[Node]] | None:
         """Rows toward scoring `nodes`, and the nodes that they score; None if pages are short.
