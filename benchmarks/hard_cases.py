@@ -33,11 +33,15 @@ DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Workload = Callable[[LLM], tuple[list[Completion], float]]  # The answers, and tokens a second.
 
 
+def decoding_speed(answers: list[Completion]) -> float:
+    stats = total([answer.stats for answer in answers])
+    return (stats.accepted + stats.rounds) / stats.decode_seconds
+
+
 def one_at_a_time(conversations: list[list[Message]], params: SamplingParams) -> Workload:
     def run(llm: LLM) -> tuple[list[Completion], float]:
         answers = [llm.chat(messages, params)[0] for messages in conversations]
-        stats = total([answer.stats for answer in answers])
-        return answers, (stats.accepted + stats.rounds) / stats.decode_seconds
+        return answers, decoding_speed(answers)
 
     return run
 
@@ -67,14 +71,17 @@ def random_draft(folder: Path) -> Path:
     return folder
 
 
-def renaming() -> list[Message]:
-    """With an example, since the model otherwise copies the code and renames nothing."""
+def renaming(llm: LLM) -> tuple[list[Completion], float]:
+    """The answer is begun for the model, which otherwise copies the code and renames nothing."""
     code = inspect.getsource(colorsys.rgb_to_hls) + "\n" + inspect.getsource(colorsys.hls_to_rgb)
-    return [
-        {"role": "user", "content": "Rename `maxc` to `high`:\n\n```python\nmaxc = maxc + 1\n```"},
-        {"role": "assistant", "content": "```python\nhigh = high + 1\n```"},
-        {"role": "user", "content": f"Rename `maxc` to `high`:\n\n```python\n{code}```"},
-    ]
+    prompt = (
+        "<|im_start|>user\nRepeat this code, with `maxc` renamed to `high`.\n\n"
+        f"```python\n{code}```<|im_end|>\n<|im_start|>assistant\n"
+        "```python\ndef rgb_to_hls(r, g, b):\n    high"
+    )
+    answers = llm.generate(prompt, SamplingParams(max_tokens=500))
+    assert "maxc" not in answers[0].text, "the model did not rename"
+    return answers, decoding_speed(answers)
 
 
 def long_question(tokens: int) -> list[Message]:
@@ -102,8 +109,6 @@ def compare(name: str, drafts: dict[str, str | Path | None], workload: Workload,
                     f"  {label}: {speed:.1f} against {plain:.1f} tokens/s, "
                     f"{stats.tokens_per_round:.2f} a round, {stats.accepted}/{stats.drafted} kept"
                 )
-    if name == "rename":
-        print(f"  the answer has {expected[0].text.count('maxc')} of maxc left")
     for label, each in ratios.items():
         print(f"{name}, {label}: {statistics.median(each):.2f} times off", flush=True)
 
@@ -131,8 +136,7 @@ def main() -> None:
         elif case == "batch":
             compare(case, {"auto": DRAFT}, all_at_once(prompts[:16], params), args.runs)
         elif case == "rename":
-            workload = one_at_a_time([renaming()], SamplingParams(max_tokens=500))
-            compare(case, {"no draft model": None}, workload, args.runs)
+            compare(case, {"no draft model": None}, renaming, args.runs)
         else:
             question = long_question(int(case.removeprefix("context-")))
             compare(case, {"auto": DRAFT}, one_at_a_time([question], params), args.runs)
