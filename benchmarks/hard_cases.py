@@ -79,7 +79,7 @@ def renaming(llm: LLM) -> tuple[list[Completion], float]:
         f"```python\n{code}```<|im_end|>\n<|im_start|>assistant\n"
         "```python\ndef rgb_to_hls(r, g, b):\n    high"
     )
-    answers = llm.generate(prompt, SamplingParams(max_tokens=500))
+    answers = llm.generate(prompt, SamplingParams(max_tokens=500, stop="```"))
     assert "maxc" not in answers[0].text, "the model did not rename"
     return answers, decoding_speed(answers)
 

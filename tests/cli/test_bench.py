@@ -43,7 +43,7 @@ def peer():
 def test_methods_and_a_peer_are_compared(target, draft, peer):
     done = foredraft(
         *("bench", target, "--draft", draft, "--max-tokens", 20, "--json"),
-        *("--methods", "off,chain:draft_tokens=1,ssd:backup=draft:threads=1"),
+        *("--methods", "off,chain:draft_tokens=1,ssd:draft_tokens=3:backup=draft:threads=1"),
         *("--peer", f"other={peer.url}", "--peer-body", '{"cache_prompt": false}'),
     )
     off, chain, ssd, other = map(json.loads, done.stdout.splitlines())
