@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -91,11 +92,14 @@ def long_question(tokens: int) -> list[Message]:
 
 
 def compare(name: str, drafts: dict[str, str | Path | None], workload: Workload, runs: int) -> None:
+    # Only decoding is timed, so a later run may skip the prefill. A batch's time includes it.
+    open_llm = partial(
+        LLM, TARGET, quantize="int8", prefix_cache_tokens=0 if name == "batch" else None
+    )
     with ExitStack() as stack:
-        off = stack.enter_context(LLM(TARGET, quantize="int8", speculation="off"))
+        off = stack.enter_context(open_llm(speculation="off"))
         autos = {
-            label: stack.enter_context(LLM(TARGET, quantize="int8", draft=draft))
-            for label, draft in drafts.items()
+            label: stack.enter_context(open_llm(draft=draft)) for label, draft in drafts.items()
         }
         ratios: dict[str, list[float]] = {label: [] for label in autos}
         for _ in range(runs):

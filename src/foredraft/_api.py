@@ -51,6 +51,7 @@ class LLM:
         draft_threads: int | None = None,
         max_context: int | None = None,
         kv_cache_tokens: int | None = None,
+        prefix_cache_tokens: int | None = None,
         draft_key: Location | None = None,
         trace: Location | None = None,
     ) -> None:
@@ -64,6 +65,7 @@ class LLM:
             draft_threads=draft_threads,
             max_context=max_context,
             kv_cache_tokens=kv_cache_tokens,
+            prefix_cache_tokens=prefix_cache_tokens,
             draft_key=checked("draft_key", draft_key, str | None),
             trace=checked("trace", trace, str | None),
         )

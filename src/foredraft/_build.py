@@ -101,6 +101,9 @@ class _Builder:
             _log.info("%d threads will share %d cores, which is slower", busy, cores)
         self._backend = NativeBackend(threads)
         self._cache_tokens, self._max_context = self._size_cache()
+        self._kept_tokens = _resources.kept_tokens(
+            self._cache_tokens, self._max_context, options.prefix_cache_tokens
+        )
 
     def build(self) -> Parts:
         timeline: Timeline = NoTimeline()
@@ -123,7 +126,7 @@ class _Builder:
         )
         is_fixed = self._speculation.draft_tokens or self._method == "off"
         planner = (FixedPlanner if is_fixed else AdaptivePlanner)(self._draft_tokens)
-        engine = Engine(model, drafter, rule, planner, timeline)
+        engine = Engine(model, drafter, rule, planner, timeline, self._kept_tokens)
         return Parts(engine, self._tokenizer, requests, self._cleanup.pop_all().close)
 
     @property
@@ -219,7 +222,9 @@ class _Builder:
             checkpoint = self._draft.checkpoint
             model = self._backend.load(checkpoint, self._draft_format, self._cache_tokens)
             branches = TREE_BRANCHES if self._method == "tree" else 1
-            return LocalDrafter(DraftModel(model), Style(rule, branches, joins_lookup))
+            return LocalDrafter(
+                DraftModel(model, self._kept_tokens), Style(rule, branches, joins_lookup)
+            )
         settings = wire.Settings(
             draft_tokens=self._draft_tokens,
             depth=speculation.draft_tokens or _SSD_DEPTH,
@@ -249,7 +254,7 @@ class _Builder:
         arguments = [
             "-m",
             "foredraft._worker",
-            json.dumps([*worker, self._cache_tokens + branches]),
+            json.dumps([*worker, self._cache_tokens + branches, self._kept_tokens]),
         ]
         return Connection(
             "the draft worker", partial(ProcessLink, arguments), hello, LOCAL_PATIENCE

@@ -143,6 +143,9 @@ class EngineOptions:
     draft_threads: Annotated[Threads | None, _doc("The SSD worker's threads.")] = None
     max_context: Annotated[Size | None, _doc("The longest sequence, prompt included.")] = None
     kv_cache_tokens: Annotated[Size | None, _doc("The cache's size. Unset, by free memory.")] = None
+    prefix_cache_tokens: Annotated[
+        Count | None, _doc("How much of the cache is kept for later requests; 0 shares nothing.")
+    ] = None
     draft_key: Annotated[
         str | None, _doc("The engine's key file for a worker that uses CURVE.")
     ] = None

@@ -39,6 +39,11 @@ def cache_tokens(
     return asked
 
 
+def kept_tokens(cache: int, context: int, asked: int | None) -> int:
+    """How much of the cache finished requests may fill. Kept pages do take memory."""
+    return max(context, cache // 4) if asked is None else asked
+
+
 def divide_cores(cores: int, threads: int | None, draft_threads: int | None) -> tuple[int, int]:
     """The verifier's and a local worker's threads. Verification needs the larger share."""
     if draft_threads is None:

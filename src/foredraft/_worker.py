@@ -25,17 +25,17 @@ def build_server(
     quantize: Quantization | None,
     threads: int | None,
     kv_cache_tokens: int | None,
+    prefix_cache_tokens: int | None,
 ) -> Server:
     source = open_source(model)
     checkpoint, tokenizer = read_checkpoint(source), Tokenizer(source)
     backend = NativeBackend(threads or _machine.usable_cores())
+    context, footprint = checkpoint.description.max_context, backend.footprint(checkpoint, quantize)
     tokens = _resources.cache_tokens(
-        [backend.footprint(checkpoint, quantize)],
-        checkpoint.description.max_context,
-        kv_cache_tokens,
-        _machine.available_memory(),
+        [footprint], context, kv_cache_tokens, _machine.available_memory()
     )
-    draft = DraftModel(backend.load(checkpoint, quantize, tokens))
+    kept_tokens = _resources.kept_tokens(tokens, context, prefix_cache_tokens)
+    draft = DraftModel(backend.load(checkpoint, quantize, tokens), kept_tokens)
     return Server(listener.socket, draft, model, tokenizer.fingerprint)
 
 

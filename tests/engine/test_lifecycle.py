@@ -103,8 +103,8 @@ def test_a_long_prompt_shares_its_passes_with_a_running_answer(target):
         model, shapes = engine_of(llm).model, []
         run = model.run
         model.run = lambda batch: shapes.append([len(s.tokens) for s in batch]) or run(batch)
-        llm.generate([[5] * 6, [6] * 700], SamplingParams(max_tokens=4, ignore_eos=True))
-    assert shapes == [[6, 250], [1, 256], [1, 194], [1, 1], [1], [1]]
+        llm.generate([[5] * 6, [6] * 700], SamplingParams(max_tokens=3, ignore_eos=True))
+    assert shapes == [[6, 250], [1, 33], [1, 33], [256], [128], [1], [1]]
 
 
 def test_a_forked_child_gets_an_error_and_leaves_the_parent_alone(target):

@@ -45,7 +45,7 @@ def server(draft, monkeypatch):
         return engine
 
     with Listener("tcp://127.0.0.1:0", None) as listener:
-        server = build_server(listener, str(draft), None, 1, 4096)
+        server = build_server(listener, str(draft), None, 1, 4096, None)
         server.connect, server.hello = connect, wire.Hello(server._tokenizer, SETTINGS)
         yield server
         context.destroy(linger=0)

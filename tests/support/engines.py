@@ -51,8 +51,10 @@ class LockstepLink:
     """A worker with no process and no clock. It gets `passes` passes for each round, or all."""
 
     def __init__(self, arguments, passes=None, tamper=lambda message: [message]):
-        folder, quantize, _, cache_tokens = json.loads(arguments[-1])
-        self.model = DraftModel(load_model(folder, quantize, cache_tokens=cache_tokens))
+        folder, quantize, _, cache_tokens, kept_tokens = json.loads(arguments[-1])
+        self.model = DraftModel(
+            load_model(folder, quantize, cache_tokens=cache_tokens), kept_tokens
+        )
         self.sent = []
         self._passes = passes
         self._tamper = tamper

@@ -53,7 +53,9 @@ def bench(
 
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
     records = select(read_prompts(prompts or _OWN_PROMPTS), question_ids)
-    settings = [(name, flags.given(option_flags) | _settings(name)) for name in _split(methods)]
+    # Unless asked for, no prompt gets a head start from an earlier one.
+    shared = {"prefix_cache_tokens": 0} | flags.given(option_flags)
+    settings = [(name, shared | _settings(name)) for name in _split(methods)]
     peers, body = [_peer(text) for text in peer or []], _peer_body(peer_body)
     names = [name for name, _ in settings + peers]
     if not names or len(set(names)) < len(names):

@@ -28,6 +28,7 @@ def draft_worker(
     quantize: Annotated[str, typer.Option(metavar="auto|int8|int4|none")] = "auto",
     threads: Annotated[int | None, typer.Option(help="Unset, all usable cores.")] = None,
     kv_cache_tokens: Annotated[int | None, typer.Option(help="Unset, by free memory.")] = None,
+    prefix_cache_tokens: Annotated[int | None, typer.Option(help="0 shares nothing.")] = None,
 ) -> None:
     """Draft for engines on other hosts. A worker sees their prompts and answers."""
     # Imported here, so that the other commands start without asyncio.
@@ -38,12 +39,15 @@ def draft_worker(
         **flags.given({"draft_quantize": quantize}),
         threads=threads,
         kv_cache_tokens=kv_cache_tokens,
+        prefix_cache_tokens=prefix_cache_tokens,
     )
     address = sockets.tcp_address(listen)
     check_exposure(address, has_key=key is not None, insecure=insecure)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with Listener(address, None if key is None else read_keys(key, "worker")) as listener:
-        server = build_server(listener, model, draft_format(options), threads, kv_cache_tokens)
+        server = build_server(
+            listener, model, draft_format(options), threads, kv_cache_tokens, prefix_cache_tokens
+        )
         _log.info("Listening on %s", listener.address)
         server.serve_forever()
 

@@ -17,18 +17,20 @@ RANKED_TOKENS = 32  # Also the support of q under the ratio rule.
 
 
 class DraftModel:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, kept_tokens: int = 0) -> None:
         self._model = model
-        self.pool = PagePool(model.page_count, model.page_size)
+        self.pool = PagePool(model.page_count, model.page_size, kept_tokens)
         self.max_context = model.max_context
         self.passes = CostEstimator(guess_seconds=1e-5)  # Cheap, until it has been tried.
 
     def plant(self, tokens: Sequence[int], sampling: Sampling, rule: Acceptance) -> DraftTree:
         sampled = rule == "ratio" and sampling.temperature > 0
         # One token past the context is enough to mark a sequence as too long.
-        return DraftTree(
+        tree = DraftTree(
             tokens[: self.max_context + 1], sampling, PageTable(self.pool), sampled=sampled
         )
+        tree.reuse_prefix()
+        return tree
 
     def advance(self, tree: DraftTree, tokens: Sequence[int]) -> None:
         if len(tree.tokens) + len(tokens) > self.max_context:
@@ -37,6 +39,8 @@ class DraftModel:
             if moves := tree.advance(tokens):
                 self._model.move(tree.table.pages, moves)
             tree.table.resize(tree.entries)
+            tree.publish()
+            tree.reuse_prefix()
 
     def score(self, wanted: Mapping[DraftTree, Sequence[Node]], width: int = RANKED_TOKENS) -> Work:
         """Scores the nodes and their ancestors, as far as the model's context and pages allow."""
@@ -68,6 +72,8 @@ class DraftModel:
         began = perf_counter()
         batch = [self._within_vocabulary(segment) for _, segment, _ in rows]
         logits = self._model.run(batch)
+        for tree, _, _ in rows:
+            tree.publish()
         scored = [(tree, node) for tree, _, nodes in rows for node in nodes]
         for noisy in (True, False):
             group = [

@@ -93,6 +93,15 @@ class DraftTree:
         self._branches = kept
         return moves
 
+    def reuse_prefix(self) -> None:
+        """Skips the committed tokens that others have cached. The root still needs its logits."""
+        if not (self._forgotten or self.is_felled):
+            self._cached = max(self._cached, self.table.reuse(self.tokens, len(self.tokens) - 1))
+
+    def publish(self) -> None:
+        if not self._forgotten:
+            self.table.publish(self.tokens, self._cached)
+
     def path(self, tokens: Sequence[int]) -> list[Node]:
         """The root, and the nodes that spell `tokens` below it."""
         return list(accumulate(tokens, Node.child, initial=self.root))
@@ -119,6 +128,7 @@ class DraftTree:
     def cut_backlog(self) -> None:
         if (start := len(self.tokens) - self.backlog) > self._cached:
             self._forgotten = self._cached = start
+            self.table.resize(0)  # Its pages may be shared, and so cannot be written over.
 
     @property
     def entries(self) -> int:

@@ -34,6 +34,22 @@ class Job:
     def is_decoding(self) -> bool:
         return bool(self.output.tokens) and self.cached == len(self.tokens) - 1
 
+    def reuse_prefix(self) -> None:
+        """Skips the tokens that others have cached, up to the first whose logits are wanted."""
+        scored = len(self.output.prompt_logprobs)
+        is_scoring = self.request.prompt_logprobs is not None and scored < len(self.request.prompt)
+        reused = self.table.reuse(self.tokens, (scored if is_scoring else len(self.tokens)) - 1)
+        if reused > self.cached:
+            if not self.output.tokens:
+                self.output.stats.cached_prompt_tokens += reused - self.cached
+            self.cached = reused
+
+    def drop_cache(self) -> None:
+        self.table.resize(0)
+        self.cached = 0
+        if not self.output.tokens:
+            self.output.stats.cached_prompt_tokens = 0
+
 
 @dataclass(frozen=True, slots=True)
 class Turn:

@@ -17,11 +17,17 @@ from foredraft._errors import ForedraftError
 
 class Engine:
     def __init__(
-        self, model: Model, drafter: Drafter, rule: Rule, planner: Planner, timeline: Timeline
+        self,
+        model: Model,
+        drafter: Drafter,
+        rule: Rule,
+        planner: Planner,
+        timeline: Timeline,
+        kept_tokens: int,
     ) -> None:
         self.model = model
         self.drafter = drafter
-        self.pool = PagePool(model.page_count, model.page_size)
+        self.pool = PagePool(model.page_count, model.page_size, kept_tokens)
         self.scheduler = Scheduler(self.pool, planner.longest_draft, on_evict=drafter.release)
         self._rule = rule
         self._planner = planner
@@ -46,6 +52,7 @@ class Engine:
             root_row = row_end - len(draft.tokens) - 1
             self._score_prompt(turn, logits, root_row)
             turn.job.cached = turn.end
+            turn.job.table.publish(turn.job.tokens, turn.end)
             if turn.settles:
                 nodes = range(ROOT, len(draft.tokens))
                 queries = [turn.query(draft, node, root_row) for node in nodes]

@@ -13,13 +13,13 @@ class Output:
     def __init__(self, request: Request, decode: Callable[[Sequence[int]], str]) -> None:
         self.tokens: list[int] = []
         self.prompt_logprobs: list[TokenLogprob | None] = [None]
+        self.stats = Stats()
         self._request = request
         self._detokenizer = Detokenizer(decode, request.prompt)
         self._stops = StopMatcher(request.stop_strings)
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._finish_reason: FinishReason | None = None
-        self._stats = Stats()
         self._began = time.perf_counter()
 
     def extend(
@@ -38,9 +38,9 @@ class Output:
 
         elapsed = time.perf_counter() - self._began
         if before == 0:
-            self._stats.prefill_seconds = elapsed
+            self.stats.prefill_seconds = elapsed
         else:
-            self._stats.decode_seconds = elapsed - self._stats.prefill_seconds
+            self.stats.decode_seconds = elapsed - self.stats.prefill_seconds
             self._count_round(draft, kept, cut_short=kept < len(run), rejected=rejected)
         return Piece(
             text=text,
@@ -66,7 +66,7 @@ class Output:
 
     def _count_round(self, draft: Draft, kept: int, *, cut_short: bool, rejected: bool) -> None:
         """The last token kept counts as the round's own, and nothing after it counts at all."""
-        stats = self._stats
+        stats = self.stats
         stats.rounds += 1
         stats.accepted += kept - 1
         stats.drafted += kept - 1 if cut_short else len(draft.tokens)
@@ -85,5 +85,5 @@ class Output:
             finish_reason=self._finish_reason,
             logprobs=None if request.logprobs is None else self._logprobs,
             prompt_logprobs=None if request.prompt_logprobs is None else self.prompt_logprobs,
-            stats=self._stats,
+            stats=self.stats,
         )

@@ -7,6 +7,10 @@ from foredraft._core.pages import PagePool
 from foredraft._core.records import MAX_BATCH, PREFILL_ROWS
 from foredraft._engine.job import Job, Turn
 
+# Running answers wait for each pass, so beside them a prompt is read in chunks just large enough to
+# keep the arithmetic busy.
+_PREFILL_ROWS_BESIDE_ANSWERS = 32
+
 
 class Scheduler:
     """First come, first served. When pages run out, the newest job gives its own up and waits."""
@@ -14,6 +18,7 @@ class Scheduler:
     def __init__(self, pool: PagePool, draft_tokens: int, on_evict: Callable[[int], None]) -> None:
         self.running: list[Job] = []
         self.waiting: deque[Job] = deque()
+        self.preemptions = 0
         self._pool = pool
         self._draft_tokens = draft_tokens
         self._on_evict = on_evict
@@ -27,8 +32,12 @@ class Scheduler:
     def schedule(self) -> list[Turn]:
         self._make_room()
         self._admit()
+        for job in self.running:
+            if not job.is_decoding:  # An earlier job may have cached more since the last pass.
+                job.reuse_prefix()
         turns = []
-        prefill_rows = PREFILL_ROWS
+        answers = sum(job.is_decoding for job in self.running)
+        prefill_rows = _PREFILL_ROWS_BESIDE_ANSWERS + answers if answers else PREFILL_ROWS
         for job in self.running:
             if job.is_decoding:
                 turns.append(Turn(job, len(job.tokens), self._reserve_draft(job)))
@@ -47,12 +56,15 @@ class Scheduler:
             else:
                 self.waiting.appendleft(self.running[-1])
                 self._evict(self.running[-1])
+                self.preemptions += 1
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < MAX_BATCH:
             job = self.waiting[0]
+            job.reuse_prefix()
             # Without a spare page for each running job, the newcomer would soon be evicted.
             if job.table.reach < len(job.tokens) + len(self.running) * self._pool.page_size:
+                job.drop_cache()
                 return
             job.table.resize(len(job.tokens))
             self.running.append(self.waiting.popleft())
@@ -66,6 +78,5 @@ class Scheduler:
 
     def _evict(self, job: Job) -> None:
         self.running.remove(job)
-        job.table.resize(0)
-        job.cached = 0
+        job.drop_cache()
         self._on_evict(job.number)
