@@ -73,12 +73,12 @@ def random_draft(folder: Path) -> Path:
 
 
 def renaming(llm: LLM) -> tuple[list[Completion], float]:
-    """The answer is begun for the model, which otherwise copies the code and renames nothing."""
+    """The answer opens in a code block and ends with it, so that it holds no prose."""
     code = inspect.getsource(colorsys.rgb_to_hls) + "\n" + inspect.getsource(colorsys.hls_to_rgb)
     prompt = (
-        "<|im_start|>user\nRepeat this code, with `maxc` renamed to `high`.\n\n"
-        f"```python\n{code}```<|im_end|>\n<|im_start|>assistant\n"
-        "```python\ndef rgb_to_hls(r, g, b):\n    high"
+        f"<|im_start|>user\n```python\n{code}```\n\nRepeat the code above exactly, but rename the "
+        "variable `maxc` to `high`. Change nothing else.<|im_end|>\n"
+        "<|im_start|>assistant\n```python\n"
     )
     answers = llm.generate(prompt, SamplingParams(max_tokens=500, stop="```"))
     assert "maxc" not in answers[0].text, "the model did not rename"
