@@ -46,7 +46,10 @@ class Peer:
         self._raw = raw
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
         self._extra_body = extra_body
-        self._client = httpx.Client(timeout=httpx.Timeout(600, connect=5), trust_env=False)
+        # A connection for each request: llama.cpp closes one after a stream, without saying so.
+        self._client = httpx.Client(
+            timeout=httpx.Timeout(600, connect=5), headers={"Connection": "close"}, trust_env=False
+        )
         try:
             listing = self._client.get(f"{self._url}/models")
             served = [each["id"] for each in listing.json()["data"]] if listing.is_success else []
