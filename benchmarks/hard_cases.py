@@ -26,7 +26,7 @@ from foredraft._bench.race import total
 from foredraft._cli.bench import select
 from foredraft._model.source import open_source
 from foredraft._prompts import read_prompts
-from foredraft._text.template import Message
+from foredraft._text.messages import Message
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"

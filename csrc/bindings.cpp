@@ -22,7 +22,7 @@ using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::
 using LogitRows = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using FloatArray = nb::ndarray<nb::numpy, float>;
 using SegmentFields = std::tuple<Ids, int, Ids, Ids, int>;
-using QueryFields = std::tuple<int, const Sampling*, int, Ids>;
+using QueryFields = std::tuple<int, const Sampling*, int, Ids, std::optional<Bytes>>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Moves `value` to the heap, to live as long as the capsule does.
@@ -54,9 +54,11 @@ const float* row_of(const LogitRows& logits, int row) {
 }
 
 Query to_query(QueryFields& fields) {
-  auto& [row, sampling, position, history] = fields;
+  auto& [row, sampling, position, history, allowed] = fields;
   require(sampling != nullptr, "a query needs its sampling");
-  return {row, sampling, position, std::move(history)};
+  Query query{row, sampling, position, std::move(history), std::nullopt};
+  if (allowed) query.allowed = Mask{allowed->data(), allowed->size()};
+  return query;
 }
 
 auto rank_rows(Device& device, const LogitRows& logits, std::vector<QueryFields> queries, int count,

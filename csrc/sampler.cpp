@@ -99,7 +99,8 @@ class Distribution {
  private:
   const float* adjusted(const float* logits, const Query& query) const {
     const bool withholds = query.position < sampling_.withheld_until;
-    if (query.history.empty() && sampling_.bias.empty() && !withholds) return logits;
+    const bool masks = withholds || query.allowed;
+    if (query.history.empty() && sampling_.bias.empty() && !masks) return logits;
     thread_local Scratch<float> scratch;
     float* row = scratch.reserve(width_);
     std::copy_n(logits, width_, row);
@@ -107,10 +108,21 @@ class Distribution {
     for (const auto& [token, bias] : sampling_.bias) {
       if (has(token)) row[token] = std::min(row[token] + bias, kLargest);
     }
-    for (const int token : sampling_.withheld) {
-      if (withholds && has(token)) row[token] = kExcluded;
+    for (int token = 0; query.allowed && token < width_; ++token) {
+      if (!query.allowed->has(token)) row[token] = kExcluded;
     }
+    if (withholds) withhold(row);
     return row;
+  }
+
+  // Where a grammar leaves nothing but the withheld tokens, they stay.
+  void withhold(float* row) const {
+    std::vector<std::pair<int, float>> taken;
+    for (const int token : sampling_.withheld) {
+      if (has(token)) taken.emplace_back(token, std::exchange(row[token], kExcluded));
+    }
+    if (kernels_.maximum(row, width_) != kExcluded) return;
+    for (const auto& [token, logit] : taken) row[token] = logit;
   }
 
   // Repetition counts the prompt too; presence and frequency count the output alone.

@@ -1,6 +1,7 @@
 // Turns a row of logits into ranked tokens, a distribution or log-probabilities.
 #pragma once
 
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -25,11 +26,20 @@ struct Sampling {
   int withheld_until;
 };
 
+// A bit for each token, lowest first.
+struct Mask {
+  const uint8_t* bits;
+  size_t bytes;
+
+  bool has(unsigned token) const { return token / 8 < bytes && (bits[token / 8] >> token % 8 & 1); }
+};
+
 struct Query {
   int row;
   const Sampling* sampling;
   int position;
   std::vector<int> history;  // Needed for penalties only.
+  std::optional<Mask> allowed;
 };
 
 struct Ranking {

@@ -3,7 +3,7 @@
 from foredraft._api import LLM
 from foredraft._errors import ForedraftError
 from foredraft._options import SamplingParams, Speculation
-from foredraft._results import Completion, Piece, Stats, TokenLogprob
+from foredraft._results import Completion, Piece, Stats, TokenLogprob, ToolCall
 
 __all__ = [
     "LLM",
@@ -14,4 +14,5 @@ __all__ = [
     "Speculation",
     "Stats",
     "TokenLogprob",
+    "ToolCall",
 ]

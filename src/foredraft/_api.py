@@ -3,17 +3,12 @@
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from functools import partial
 from os import PathLike
 from queue import SimpleQueue
 from typing import Any, Literal, Self
 
-from foredraft._build import build
-from foredraft._core.pages import PageTable
-from foredraft._engine.job import Event, Job
-from foredraft._engine.output import Output
+from foredraft._engine.job import Event
 from foredraft._engine.request import Request
-from foredraft._engine.runner import Runner
 from foredraft._errors import OptionError
 from foredraft._options import (
     Count,
@@ -25,11 +20,15 @@ from foredraft._options import (
     checked,
 )
 from foredraft._results import Completion, Piece
-from foredraft._text.template import Message
+from foredraft._service import Service
+from foredraft._text.messages import Message
+from foredraft._text.tools import Toolbox
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Location = str | PathLike[str]
+Tools = Sequence[Mapping[str, Any]] | None
+ToolChoice = Literal["auto", "none", "required"] | Mapping[str, Any]
 
 
 class LLM:
@@ -69,12 +68,9 @@ class LLM:
             draft_key=checked("draft_key", draft_key, str | None),
             trace=checked("trace", trace, str | None),
         )
-        parts = build(checked("model", model, str), speculation, options)
-        self._tokenizer, self._requests = parts.tokenizer, parts.requests
-        self._pool = parts.engine.pool
-        self._runner = Runner(parts.engine, on_exit=parts.close)
+        self._service = Service(checked("model", model, str), speculation, options)
         # Also runs when the LLM is garbage, and when the interpreter exits.
-        self._close = weakref.finalize(self, self._runner.close)
+        self._close = weakref.finalize(self, self._service.close)
 
     def __enter__(self) -> Self:
         return self
@@ -90,21 +86,24 @@ class LLM:
         """Continues one string, or each of a list of strings or token-id lists."""
         listed = checked("prompts", prompts, str | list[str | list[Count]])
         encoded = [self._encode(prompt) for prompt in ([listed] if type(listed) is str else listed)]
-        return self._complete(encoded, params)
+        return self._complete(self._requests_for(encoded, params))
 
     def chat(
         self,
         conversations: Sequence[Message] | Sequence[Sequence[Message]],
         params: Params = None,
         *,
+        tools: Tools = None,
+        tool_choice: ToolChoice = "auto",
         template_options: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
-        """Answers one list of messages, or each of a list of those."""
+        """Answers one list of messages, or each of a list of those. Tools are in OpenAI's form."""
         listed = checked("conversations", conversations, list[Any])
         if not (listed and isinstance(listed[0], list)):
             listed = [listed]
-        encoded = [self._tokenizer.encode_chat(messages, template_options) for messages in listed]
-        return self._complete(encoded, params)
+        toolbox = Toolbox.of(tools, tool_choice)
+        encoded = [self._service.encode_chat(each, toolbox, template_options) for each in listed]
+        return self._complete(self._requests_for(encoded, params, toolbox))
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
@@ -117,18 +116,23 @@ class LLM:
         messages: Sequence[Message],
         params: SamplingParams | None = None,
         *,
+        tools: Tools = None,
+        tool_choice: ToolChoice = "auto",
         template_options: Mapping[str, Any] | None = None,
     ) -> Generator[Piece, None, None]:
         """As `stream`, through the chat template."""
-        prompt = self._tokenizer.encode_chat(messages, template_options)
-        return self._stream(self._requests_for([prompt], params))
+        toolbox = Toolbox.of(tools, tool_choice)
+        prompt = self._service.encode_chat(messages, toolbox, template_options)
+        return self._stream(self._requests_for([prompt], params, toolbox))
 
     def _encode(self, prompt: Prompt) -> list[int]:
         if not isinstance(prompt, str):
             return list(checked("a prompt", prompt, list[Count]))
-        return self._tokenizer.encode(prompt) if prompt else []
+        return self._service.encode(prompt)
 
-    def _requests_for(self, prompts: list[list[int]], params: Params) -> list[Request]:
+    def _requests_for(
+        self, prompts: list[list[int]], params: Params, toolbox: Toolbox | None = None
+    ) -> list[Request]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
         if not isinstance(params, list | tuple) or not all(
@@ -137,12 +141,13 @@ class LLM:
             raise OptionError("params must be a SamplingParams, or a list of them")
         if len(params) != len(prompts):
             raise OptionError(f"there are {len(params)} params for {len(prompts)} prompts")
-        return list(map(self._requests.make, prompts, params))
+        pairs = zip(prompts, params, strict=True)
+        return [self._service.requests.make(prompt, each, toolbox) for prompt, each in pairs]
 
-    def _complete(self, prompts: list[list[int]], params: Params) -> list[Completion]:
-        with closing(self._run(self._requests_for(prompts, params), streams=False)) as pieces:
+    def _complete(self, requests: list[Request]) -> list[Completion]:
+        with closing(self._run(requests, streams=False)) as pieces:
             finished = {index: piece.completion for index, piece in pieces if piece.completion}
-        return [finished[index] for index in range(len(prompts))]
+        return [finished[index] for index in range(len(requests))]
 
     def _stream(self, requests: list[Request]) -> Generator[Piece, None, None]:
         with closing(self._run(requests, streams=True)) as pieces:
@@ -159,17 +164,9 @@ class LLM:
             if streams or not isinstance(event, Piece) or event.completion:
                 events.put((index, event))
 
-        jobs = {
-            index: Job(
-                request,
-                Output(request, self._tokenizer.decode),
-                PageTable(self._pool),
-                partial(emit, index),
-            )
-            for index, request in enumerate(requests)
-        }
+        jobs = dict(enumerate(self._service.jobs(requests, emit)))
         try:
-            self._runner.submit(list(jobs.values()))
+            self._service.submit(list(jobs.values()))
             while jobs:
                 index, event = events.get()
                 if not isinstance(event, Piece):
@@ -178,5 +175,4 @@ class LLM:
                     del jobs[index]
                 yield index, event
         finally:
-            for job in jobs.values():
-                self._runner.cancel(job)
+            self._service.cancel(jobs.values())

@@ -32,6 +32,7 @@ from foredraft._model.checkpoint import Checkpoint, read_checkpoint
 from foredraft._model.siblings import small_sibling
 from foredraft._model.source import open_source
 from foredraft._options import EngineOptions, Method, Quantization, Speculation
+from foredraft._text.grammar import Grammars
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._trace import TraceFile
 
@@ -52,7 +53,6 @@ _RULES = {"shared-noise": shared_noise_rule, "ratio": ratio_rule}
 @dataclass(frozen=True)
 class Parts:
     engine: Engine
-    tokenizer: Tokenizer
     requests: RequestMaker
     close: Callable[[], None]
 
@@ -82,6 +82,7 @@ class _Builder:
         source = open_source(model)
         self._target = read_checkpoint(source)
         self._tokenizer = Tokenizer(source)
+        self._grammars = Grammars(self._tokenizer)
         self._draft = None if speculation.method in ("off", "lookup") else self._find_draft()
         self._draft_format = draft_format(options)
         self._method = self._choose_method()
@@ -118,16 +119,17 @@ class _Builder:
 
         rule = _RULES[self._speculation.acceptance]
         requests = RequestMaker(
+            self._tokenizer,
+            self._grammars,
             model.vocabulary,
             self._max_context,
             self._target.end_tokens | self._tokenizer.end_tokens,
-            self._tokenizer.special_tokens,
             self._target.defaults,
         )
         is_fixed = self._speculation.draft_tokens or self._method == "off"
         planner = (FixedPlanner if is_fixed else AdaptivePlanner)(self._draft_tokens)
         engine = Engine(model, drafter, rule, planner, timeline, self._kept_tokens)
-        return Parts(engine, self._tokenizer, requests, self._cleanup.pop_all().close)
+        return Parts(engine, requests, self._cleanup.pop_all().close)
 
     @property
     def _has_local_worker(self) -> bool:
@@ -215,7 +217,7 @@ class _Builder:
     def _drafter(self, timeline: Timeline) -> Drafter:
         speculation, rule = self._speculation, self._speculation.acceptance
         joins_lookup = speculation.method == "auto" and rule != "ratio"
-        lookup = LocalDrafter(None, Style(rule, lookup=True))
+        lookup = LocalDrafter(None, Style(rule, lookup=True), self._grammars)
         if self._draft is None:
             return lookup if self._method == "lookup" else NoDrafter()
         if self._method != "ssd" and isinstance(self._draft, _LocalDraft):
@@ -223,7 +225,9 @@ class _Builder:
             model = self._backend.load(checkpoint, self._draft_format, self._cache_tokens)
             branches = TREE_BRANCHES if self._method == "tree" else 1
             return LocalDrafter(
-                DraftModel(model, self._kept_tokens), Style(rule, branches, joins_lookup)
+                DraftModel(model, self._kept_tokens),
+                Style(rule, branches, joins_lookup),
+                self._grammars,
             )
         settings = wire.Settings(
             draft_tokens=self._draft_tokens,

@@ -4,3 +4,12 @@ class ForedraftError(Exception):
 
 class OptionError(ForedraftError, ValueError):
     """An option or a prompt that cannot be used."""
+
+
+class ContextError(OptionError):
+    """A prompt that leaves no room for an answer."""
+
+
+class ClosedError(ForedraftError):
+    def __init__(self, message: str = "this LLM has been closed") -> None:
+        super().__init__(message)

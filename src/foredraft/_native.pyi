@@ -8,7 +8,7 @@ PAGE_SIZE: int
 
 _Ids = Sequence[int]
 _Floats = NDArray[np.float32]
-_Query = tuple[int, Sampling, int, _Ids]
+_Query = tuple[int, Sampling, int, _Ids, NDArray[np.uint8] | None]
 
 def instruction_sets() -> list[str]: ...
 

@@ -1,5 +1,6 @@
 """Every option, declared once. Its validation and its flag are derived from the declaration."""
 
+import json
 import os
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -67,9 +68,17 @@ class SamplingParams:
         Count | None, _doc("Report log-probabilities, with this many alternatives.")
     ] = None
     prompt_logprobs: Annotated[Count | None, _doc("The same for the prompt's tokens.")] = None
+    json_schema: Annotated[
+        str | Mapping[str, Any] | None, _doc("The answer is JSON that fits this schema.")
+    ] = None
+    regex: Annotated[str | None, _doc("The whole answer matches this expression.")] = None
 
     def __post_init__(self) -> None:
         _validate(self)
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", json_object("json_schema", self.json_schema))
+            if self.regex is not None:
+                raise OptionError("an answer can follow json_schema or regex, but not both")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise OptionError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})"
@@ -159,13 +168,22 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     """A copy of `value` as the annotated type, or an error that names the option."""
     try:
         return msgspec.convert(_plain(value), annotation)
-    except (msgspec.ValidationError, UnicodeError) as error:
+    except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
         problem = str(error).replace("`", "").replace("null", "None")
-        if problem.startswith("Invalid enum"):
+        if problem.startswith("Invalid enum") and choices(annotation):
             problem = "expected one of " + ", ".join(choices(annotation))
         raise OptionError(
             f"{name} cannot be {reprlib.repr(value)}: {problem[0].lower()}{problem[1:]}"
         ) from None
+
+
+def json_object(name: str, value: str | Mapping[str, Any]) -> dict[str, Any]:
+    """From its text, or from a mapping that JSON can express."""
+    try:
+        text = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, TypeError, ValueError, RecursionError) as error:
+        raise OptionError(f"{name} is not a JSON object: {error}") from None
 
 
 def user_path(name: str) -> Path:

@@ -11,7 +11,7 @@ from foredraft._api import LLM
 from foredraft._errors import OptionError
 from foredraft._options import SamplingParams, checked
 from foredraft._results import Piece
-from foredraft._text.template import Message
+from foredraft._text.messages import Message
 
 _NOT_SPACE = re.compile(r"\S")
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+Origin = Literal["target", "draft", "lookup"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +14,15 @@ class TokenLogprob:
     token_id: int
     logprob: float
     top: dict[int, float]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """The answer's call number `index`. In a Piece, `arguments` is the next part of their text."""
+
+    index: int
+    name: str
+    arguments: str  # A JSON object, unless the answer was cut short.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -51,6 +61,7 @@ class Completion:
     token_ids: list[int]
     prompt_token_ids: list[int]
     finish_reason: FinishReason
+    tool_calls: list[ToolCall]
     logprobs: list[TokenLogprob] | None
     prompt_logprobs: list[TokenLogprob | None] | None  # Nothing predicts the first token.
     stats: Stats
@@ -63,7 +74,10 @@ class Piece:
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
-    completion: Completion | None = None
+    spans: list[tuple[str, Origin]]  # For each token, the text that it let out and who proposed it.
+    tool_calls: list[ToolCall]
+    prompt_logprobs: list[TokenLogprob | None] | None  # On the first piece alone.
+    completion: Completion | None
 
 
 def _ratio(part: int, whole: int) -> float | None:

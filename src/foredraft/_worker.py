@@ -36,7 +36,7 @@ def build_server(
     )
     kept_tokens = _resources.kept_tokens(tokens, context, prefix_cache_tokens)
     draft = DraftModel(backend.load(checkpoint, quantize, tokens), kept_tokens)
-    return Server(listener.socket, draft, model, tokenizer.fingerprint)
+    return Server(listener.socket, draft, model, tokenizer)
 
 
 def _exit_with(parent: int, address: str) -> None:

@@ -8,7 +8,7 @@ import weakref
 import psutil
 import pytest
 from support.checkpoints import edit_tensors
-from support.engines import METHODS, engine_of, eventually, holds_no_pages, lockstep_llm
+from support.engines import METHODS, engine_of, essence, eventually, holds_no_pages, lockstep_llm
 
 from foredraft import LLM, ForedraftError, SamplingParams
 
@@ -81,6 +81,32 @@ def test_a_failed_pass_reaches_its_caller_and_the_engine_lives_on(target):
         del model.run
         assert llm.generate("hello", BRIEF)[0].token_ids == expected.token_ids
         assert holds_no_pages(engine_of(llm))
+
+
+@pytest.mark.parametrize("method", ["off", "auto", "ssd"])
+@pytest.mark.parametrize("stage", ["drafter", "pass", "text"])
+def test_one_requests_failure_touches_no_other(target, draft, method, stage):
+    poison, prompts = [7] * 9, ["one", "another", "a third"]
+    params = SamplingParams(max_tokens=20, ignore_eos=True)
+    with lockstep_llm(target, draft=draft, speculation=method) as llm:
+        expected = llm.generate(prompts, params)
+        engine, tokenizer = engine_of(llm), llm._service.tokenizer
+        owner, name, is_poisoned = {
+            "drafter": (engine.drafter, "propose", lambda cs: any(c.tokens == poison for c in cs)),
+            "pass": (engine.model, "run", lambda batch: any(s.tokens == poison for s in batch)),
+            "text": (tokenizer, "decode", lambda tokens: tokens[:-1] == poison[-4:]),
+        }[stage]
+        sound = getattr(owner, name)
+        setattr(owner, name, lambda x, *a, **k: 1 / 0 if is_poisoned(x) else sound(x, *a, **k))
+        ends, service = {}, llm._service
+        requests = [service.requests.make(llm._encode(p), params) for p in [*prompts, poison]]
+        service.submit(service.jobs(requests, ends.__setitem__))
+        eventually(lambda: len(ends) == 4 and all(ends[index].completion for index in range(3)))
+        assert isinstance(ends[3], ZeroDivisionError)
+        assert [essence(ends[index].completion) for index in range(3)] == list(
+            map(essence, expected)
+        )
+        assert holds_no_pages(engine)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])

@@ -1,10 +1,19 @@
 """Runs the foredraft command as a user would."""
 
+import os
+import re
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
+from pathlib import Path
+
+import httpx
+from openai import OpenAI
+
+from support.engines import eventually
 
 COMMAND = [sys.executable, "-m", "foredraft"]
 
@@ -37,6 +46,36 @@ def draft_worker(model, *arguments, listen="tcp://127.0.0.1:0"):
             yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def served(model, *arguments, env=None):
+    """Yields a server's process, which has its `url`, a `client` and its `log()` so far."""
+    command = list(map(str, [*COMMAND, "serve", model, "--port", 0, "--name", "tiny", *arguments]))
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {})) as process,
+    ):
+        try:
+            process.log = Path(log.name).read_text
+            eventually(lambda: "Listening on" in process.log() or process.poll() is not None)
+            found = re.search(r"Listening on (\S+)", process.log())
+            assert found, process.log()
+            process.url = found[1]
+            with (
+                OpenAI(base_url=f"{process.url}/v1", api_key="key", max_retries=0) as client,
+                httpx.Client(base_url=process.url, timeout=120, trust_env=False) as http,
+            ):
+                process.client, process.http = client, http
+                yield process
+        finally:
+            process.kill()
+
+
+def metric(server, name):
+    return float(
+        re.search(rf"^foredraft_{re.escape(name)} (\S+)", server.http.get("/metrics").text, re.M)[1]
+    )
 
 
 @contextmanager

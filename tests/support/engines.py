@@ -12,6 +12,8 @@ from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.speculator import Speculator
 from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.source import open_source
+from foredraft._text.grammar import Grammars
+from foredraft._text.tokenizer import Tokenizer
 
 METHODS = ["off", "lookup", "chain", "tree", "ssd", "auto"]
 
@@ -22,7 +24,7 @@ def load_model(folder, quantize=None, threads=1, cache_tokens=2048):
 
 
 def engine_of(llm):
-    return llm._runner._engine
+    return llm._service._runner._engine
 
 
 def holds_no_pages(owner):
@@ -55,6 +57,7 @@ class LockstepLink:
         self.model = DraftModel(
             load_model(folder, quantize, cache_tokens=cache_tokens), kept_tokens
         )
+        self.grammars = Grammars(Tokenizer(open_source(folder)))
         self.sent = []
         self._passes = passes
         self._tamper = tamper
@@ -64,7 +67,7 @@ class LockstepLink:
         message = wire.decode([wire.encode(message)], wire.TO_WORKER)
         self.sent.append(message)
         if isinstance(message, wire.Hello):
-            self.speculator = Speculator(self.model, message.settings, self._reply)
+            self.speculator = Speculator(self.model, self.grammars, message.settings, self._reply)
             self._inbox.append(wire.encode(wire.Welcome("lockstep")))
         elif isinstance(message, wire.Release):
             self.speculator.release(message.sequence)

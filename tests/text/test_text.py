@@ -24,10 +24,14 @@ def streamed(decode, prompt, tokens):
     return "".join(map(detokenizer.push, tokens)) + detokenizer.flush()
 
 
+def encode_chat(tokenizer, messages):
+    return tokenizer.encode_rendered(tokenizer.template.render(messages, None))
+
+
 def test_the_first_token_appears_exactly_once(target):
     tokenizer = load(target)
     assert tokenizer.encode("hi") == tokenizer.encode("<s>hi") == [BOS, *ids("hi")]
-    assert tokenizer.encode_chat(HELLO, None).count(BOS) == 1
+    assert encode_chat(tokenizer, HELLO).count(BOS) == 1
 
 
 def test_truncation_saved_with_a_tokenizer_is_turned_off(copy):
@@ -38,7 +42,7 @@ def test_truncation_saved_with_a_tokenizer_is_turned_off(copy):
 
 
 def test_a_users_text_is_not_a_template(target):
-    prompt = load(target).encode_chat([{"role": "user", "content": "{{ 7 * 7 }}"}], None)
+    prompt = encode_chat(load(target), [{"role": "user", "content": "{{ 7 * 7 }}"}])
     assert prompt == [BOS, *ids("user: {{ 7 * 7 }}\n>")]
 
 
@@ -52,12 +56,12 @@ def test_a_users_text_is_not_a_template(target):
 )
 def test_templates_speak_the_dialect_of_transformers(copy, template, text):
     edit_json(copy / "tokenizer_config.json", chat_template=template)
-    assert load(copy).encode_chat(HELLO, None) == ids(text)
+    assert encode_chat(load(copy), HELLO) == ids(text)
 
 
 def test_a_template_file_takes_precedence(copy):
     (copy / "chat_template.jinja").write_text("{{ messages[0].role }}")
-    assert load(copy).encode_chat(HELLO, None) == ids("user")
+    assert encode_chat(load(copy), HELLO) == ids("user")
 
 
 @pytest.mark.parametrize(
@@ -72,7 +76,7 @@ def test_a_template_file_takes_precedence(copy):
 def test_a_template_that_cannot_run_says_why(copy, template, problem):
     edit_json(copy / "tokenizer_config.json", chat_template=template)
     with pytest.raises(ForedraftError, match=problem):
-        load(copy).encode_chat(HELLO, None)
+        encode_chat(load(copy), HELLO)
 
 
 @settings(max_examples=300)

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
+import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 
 from foredraft._options import (
     MAX_DRAFT_TOKENS,
@@ -24,6 +26,14 @@ MAX_BATCH = 64  # The most sequences that run at once.
 _SHORT = Meta(max_length=MAX_DRAFT_TOKENS)
 
 
+Mask = NDArray[np.uint8]  # A bit for each token, lowest first. Tokens past its end are masked.
+
+
+class Grammar(Struct, frozen=True):
+    lark: str  # In llguidance's dialect.
+    end_tokens: tuple[Count, ...]  # Allowed wherever the text so far is whole.
+
+
 class Sampling(Struct, frozen=True, kw_only=True):
     """With the logits and the tokens so far, this decides the token at every position."""
 
@@ -40,6 +50,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     bias: tuple[tuple[Count, Bias], ...] = ()
     withheld: tuple[Count, ...] = ()  # Tokens that are masked at positions before...
     withheld_until: Count = 0  # ...this one.
+    grammar: Grammar | None = None
 
     @property
     def penalises(self) -> bool:
@@ -60,6 +71,7 @@ class Draft(Struct, frozen=True, array_like=True):
     parents: Annotated[tuple[int, ...], _SHORT] = ()
     proposals: Annotated[tuple[Proposal, ...], _SHORT] = ()  # One for each token, if sampled.
     outcome_hit: bool | None = None  # Under SSD, whether the last round's outcome was foreseen.
+    looked_up: Annotated[tuple[Count, ...], _SHORT] = ()  # The nodes that no model proposed.
 
     @classmethod
     def chain(cls, tokens: Sequence[int], proposals: Sequence[Proposal] = ()) -> "Draft":
@@ -67,7 +79,11 @@ class Draft(Struct, frozen=True, array_like=True):
 
     def first(self, count: int) -> "Draft":
         return Draft(
-            self.tokens[:count], self.parents[:count], self.proposals[:count], self.outcome_hit
+            self.tokens[:count],
+            self.parents[:count],
+            self.proposals[:count],
+            self.outcome_hit,
+            tuple(node for node in self.looked_up if node < count),
         )
 
     def path_to(self, node: int) -> list[int]:
@@ -131,6 +147,7 @@ class Query(NamedTuple):
     sampling: Sampling
     position: int
     history: Sequence[int] = ()  # Every earlier token, where `sampling.penalises`.
+    allowed: Mask | None = None  # Where there is a grammar.
 
 
 class Ranking(NamedTuple):

@@ -9,6 +9,7 @@ from foredraft._core.pages import PagePool, PageTable
 from foredraft._core.records import PREFILL_ROWS, Sampling, Segment
 from foredraft._drafters.tree import DraftTree, Node
 from foredraft._options import Acceptance
+from foredraft._text.grammar import Cursor
 
 # Yields between passes of the model, so that the caller may attend to something else or give up.
 Work = Generator[None, None, None]
@@ -23,11 +24,17 @@ class DraftModel:
         self.max_context = model.max_context
         self.passes = CostEstimator(guess_seconds=1e-5)  # Cheap, until it has been tried.
 
-    def plant(self, tokens: Sequence[int], sampling: Sampling, rule: Acceptance) -> DraftTree:
+    def plant(
+        self,
+        tokens: Sequence[int],
+        sampling: Sampling,
+        rule: Acceptance,
+        cursor: Cursor | None = None,
+    ) -> DraftTree:
         sampled = rule == "ratio" and sampling.temperature > 0
         # One token past the context is enough to mark a sequence as too long.
         tree = DraftTree(
-            tokens[: self.max_context + 1], sampling, PageTable(self.pool), sampled=sampled
+            tokens[: self.max_context + 1], sampling, PageTable(self.pool), cursor, sampled=sampled
         )
         tree.reuse_prefix()
         return tree

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from foredraft._core.records import ROOT, Draft, Proposal
+from foredraft._core.records import ROOT, Draft
 from foredraft._drafters.draft_model import RANKED_TOKENS, DraftModel, Work
-from foredraft._drafters.guide import Spot, Style
+from foredraft._drafters.guide import Guess, Spot, Style
 from foredraft._drafters.tree import DraftTree, Node
 
 # A step is worth more than the one child that it is expected to find: it also finds siblings,
@@ -25,9 +25,8 @@ class Pick(NamedTuple):
     spot: Spot
     chance: float = 1.0  # That it and all its ancestors are accepted.
     depth: int = 0
-    token: int = -1
     parent: int = ROOT
-    proposal: Proposal | None = None
+    guess: Guess = Guess(-1, 1.0)
 
 
 class Tip(NamedTuple):
@@ -59,22 +58,23 @@ class Growth:
     def drafts(self) -> list[Draft]:
         return [
             Draft(
-                tuple(pick.token for pick in picks),
+                tuple(pick.guess.token for pick in picks),
                 tuple(pick.parent for pick in picks),
-                tuple(pick.proposal for pick in picks if pick.proposal),
+                tuple(pick.guess.proposal for pick in picks if pick.guess.proposal),
+                looked_up=tuple(at for at, pick in enumerate(picks) if pick.guess.is_looked_up),
             )
             for picks in self._picks
         ]
 
     def select(self) -> None:
         """Takes the likeliest tokens known so far, while each is above the price of its row."""
-        frontier: list[tuple[float, int, int, int, Pick, int, Proposal | None]] = []
+        frontier: list[tuple[float, int, int, int, Pick, Guess]] = []
         order = count()
 
         def offer(owner: int, index: int, parent: Pick) -> None:
             if len(self._picks[owner]) < self._budgets[owner]:
-                for token, chance, q in parent.spot.guesses(self._style, parent.depth):
-                    entry = -parent.chance * chance, next(order), owner, index, parent, token, q
+                for guess in parent.spot.guesses(self._style, parent.depth):
+                    entry = -parent.chance * guess.chance, next(order), owner, index, parent, guess
                     heapq.heappush(frontier, entry)
 
         self._picks = [[] for _ in self._roots]
@@ -82,11 +82,10 @@ class Growth:
             offer(owner, ROOT, root)
         taken = 0
         while frontier and -frontier[0][0] > self._price_of_row(taken):
-            loss, _, owner, index, parent, token, q = heapq.heappop(frontier)
+            loss, _, owner, index, parent, guess = heapq.heappop(frontier)
             if len(picks := self._picks[owner]) < self._budgets[owner]:
-                picks.append(
-                    Pick(parent.spot.child(token), -loss, parent.depth + 1, token, index, q)
-                )
+                spot = parent.spot.child(guess.token)
+                picks.append(Pick(spot, -loss, parent.depth + 1, index, guess))
                 offer(owner, len(picks) - 1, picks[-1])
                 taken += 1
 
@@ -108,7 +107,7 @@ class Growth:
     def _gain(self, pick: Pick, bar: float) -> float:
         """A new token gains its chance, less the price of its row or of what it displaces."""
         hoped = agreement = pick.spot.guide.calibration.agreement.value
-        for _, known, _ in pick.spot.guesses(self._style, pick.depth):
+        for _, known, *_ in pick.spot.guesses(self._style, pick.depth):
             hoped = max(hoped, known + _SECOND_OPINION * agreement * known * (1 - known))
             bar = max(bar, pick.chance * known)
         return _STEP_BONUS * (pick.chance * hoped - bar)

@@ -14,6 +14,7 @@ from foredraft._drafters.lookup import Match, SuffixIndex
 from foredraft._drafters.proposals import draw
 from foredraft._drafters.tree import Node
 from foredraft._options import MAX_DRAFT_TOKENS, Acceptance
+from foredraft._text.grammar import Cursor, Grammars
 
 TREE_BRANCHES = 4  # The draft model's later choices are hardly ever worth a row.
 
@@ -34,6 +35,7 @@ class Guess(NamedTuple):
     token: int
     chance: float  # That the target picks it, if it gets this far.
     proposal: Proposal | None = None
+    is_looked_up: bool = False  # Found with no model: in the text, or as a grammar's only choice.
 
 
 def _candidates(node: Node, branches: int, clue: Clue | None) -> dict[int, float]:
@@ -54,11 +56,16 @@ class Guide:
         model: DraftModel | None,
         style: Style,
         calibration: Calibration,
+        grammars: Grammars | None = None,
     ) -> None:
         self.length = len(tokens)
         self.sampling = sampling
         self.calibration = calibration
-        self.tree = model.plant(tokens, sampling, style.rule) if model else None
+        self.cursor = None
+        if grammars and sampling.grammar:
+            self.cursor = Cursor(grammars.compile(sampling.grammar))
+            self.cursor.commit(tokens[sampling.prompt_length :])
+        self.tree = model.plant(tokens, sampling, style.rule, self.cursor) if model else None
         self.index = SuffixIndex() if style.lookup else None
         self.streak = Average(0.3, weight=4, memory=12)
         self._model = model
@@ -70,11 +77,13 @@ class Guide:
     def spot(self, after: Sequence[int] = ()) -> "Spot":
         """The end of the text, or of the text and then `after`."""
         node = self.tree.root if self.tree and not self.tree.is_felled else None
-        return reduce(Spot.child, after, Spot(self, node, self._match))
+        return reduce(Spot.child, after, Spot(self, node, self._match, ()))
 
     def follow(self, tokens: Sequence[int]) -> None:
         """Commits tokens, and learns from how well each was foreseen."""
         node = self.spot().node
+        if self.cursor:
+            self.cursor.commit(tokens[max(self.sampling.prompt_length - self.length, 0) :])
         for token in tokens:
             if self.length >= self.sampling.prompt_length:
                 self._learn(node, self.clue(self._match), token)
@@ -118,13 +127,15 @@ class Guide:
 class Spot:
     """A place in a sequence's possible futures. It lasts for one round."""
 
-    __slots__ = ("_children", "_clue", "_guesses", "_match", "_was_scored", "guide", "node")
+    __slots__ = ("_children", "_guesses", "_match", "_path", "_was_scored", "guide", "node")
 
-    def __init__(self, guide: Guide, node: Node | None, match: Match | None) -> None:
+    def __init__(
+        self, guide: Guide, node: Node | None, match: Match | None, path: tuple[int, ...]
+    ) -> None:
         self.guide = guide
         self.node = node
         self._match = match
-        self._clue = guide.clue(match)
+        self._path = path
         self._children: dict[int, Spot] = {}
         self._guesses: list[Guess] | None = None
         self._was_scored = False
@@ -133,7 +144,9 @@ class Spot:
         if token not in self._children:
             index, node = self.guide.index, self.node
             match = index.after(self._match, token) if index and self._match else None
-            self._children[token] = Spot(self.guide, node and node.child(token), match)
+            self._children[token] = Spot(
+                self.guide, node and node.child(token), match, (*self._path, token)
+            )
         return self._children[token]
 
     def guesses(self, style: Style, depth: int) -> list[Guess]:
@@ -144,14 +157,22 @@ class Spot:
         return self._guesses
 
     def _look_up(self) -> list[Guess]:
-        clue, odds = self._clue, self.guide.calibration.lookup
-        return [Guess(clue.token, odds.chance(clue.evidence()))] if clue else []
+        cursor = self.guide.cursor if self.guide.index else None
+        if cursor and (forced := cursor.forced(self._path)) is not None:
+            return [Guess(forced, 1.0, is_looked_up=True)]
+        clue, odds = self._clue(), self.guide.calibration.lookup
+        return [Guess(clue.token, odds.chance(clue.evidence()), is_looked_up=True)] if clue else []
+
+    def _clue(self) -> Clue | None:
+        clue, cursor = self.guide.clue(self._match), self.guide.cursor
+        return None if clue and cursor and not cursor.allows(self._path, clue.token) else clue
 
     def _weigh(self, node: Node, style: Style, depth: int) -> list[Guess]:
-        guide, clue = self.guide, self._clue
+        guide, clue = self.guide, self._clue()
+        chance, candidates = guide.calibration.model.chance, _candidates(node, style.branches, clue)
         guesses = [
-            Guess(token, guide.calibration.model.chance(model_evidence(token, confidence, clue)))
-            for token, confidence in _candidates(node, style.branches, clue).items()
+            Guess(token, chance(model_evidence(token, sure, clue)), None, rank >= style.branches)
+            for rank, (token, sure) in enumerate(candidates.items())
         ]
         if not (guesses and guide.tree and guide.tree.sampled):
             return guesses

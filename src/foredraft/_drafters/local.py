@@ -10,6 +10,7 @@ from foredraft._drafters.draft_model import DraftModel, Work
 from foredraft._drafters.growth import Growth, Tip, grow, worth_a_step
 from foredraft._drafters.guide import Guide, Style
 from foredraft._drafters.tree import DraftTree
+from foredraft._text.grammar import Grammars
 
 _TRIAL_SHARE = 0.015  # Of the time, spent on trying a draft model that has stopped paying.
 _TRIAL_ROUNDS = 6
@@ -17,10 +18,13 @@ _PAYBACK_ROUNDS = 64  # Over which a draft model that has fallen behind may earn
 
 
 class LocalDrafter:
-    def __init__(self, model: DraftModel | None, style: Style) -> None:
+    def __init__(
+        self, model: DraftModel | None, style: Style, grammars: Grammars | None = None
+    ) -> None:
         self.model = model
         self.calibration = Calibration()
         self._style = style
+        self._grammars = grammars
         self._guides: dict[int, Guide] = {}
         self._savings = 0.0  # Toward the next trial, in tokens.
         self._trial_rounds = 0  # Left in the trial under way.
@@ -51,7 +55,12 @@ class LocalDrafter:
             guide.follow(fresh)
         else:
             guide = self._guides[context.sequence] = Guide(
-                context.tokens, context.sampling, self.model, self._style, self.calibration
+                context.tokens,
+                context.sampling,
+                self.model,
+                self._style,
+                self.calibration,
+                self._grammars,
             )
         return guide
 

@@ -11,6 +11,7 @@ from itertools import accumulate
 
 from foredraft._core.pages import PageTable
 from foredraft._core.records import PREFILL_ROWS, Draft, Proposal, Query, Ranking, Sampling, Segment
+from foredraft._text.grammar import Cursor
 
 # Sharpens the draft's scores into the chance that the target picks each token. Scores include the
 # shared noise, so one value serves every temperature. Fitted by benchmarks/calibration.py.
@@ -59,11 +60,18 @@ class Node:
 
 class DraftTree:
     def __init__(
-        self, tokens: Sequence[int], sampling: Sampling, table: PageTable, *, sampled: bool
+        self,
+        tokens: Sequence[int],
+        sampling: Sampling,
+        table: PageTable,
+        cursor: Cursor | None,
+        *,
+        sampled: bool,
     ) -> None:
         self.tokens = list(tokens)
         self.sampling = sampling
         self.table = table
+        self._cursor = cursor  # Its owner keeps it at the root.
         self.root = Node(tokens[-1], None, len(tokens) - 1, reduce(_extend, tokens, sampling.seed))
         self.sampled = sampled  # Whether tokens are drawn from q, and not ranked by shared noise.
         self.is_felled = False
@@ -158,7 +166,7 @@ class DraftTree:
         return Segment(self.table.pages, start, tokens, parents, len(scored)), scored
 
     def query(self, node: Node, row: int) -> Query:
-        history: Sequence[int] = ()
-        if self.sampling.penalises:
-            history = self.tokens + [step.token for step in node.lineage()][::-1]
-        return Query(row, self.sampling, node.position + 1, history)
+        path = [step.token for step in node.lineage()][::-1]
+        history = self.tokens + path if self.sampling.penalises else ()
+        allowed = self._cursor.allowed(path) if self._cursor else None
+        return Query(row, self.sampling, node.position + 1, history, allowed)

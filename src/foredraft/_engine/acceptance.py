@@ -13,7 +13,7 @@ from foredraft._core.records import ROOT, Draft, Proposal, Query
 
 class Verdict(NamedTuple):
     path: list[int]  # The accepted nodes, from the root's child down.
-    bonus: int
+    bonus: int | None  # None where no token can follow, as after a grammar's end.
 
 
 class Trial(NamedTuple):
@@ -24,11 +24,10 @@ class Trial(NamedTuple):
     random: Random
 
 
-# A verdict is None where the target's logits were not finite.
-Rule = Callable[[Logits, Sequence[Trial]], list[Verdict | None]]
+Rule = Callable[[Logits, Sequence[Trial]], list[Verdict]]
 
 
-def shared_noise_rule(logits: Logits, trials: Sequence[Trial]) -> list[Verdict | None]:
+def shared_noise_rule(logits: Logits, trials: Sequence[Trial]) -> list[Verdict]:
     rankings = iter(logits.rank([query for trial in trials for query in trial.queries], 1))
     return [
         follow(trial.draft, [next(iter(next(rankings).tokens), None) for _ in trial.queries])
@@ -36,17 +35,16 @@ def shared_noise_rule(logits: Logits, trials: Sequence[Trial]) -> list[Verdict |
     ]
 
 
-def follow(draft: Draft, chosen: Sequence[int | None]) -> Verdict | None:
+def follow(draft: Draft, chosen: Sequence[int | None]) -> Verdict:
     """Walks down the tree for as long as a child equals the token that the target chose."""
     path, node = [], ROOT
     for child, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
         if parent == node and token == chosen[node + 1]:
             path.append(node := child)
-    bonus = chosen[node + 1]
-    return None if bonus is None else Verdict(path, bonus)
+    return Verdict(path, chosen[node + 1])
 
 
-def ratio_rule(logits: Logits, trials: Sequence[Trial]) -> list[Verdict | None]:
+def ratio_rule(logits: Logits, trials: Sequence[Trial]) -> list[Verdict]:
     """For chains. At temperature 0 the two rules are the same."""
     return [
         _test_chain(logits, trial)
@@ -56,7 +54,7 @@ def ratio_rule(logits: Logits, trials: Sequence[Trial]) -> list[Verdict | None]:
     ]
 
 
-def _test_chain(logits: Logits, trial: Trial) -> Verdict | None:
+def _test_chain(logits: Logits, trial: Trial) -> Verdict:
     """Keeps x with probability min(1, p/q), else draws from max(p - q, 0): Leviathan et al."""
     draft, random = trial.draft, trial.random
     for node, token in enumerate(draft.tokens):
@@ -74,9 +72,9 @@ def _residual(p: NDArray[np.float32], q: Proposal) -> NDArray[np.floating]:
     return np.maximum(excess, 0) if excess.max() > 0 else p
 
 
-def _draw(accepted: int, weights: NDArray[np.floating], random: Random) -> Verdict | None:
-    cumulative = np.cumsum(weights, dtype=np.float64)
+def _draw(accepted: int, weights: NDArray[np.floating], random: Random) -> Verdict:
+    path, cumulative = list(range(accepted)), np.cumsum(weights, dtype=np.float64)
     if not cumulative[-1] > 0:
-        return None
+        return Verdict(path, None)
     point = (1 - random.random()) * cumulative[-1]
-    return Verdict(list(range(accepted)), int(np.searchsorted(cumulative, point)))
+    return Verdict(path, int(np.searchsorted(cumulative, point)))

@@ -10,6 +10,7 @@ from foredraft._core.records import Context, Draft, Query, Segment
 from foredraft._engine.output import Output
 from foredraft._engine.request import Request
 from foredraft._results import Piece
+from foredraft._text.grammar import Cursor
 
 Event = Piece | Exception
 
@@ -27,6 +28,7 @@ class Job:
         self.emit = emit
         self.tokens = list(request.prompt)
         self.cached = 0  # This many of the tokens have their keys and values in the cache.
+        self.cursor = Cursor(request.grammar) if request.grammar else None
         # The ratio rule's numbers, which must be independent of any that a drafter draws.
         self.random = Random(f"verifier {request.sampling.seed}")
 
@@ -92,4 +94,5 @@ class Turn:
         """Asks for the token after `node`, with only that node's ancestors in its history."""
         sampling, path = self.job.request.sampling, draft.path_to(node)
         history = self.job.tokens + path if sampling.penalises else ()
-        return Query(root_row + 1 + node, sampling, self.end + len(path), history)
+        allowed = self.job.cursor.allowed(path) if self.job.cursor else None
+        return Query(root_row + 1 + node, sampling, self.end + len(path), history, allowed)

@@ -2,17 +2,26 @@
 
 from itertools import accumulate
 from time import perf_counter
+from typing import NamedTuple
 
 from foredraft._core.costs import Load
 from foredraft._core.interfaces import Drafter, Logits, Model
 from foredraft._core.pages import PagePool
-from foredraft._core.records import ROOT, Draft
+from foredraft._core.records import ROOT, Draft, Segment
 from foredraft._core.timeline import Timeline
 from foredraft._engine.acceptance import Rule, Trial, Verdict
 from foredraft._engine.job import Job, Turn
 from foredraft._engine.planner import Planner
 from foredraft._engine.scheduler import Scheduler
-from foredraft._errors import ForedraftError
+from foredraft._errors import ClosedError, ForedraftError, OptionError
+
+
+class _Finding(NamedTuple):
+    """What a pass found for one turn. A turn that settles no tokens has no trial."""
+
+    root_row: int
+    trial: Trial | None
+    verdict: Verdict | None
 
 
 class Engine:
@@ -32,49 +41,81 @@ class Engine:
         self._rule = rule
         self._planner = planner
         self._timeline = timeline
+        self._is_halted = False
 
     def step(self) -> None:
+        self._take(self.scheduler.schedule())
+
+    def halt(self) -> None:
+        """From any thread: cuts the pass under way short. Every job fails from then on."""
+        self._is_halted = True
+        self.model.halt()
+
+    def fail(self, job: Job, error: Exception) -> None:
+        self.scheduler.remove(job)
+        job.emit(ClosedError() if self._is_halted else error)
+
+    def _take(self, turns: list[Turn]) -> None:
         began = perf_counter()
-        turns = self.scheduler.schedule()
         lengths = [len(job.tokens) for job in self.scheduler.running]
         prefill = [turn.end - turn.job.cached for turn in turns if not turn.job.is_decoding]
         # With nothing to draft yet, the prices tell the drafter what decoding will be like.
         prices = self._planner.prices(lengths, sum(prefill) if len(prefill) < len(turns) else 0)
-        drafts = self.drafter.propose([turn.context() for turn in turns], prices)
-        drafted = perf_counter()
-
-        segments = [turn.segment(draft) for turn, draft in zip(turns, drafts, strict=True)]
-        logits = self.model.run(segments)
-
-        trials: dict[Turn, Trial] = {}
-        row_ends = accumulate(segment.wanted for segment in segments)
-        for turn, draft, row_end in zip(turns, drafts, row_ends, strict=True):
-            root_row = row_end - len(draft.tokens) - 1
-            self._score_prompt(turn, logits, root_row)
-            turn.job.cached = turn.end
-            turn.job.table.publish(turn.job.tokens, turn.end)
-            if turn.settles:
-                nodes = range(ROOT, len(draft.tokens))
-                queries = [turn.query(draft, node, root_row) for node in nodes]
-                trials[turn] = Trial(draft, queries, turn.job.random)
-
-        verdicts = self._rule(logits, list(trials.values()))
-        for (turn, trial), verdict in zip(trials.items(), verdicts, strict=True):
-            if verdict:
-                self._commit(turn.job, trial, verdict, logits)
-            else:
-                self.fail(turn.job, ForedraftError(_NOT_FINITE))
+        try:
+            drafts = self.drafter.propose([turn.context() for turn in turns], prices)
+            drafted = perf_counter()
+            segments = [turn.segment(draft) for turn, draft in zip(turns, drafts, strict=True)]
+            logits = self.model.run(segments)
+            findings = self._judge(turns, drafts, segments, logits)
+        except Exception as error:
+            self._find_culprit(turns, error)
+            return
+        for turn, finding in zip(turns, findings, strict=True):
+            try:
+                self._settle(turn, finding, logits)
+            except Exception as error:
+                self.fail(turn.job, error)
 
         ended = perf_counter()
+        verdicts = [finding.verdict for finding in findings if finding.verdict]
         self._planner.observe_pass(Load.of(segments), ended - drafted)
         if not prefill:
-            tokens = sum(len(verdict.path) + 1 for verdict in verdicts if verdict)
+            tokens = sum(len(verdict.path) + 1 for verdict in verdicts)
             self._planner.observe_round(lengths, tokens, ended - began)
         self._record(began, drafted, turns, drafts, verdicts)
 
-    def fail(self, job: Job, error: Exception) -> None:
-        self.scheduler.remove(job)
-        job.emit(error)
+    def _find_culprit(self, turns: list[Turn], error: Exception) -> None:
+        """No job has changed yet. So each can try alone, and only one at fault need fail."""
+        if len(turns) == 1:
+            self.fail(turns[0].job, error)
+            return
+        for turn in turns:
+            self.drafter.release(turn.job.number)
+            self._take([turn])
+
+    def _judge(
+        self, turns: list[Turn], drafts: list[Draft], segments: list[Segment], logits: Logits
+    ) -> list[_Finding]:
+        row_ends = accumulate(segment.wanted for segment in segments)
+        roots = [end - len(draft.tokens) - 1 for end, draft in zip(row_ends, drafts, strict=True)]
+        trials: dict[Turn, Trial] = {}
+        for turn, draft, root in zip(turns, drafts, roots, strict=True):
+            if turn.settles:
+                queries = [turn.query(draft, node, root) for node in range(ROOT, len(draft.tokens))]
+                trials[turn] = Trial(draft, queries, turn.job.random)
+        verdicts = dict(zip(trials, self._rule(logits, list(trials.values())), strict=True))
+        return [
+            _Finding(root, trials.get(turn), verdicts.get(turn))
+            for turn, root in zip(turns, roots, strict=True)
+        ]
+
+    def _settle(self, turn: Turn, finding: _Finding, logits: Logits) -> None:
+        job = turn.job
+        self._score_prompt(turn, logits, finding.root_row)
+        job.cached = turn.end
+        job.table.publish(job.tokens, job.cached)
+        if finding.trial and finding.verdict:
+            self._commit(job, finding.trial, finding.verdict, logits)
 
     def _score_prompt(self, turn: Turn, logits: Logits, root_row: int) -> None:
         if positions := turn.unscored_prompt():
@@ -83,18 +124,26 @@ class Engine:
             job.output.prompt_logprobs += logits.logprobs(picks, job.request.prompt_logprobs or 0)
 
     def _commit(self, job: Job, trial: Trial, verdict: Verdict, logits: Logits) -> None:
-        nodes = [ROOT, *verdict.path]
-        run = [*(trial.draft.tokens[node] for node in verdict.path), verdict.bonus]
+        run = [trial.draft.tokens[node] for node in verdict.path]
+        if verdict.bonus is not None:
+            run.append(verdict.bonus)
+        if not run:
+            raise _no_token(job)
         logprobs = []
         if job.request.logprobs is not None:
-            rows = [trial.queries[node + 1].row for node in nodes]
+            rows = [trial.queries[node + 1].row for node in [ROOT, *verdict.path][: len(run)]]
             logprobs = logits.logprobs(list(zip(rows, run, strict=True)), job.request.logprobs)
-        piece = job.output.extend(run, logprobs, trial.draft, nodes[-1] in trial.draft.parents)
+        piece = job.output.extend(trial.draft, verdict.path, verdict.bonus, logprobs)
         if piece.completion:
             self.scheduler.remove(job)
+        elif verdict.bonus is None:
+            job.emit(piece)
+            raise _no_token(job)
         else:
             self._keep_branch(job, verdict.path)
             job.tokens += run
+            if job.cursor:
+                job.cursor.commit(run)
         job.emit(piece)
 
     def _keep_branch(self, job: Job, path: list[int]) -> None:
@@ -111,7 +160,7 @@ class Engine:
         drafted: float,
         turns: list[Turn],
         drafts: list[Draft],
-        verdicts: list[Verdict | None],
+        verdicts: list[Verdict],
     ) -> None:
         hits = [draft.outcome_hit for draft in drafts if draft.outcome_hit is not None]
         name = "verify" if any(turn.budget for turn in turns) else "pass"
@@ -124,9 +173,16 @@ class Engine:
             drafted,
             perf_counter(),
             drafted=[len(draft.tokens) for draft in drafts],
-            accepted=[len(verdict.path) for verdict in verdicts if verdict],
+            accepted=[len(verdict.path) for verdict in verdicts],
             hits=hits,
         )
 
 
-_NOT_FINITE = "the model's logits are not finite; its weights are damaged or too large in value"
+def _no_token(job: Job) -> ForedraftError:
+    if job.cursor and job.cursor.problem:
+        return OptionError(job.cursor.problem)
+    if job.cursor and job.request.sampling.bias:
+        return OptionError("logit_bias bans every token that the schema, regex or tools allow")
+    return ForedraftError(
+        "the model's logits are not finite; its weights are damaged or too large in value"
+    )

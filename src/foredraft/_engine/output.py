@@ -1,39 +1,58 @@
 """An answer as it grows: where it ends, its text and its statistics."""
 
 import time
-from collections.abc import Callable, Sequence
+from functools import partial
 
-from foredraft._core.records import Draft
+from foredraft._core.records import ROOT, Draft
 from foredraft._engine.request import Request
-from foredraft._results import Completion, FinishReason, Piece, Stats, TokenLogprob
+from foredraft._results import (
+    Completion,
+    FinishReason,
+    Origin,
+    Piece,
+    Stats,
+    TokenLogprob,
+    ToolCall,
+)
 from foredraft._text.stream import Detokenizer, StopMatcher
+from foredraft._text.tokenizer import Tokenizer
 
 
 class Output:
-    def __init__(self, request: Request, decode: Callable[[Sequence[int]], str]) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self.tokens: list[int] = []
         self.prompt_logprobs: list[TokenLogprob | None] = [None]
         self.stats = Stats()
         self._request = request
+        decode = partial(tokenizer.decode, keep=request.call_tags)
         self._detokenizer = Detokenizer(decode, request.prompt)
         self._stops = StopMatcher(request.stop_strings)
+        self._calls = request.call_reader() if request.call_reader else None
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] = []
-        self._finish_reason: FinishReason | None = None
+        # A request for no tokens only scores its prompt.
+        self._finish_reason: FinishReason | None = None if request.max_tokens else "length"
         self._began = time.perf_counter()
 
     def extend(
-        self, run: list[int], logprobs: list[TokenLogprob], draft: Draft, rejected: bool
+        self, draft: Draft, path: list[int], bonus: int | None, logprobs: list[TokenLogprob]
     ) -> Piece:
         """Takes a round's tokens one at a time, as plain decoding would, until the answer ends."""
+        run: list[tuple[int, Origin]] = [
+            (draft.tokens[node], "lookup" if node in draft.looked_up else "draft") for node in path
+        ]
+        if bonus is not None:
+            run.append((bonus, "target"))
         before = len(self.tokens)
-        text = ""
-        for token in run:
-            text += self._append(token)
-            if self._finish_reason:
-                break
-        kept = len(self.tokens) - before
-        self._texts.append(text)
+        spans: list[tuple[str, Origin]] = []
+        calls: list[ToolCall] = []
+        for token, origin in run:
+            if not self._finish_reason:
+                prose, parts = self._read_calls(self._append(token))
+                spans.append((prose, origin))
+                calls += parts
+        kept = len(spans)
+        self._texts.append("".join(prose for prose, _ in spans))
         self._logprobs += logprobs[:kept]
 
         elapsed = time.perf_counter() - self._began
@@ -41,13 +60,29 @@ class Output:
             self.stats.prefill_seconds = elapsed
         else:
             self.stats.decode_seconds = elapsed - self.stats.prefill_seconds
-            self._count_round(draft, kept, cut_short=kept < len(run), rejected=rejected)
+            rejected = (path[-1] if path else ROOT) in draft.parents
+            self._count_round(draft, kept, cut_short=kept <= len(path), rejected=rejected)
         return Piece(
-            text=text,
-            token_ids=run[:kept],
+            text=self._texts[-1],
+            token_ids=self.tokens[before:],
             logprobs=None if self._request.logprobs is None else logprobs[:kept],
+            spans=spans,
+            tool_calls=calls,
+            prompt_logprobs=None if before else self._wanted_prompt_logprobs,
             completion=self._completion(),
         )
+
+    @property
+    def _wanted_prompt_logprobs(self) -> list[TokenLogprob | None] | None:
+        return None if self._request.prompt_logprobs is None else self.prompt_logprobs
+
+    def _read_calls(self, text: str) -> tuple[str, list[ToolCall]]:
+        if not self._calls:
+            return text, []
+        prose, parts = self._calls.push(text, is_last=self._finish_reason is not None)
+        if self._finish_reason == "stop" and self._calls.has_whole_calls:
+            self._finish_reason = "tool_calls"
+        return prose, parts
 
     def _append(self, token: int) -> str:
         self.tokens.append(token)
@@ -83,7 +118,8 @@ class Output:
             token_ids=self.tokens,
             prompt_token_ids=request.prompt,
             finish_reason=self._finish_reason,
+            tool_calls=self._calls.calls if self._calls else [],
             logprobs=None if request.logprobs is None else self._logprobs,
-            prompt_logprobs=None if request.prompt_logprobs is None else self.prompt_logprobs,
+            prompt_logprobs=self._wanted_prompt_logprobs,
             stats=self.stats,
         )

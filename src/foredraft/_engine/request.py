@@ -1,14 +1,24 @@
 """Checks a prompt and its parameters against a model, and settles every default."""
 
 import secrets
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
-from foredraft._core.records import Sampling
-from foredraft._errors import OptionError
+from msgspec import structs
+
+from foredraft._core.records import Grammar, Sampling
+from foredraft._errors import ContextError, OptionError
 from foredraft._options import SamplingParams
+from foredraft._text import lark
+from foredraft._text.calls import CallReader
+from foredraft._text.grammar import CompiledGrammar, Grammars
+from foredraft._text.tokenizer import Tokenizer
+from foredraft._text.tools import Toolbox
 
 _BANNED = -3.4e38  # A bias below this is -inf in single precision.
 _CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_SEED_STRIDE = 0xD1342543DE82EF95  # Far from any step by which a user would count seeds.
 
 
 @dataclass(frozen=True)
@@ -21,26 +31,38 @@ class Request:
     stop_tokens: frozenset[int]
     logprobs: int | None
     prompt_logprobs: int | None
+    grammar: CompiledGrammar | None = None
+    call_reader: Callable[[], CallReader] | None = None
+    call_tags: frozenset[int] = frozenset()  # These must reach the reader, even if special.
+
+    def choices(self, count: int) -> list["Request"]:
+        """This request, and others like it with noise of their own."""
+        seeds = [(self.sampling.seed + index * _SEED_STRIDE) % 2**64 for index in range(count)]
+        return [replace(self, sampling=structs.replace(self.sampling, seed=s)) for s in seeds]
 
 
 @dataclass(frozen=True)
 class RequestMaker:
+    tokenizer: Tokenizer
+    grammars: Grammars
     vocabulary: int
     max_context: int
     end_tokens: frozenset[int]
-    special_tokens: dict[str, int]
     defaults: SamplingParams
 
-    def make(self, prompt: list[int], params: SamplingParams) -> Request:
+    def make(
+        self, prompt: list[int], params: SamplingParams, toolbox: Toolbox | None = None
+    ) -> Request:
         self._check(prompt, params)
         stop_strings = tuple(params.stop or ())
         stop_tokens = frozenset(params.stop_token_ids or ())
         # Special tokens never reach the text, so as stop strings they must be matched by id.
-        stop_tokens |= {id_ for text, id_ in self.special_tokens.items() if text in stop_strings}
+        special_tokens = self.tokenizer.special_tokens
+        stop_tokens |= {special_tokens[text] for text in stop_strings if text in special_tokens}
         if not params.ignore_eos:
             stop_tokens |= self.end_tokens
         room = self.max_context - len(prompt)
-        return Request(
+        request = Request(
             prompt=prompt,
             sampling=self._sampling(len(prompt), params, stop_tokens, min(params.min_tokens, room)),
             max_tokens=min(params.max_tokens or room, room),
@@ -50,16 +72,78 @@ class RequestMaker:
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
         )
+        answer = lark.answer_rule(params)
+        if toolbox:
+            return self._with_tools(request, params, answer, toolbox)
+        return self._constrained(request, params, f"start: {answer}") if answer else request
+
+    def check_length(self, text: str) -> str:
+        """Refuses a text that cannot fit, without the time and memory that tokenizing takes."""
+        if (
+            len(text) > self.max_context
+            and len(text) > self.max_context * self.tokenizer.longest_token
+        ):
+            raise self._too_long(f"{len(text)} characters")
+        return text
+
+    def speller(self) -> Callable[[int], bytes]:
+        """Gives any token's bytes."""
+        table = self.grammars.table(self._grammar_ends)
+        return lambda token: table.decode_bytes([token]) if token < table.vocab_size else b""
+
+    @cached_property
+    def _grammar_ends(self) -> tuple[int, ...]:
+        size = min(self.tokenizer.size, self.vocabulary)
+        return tuple(sorted(token for token in self.end_tokens if token < size))
+
+    def _with_tools(
+        self, request: Request, params: SamplingParams, answer: str | None, toolbox: Toolbox
+    ) -> Request:
+        form, tokenizer = self.tokenizer.template.call_format, self.tokenizer
+        if toolbox.callable and answer and (params.regex is not None or form.stands_alone):
+            name = "json_schema" if params.regex is None else "regex"
+            raise OptionError(f"with {name}, this model's calls cannot be told from its answers")
+        table = self.grammars.table(self._grammar_ends)
+        atoms = {
+            text: token
+            for text, token in tokenizer.added_tokens.items()
+            if table.is_special_token(token) and token not in self.end_tokens
+            if text in form.tags or text not in tokenizer.special_tokens
+        }
+        request = self._constrained(request, params, lark.with_calls(answer, toolbox, form, atoms))
+        if not toolbox.callable:
+            return request
+        after_prose = lark.prose_may_lead(answer, toolbox, form)
+        return replace(
+            request,
+            call_reader=partial(CallReader, form, after_prose=after_prose),
+            call_tags=frozenset(atoms[tag] for tag in form.tags if tag in atoms),
+        )
+
+    def _constrained(self, request: Request, params: SamplingParams, rules: str) -> Request:
+        if params.ignore_eos:
+            raise OptionError(
+                "ignore_eos cannot go with a schema, a regex or tools, which must end"
+            )
+        if not self._grammar_ends:
+            raise OptionError(
+                "a schema, a regex or tools need an end token, and the model has none"
+            )
+        grammar = Grammar(rules, self._grammar_ends)
+        sampling = structs.replace(request.sampling, grammar=grammar)
+        return replace(request, sampling=sampling, grammar=self.grammars.compile(grammar))
+
+    def _too_long(self, size: str) -> ContextError:
+        return ContextError(
+            f"the prompt has {size}, which leaves no room in a context of {self.max_context}; "
+            "shorten it, or raise max_context and kv_cache_tokens if the model allows"
+        )
 
     def _check(self, prompt: list[int], params: SamplingParams) -> None:
         if not prompt:
             raise OptionError("the prompt is empty")
         if len(prompt) >= self.max_context:
-            raise OptionError(
-                f"the prompt has {len(prompt)} tokens, which leaves no room in a context of "
-                f"{self.max_context}; shorten it, or raise max_context and kv_cache_tokens if the "
-                "model allows"
-            )
+            raise self._too_long(f"{len(prompt)} tokens")
         for name, tokens in (
             ("the prompt", prompt),
             ("logit_bias", params.logit_bias),

@@ -9,12 +9,20 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import NamedTuple
 
 from foredraft._engine.job import Job
 from foredraft._engine.loop import Engine
-from foredraft._errors import ForedraftError
+from foredraft._errors import ClosedError, ForedraftError
 
-CLOSED = "this LLM has been closed"
+
+class Status(NamedTuple):
+    running: int
+    waiting: int
+    preemptions: int
+    pages: int
+    held_pages: int
+    idle_pages: int  # They hold a prefix, and no request holds them.
 
 
 class Runner:
@@ -33,20 +41,27 @@ class Runner:
             raise ForedraftError("an LLM does not survive a fork; create it in the child process")
         with self._lock:
             if self._closed:
-                raise ForedraftError(CLOSED)
+                raise ClosedError
             self._orders.put(lambda: self._engine.scheduler.waiting.extend(jobs))
 
     def cancel(self, job: Job) -> None:
         self._orders.put(lambda: self._engine.scheduler.remove(job))
+
+    def status(self) -> Status:
+        with self._lock:
+            if self._closed:
+                raise ClosedError
+            scheduler, pool = self._engine.scheduler, self._engine.pool
+        jobs = len(scheduler.running), len(scheduler.waiting), scheduler.preemptions
+        return Status(*jobs, pool.page_count, pool.page_count - pool.free_pages, pool.idle_pages)
 
     def close(self) -> None:
         if os.getpid() != self._process:
             return  # The threads and the worker are the parent's.
         with self._lock:
             if not self._closed:
-                model = self._engine.model
+                self._engine.halt()
                 self._closed = True
-                model.halt()
                 self._orders.put(lambda: None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
@@ -62,7 +77,7 @@ class Runner:
                     self._step()
             self._obey_orders()
             for job in [*scheduler.running, *scheduler.waiting]:
-                engine.fail(job, ForedraftError(CLOSED))
+                engine.fail(job, ClosedError())
         finally:
             del self._engine  # A closed LLM must not keep the weights in memory.
             self._on_exit()
@@ -75,6 +90,6 @@ class Runner:
     def _step(self) -> None:
         try:
             self._engine.step()
-        except Exception as error:
+        except Exception as error:  # A fault of the engine's own. No caller must wait for ever.
             for job in list(self._engine.scheduler.running):
-                self._engine.fail(job, ForedraftError(CLOSED) if self._closed else error)
+                self._engine.fail(job, error)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,60 +14,100 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from foredraft._errors import OptionError
 from foredraft._options import checked
+from foredraft._text.calls import BARE, TAGGED, CallFormat
+from foredraft._text.messages import Conversation, Message, normalise, spell_out_tools
 
-Message = Mapping[str, Any]
+# A template's rendering of these shows whether it knows tools, and how its model calls them.
+_SAMPLE_CALL = {"name": "sample", "arguments": {"key": 1}}
+_SAMPLE_TOOL = {
+    "name": "sample",
+    "description": "a sample tool",
+    "parameters": {"type": "object", "properties": {}},
+}
+_SAMPLE_TALK = [
+    {"role": "user", "content": "Call it."},
+    {"role": "assistant", "tool_calls": [{"id": "call00001", "function": _SAMPLE_CALL}]},
+]
 
 
 class ChatTemplate:
-    def __init__(self, text: object, model: str) -> None:
+    def __init__(self, text: object, special_tokens: Mapping[str, str], model: str) -> None:
+        named = {"default": text}
         if isinstance(text, list):  # Several templates, by name.
-            named = {item.get("name"): item.get("template") for item in text if type(item) is dict}
-            text = named.get("default")
-        self._text = text if isinstance(text, str) else None
+            named = {
+                str(each.get("name")): each.get("template") for each in text if type(each) is dict
+            }
+        self._texts = {name: text for name, text in named.items() if isinstance(text, str)}
+        self._special_tokens = special_tokens
         self._model = model
+
+    @property
+    def call_format(self) -> CallFormat:
+        return self._own_call_format or TAGGED
 
     def render(
         self,
         messages: Sequence[Message],
-        special_tokens: Mapping[str, str],
         options: Mapping[str, Any] | None,
+        tools: Sequence[Mapping[str, Any]] = (),
     ) -> str:
-        if self._text is None:
+        if "default" not in self._texts:
             raise OptionError(
-                f"{self._model} has no chat template; give it plain text with generate() or --raw"
+                f"{self._model} has no chat template; give it plain text with generate(), --raw "
+                "or /v1/completions"
             )
+        knows_developer = "developer" in self._texts["default"]
+        conversation = normalise(messages, knows_developer=knows_developer)
+        has_calls = any("tool_calls" in message for message in conversation)
+        if (tools or has_calls) and not self._own_call_format:
+            conversation, tools = spell_out_tools(conversation, tools), ()
+        variables = checked("template_options", options or {}, dict[str, Any])
+        return self._run(conversation, tools, variables)
+
+    @cached_property
+    def _own_call_format(self) -> CallFormat | None:
+        conversation = normalise(_SAMPLE_TALK, knows_developer=False)
+        try:
+            text = self._run(conversation, [{"type": "function", "function": _SAMPLE_TOOL}], {})
+        except OptionError:
+            return None
+        if "a sample tool" not in text:
+            return None
+        if TAGGED.opening in text and '"arguments": {"key": 1}' in text:
+            return TAGGED
+        return BARE if BARE.write("sample", '{"key": 1}') in text else None
+
+    def _run(
+        self,
+        conversation: Conversation,
+        tools: Sequence[Mapping[str, Any]],
+        options: dict[str, Any],
+    ) -> str:
         variables = {
-            **special_tokens,
+            **self._special_tokens,
             "add_generation_prompt": True,
             "tools": None,
             "documents": None,
-            **checked("template_options", options or {}, dict[str, Any]),
-            "messages": _checked_messages(messages),
+            **options,
+            **({"tools": tools} if tools else {}),
+            "messages": conversation,
         }
+        name = "tool_use" if tools and "tool_use" in self._texts else "default"
         try:
-            return self._compiled.render(variables)
+            return _compile(self._texts[name]).render(variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise OptionError(f"the chat template of {self._model} failed: {error}") from None
 
-    @cached_property
-    def _compiled(self) -> jinja2.Template:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-        return environment.from_string(self._text or "")
 
-
-def _checked_messages(messages: object) -> list[dict[str, Any]]:
-    conversation: list[dict[str, Any]] = checked("a conversation", messages, list[dict[str, Any]])
-    if not conversation:
-        raise OptionError("the conversation is empty")
-    for number, message in enumerate(conversation, 1):
-        for key in ("role", "content"):
-            checked(f"the {key} of message {number}", message.get(key), str)
-    return conversation
+@lru_cache(maxsize=8)
+def _compile(text: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment.from_string(text)
 
 
 class _GenerationTag(Extension):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import tokenizers
 
 from foredraft._errors import ForedraftError, OptionError
 from foredraft._model.source import Source
-from foredraft._text.template import ChatTemplate, Message
+from foredraft._text.template import ChatTemplate
 
 _SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 
@@ -32,7 +32,7 @@ class Tokenizer:
         self._special = {role: text for role in _SPECIAL_ROLES if (text := _text_of(config, role))}
         inline = config.get("chat_template")
         separate = source.read_text("chat_template.jinja", download=inline is None)
-        self._template = ChatTemplate(separate or inline, source.name)
+        self.template = ChatTemplate(separate or inline, self._special, source.name)
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -40,6 +40,20 @@ class Tokenizer:
         return frozenset([] if token is None else [token])
 
     @property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters, or more."""
+        return max(map(len, self._tokenizer.get_vocab()))
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {token.content: id_ for id_, token in added.items()}
+
+    @cached_property
     def special_tokens(self) -> dict[str, int]:
         """Those that `decode` leaves out."""
         added = self._tokenizer.get_added_tokens_decoder()
@@ -51,29 +65,38 @@ class Tokenizer:
         vocabulary = sorted(self._tokenizer.get_vocab().items())
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
 
+    def serialized(self) -> str:
+        return str(self._tokenizer.to_str())
+
     def encode(self, text: str) -> list[int]:
-        bare, complete = self._encode(text, False), self._encode(text, True)
-        first = [self._special_id("bos_token")]
-        begins_twice = bare[:1] == first and complete[: len(bare) + 1] == first + bare
-        return complete[1:] if begins_twice else complete
+        """With the tokens that the tokenizer adds, but never the first token twice."""
+        encoding = self._encode(text, True)
+        tokens, is_added = list(encoding.ids), [each is None for each in encoding.sequence_ids[:2]]
+        begins_twice = (
+            is_added == [True, False] and tokens[:2] == [self._special_id("bos_token")] * 2
+        )
+        return tokens[1:] if begins_twice else tokens
 
-    def encode_chat(
-        self, messages: Sequence[Message], template_options: Mapping[str, Any] | None
-    ) -> list[int]:
-        # The template writes whichever special tokens the model was trained with.
-        return self._encode(self._template.render(messages, self._special, template_options), False)
+    def encode_rendered(self, text: str) -> list[int]:
+        """A chat template writes whichever special tokens the model was trained with."""
+        return list(self._encode(text, False).ids)
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+    def decode(self, tokens: Sequence[int], keep: Collection[int] = ()) -> str:
+        """Leaves out the special tokens that are not to `keep`."""
+        if keep:
+            hidden = set(self.special_tokens.values()).difference(keep)
+            tokens = [token for token in tokens if token not in hidden]
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=not keep))
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise OptionError(
                 f"the prompt is not valid Unicode at character {error.start}; save it as UTF-8"
             ) from None
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        # Unlike encode, this lets the engine's thread run meanwhile.
+        return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
     def _special_id(self, role: str) -> int | None:
         return self._tokenizer.token_to_id(self._special[role]) if role in self._special else None

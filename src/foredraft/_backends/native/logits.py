@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from foredraft import _native
-from foredraft._core.records import MAX_BATCH, Query, Ranking, Sampling
+from foredraft._core.records import MAX_BATCH, Mask, Query, Ranking, Sampling
 from foredraft._results import TokenLogprob
 
 
@@ -34,10 +34,12 @@ class NativeLogits:
         ]
 
 
-def _translate(query: Query) -> tuple[int, _native.Sampling, int, Sequence[int]]:
-    return query.row, _native_sampling(query.sampling), query.position, query.history
+def _translate(query: Query) -> tuple[int, _native.Sampling, int, Sequence[int], Mask | None]:
+    return query.row, _native_sampling(query.sampling), query.position, query.history, query.allowed
 
 
 @lru_cache(maxsize=2 * MAX_BATCH)
 def _native_sampling(sampling: Sampling) -> _native.Sampling:
-    return _native.Sampling(**asdict(sampling))
+    fields = asdict(sampling)
+    del fields["grammar"]  # It acts through each query's mask.
+    return _native.Sampling(**fields)

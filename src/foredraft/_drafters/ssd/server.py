@@ -16,6 +16,8 @@ from foredraft._drafters.ssd.keys import Keys
 from foredraft._drafters.ssd.sockets import Socket, open_socket
 from foredraft._drafters.ssd.speculator import Speculator
 from foredraft._errors import ForedraftError
+from foredraft._text.grammar import Grammars
+from foredraft._text.tokenizer import Tokenizer
 
 _log = logging.getLogger("foredraft")
 
@@ -69,12 +71,13 @@ class _OneKey:
 
 
 class Server:
-    def __init__(self, socket: Socket, model: DraftModel, name: str, tokenizer: str) -> None:
+    def __init__(self, socket: Socket, model: DraftModel, name: str, tokenizer: Tokenizer) -> None:
         self.engines: dict[bytes, Speculator] = {}
         self._socket = socket
         self._model = model
         self._name = name
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer.fingerprint
+        self._grammars = Grammars(tokenizer)
         self._vanished: set[bytes] = set()
         self._next_heartbeat = 0.0
 
@@ -135,7 +138,7 @@ class Server:
         if len(self.engines) >= MAX_ENGINES:
             raise wire.WireError(f"it serves {MAX_ENGINES} engines already")
         send = partial(self._send, identity)
-        self.engines[identity] = Speculator(self._model, hello.settings, send)
+        self.engines[identity] = Speculator(self._model, self._grammars, hello.settings, send)
         send(wire.Welcome(wire.printable(self._name)))
         _log.info("An engine has connected")
 

@@ -13,6 +13,7 @@ from foredraft._drafters.growth import Growth, grow, worth_a_step
 from foredraft._drafters.guide import TREE_BRANCHES, Guide, Style
 from foredraft._drafters.ssd import outcomes, wire
 from foredraft._options import Shape
+from foredraft._text.grammar import Grammars
 
 # The worker's time is free within a verification, but a row for a long shot displaces an outcome.
 _choose_tips = partial(worth_a_step, pass_price=0, row_price=0.1)
@@ -36,13 +37,18 @@ class _Sequence:
 
 class Speculator:
     def __init__(
-        self, model: DraftModel, settings: wire.Settings, send: Callable[[wire.ToEngine], None]
+        self,
+        model: DraftModel,
+        grammars: Grammars,
+        settings: wire.Settings,
+        send: Callable[[wire.ToEngine], None],
     ) -> None:
         self.sequences: dict[int, _Sequence] = {}
         self.is_awaited = False  # Whether the verifier is standing still for this worker.
         self.primary_rates = outcomes.Rates()
         self.backup_rates = outcomes.Rates()
         self._model = model
+        self._grammars = grammars
         self._settings = settings
         self._send = send
         self._width = max(RANKED_TOKENS, (settings.outcomes or 0) + 1)
@@ -111,7 +117,8 @@ class Speculator:
             sequence.rates = self.primary_rates if is_primary else self.backup_rates
             sequence.guide.follow(tokens)
         elif len(self.sequences) < MAX_BATCH:
-            guide = Guide(tokens, sampling, self._model, self._plain_style, self._calibration)
+            style = self._plain_style
+            guide = Guide(tokens, sampling, self._model, style, self._calibration, self._grammars)
             sequence = _Sequence(update.sequence, guide, self.backup_rates)
             self.sequences[update.sequence] = sequence
         else:

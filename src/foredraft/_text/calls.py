@@ -1,0 +1,109 @@
+"""How models write tool calls, and reading those from an answer as it grows."""
+
+import re
+from dataclasses import dataclass, replace
+
+from foredraft._results import ToolCall
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A call is: opening, before_name, name, before_arguments, a JSON object, "}", closing."""
+
+    opening: str
+    before_name: str
+    before_arguments: str
+    closing: str
+    stands_alone: bool  # A call is the whole answer: no prose leads to it, and no call follows.
+
+    def write(self, name: str, arguments: str) -> str:
+        head = self.opening + self.before_name + name + self.before_arguments
+        return head + arguments + "}" + self.closing
+
+    @property
+    def tags(self) -> tuple[str, str]:
+        """The parts for which a tokenizer may have a token of its own."""
+        return self.opening, self.closing.strip()
+
+
+# Hermes and Qwen; Llama 3.1.
+TAGGED = CallFormat("<tool_call>", '\n{"name": "', '", "arguments": ', "\n</tool_call>", False)
+BARE = CallFormat('{"name": "', "", '", "parameters": ', "", True)
+
+
+class CallReader:
+    """Splits text into prose and calls. A grammar has made sure that calls are well formed."""
+
+    def __init__(self, form: CallFormat, *, after_prose: bool) -> None:
+        self._opening = form.opening
+        self._head = re.compile(
+            f'{re.escape(form.opening + form.before_name)}([^"]*){re.escape(form.before_arguments)}'
+        )
+        self._after_prose = after_prose
+        self._may_call = True
+        self._is_calling = False
+        self._held = ""
+        self._arguments: _ObjectScanner | None = None
+        self.calls: list[ToolCall] = []
+
+    @property
+    def has_whole_calls(self) -> bool:
+        return bool(self.calls) and self._arguments is None
+
+    def push(self, new: str, *, is_last: bool) -> tuple[str, list[ToolCall]]:
+        """The prose, and the parts of calls, that are now certain."""
+        self._held += new
+        prose = "" if self._is_calling else self._take_prose(is_last)
+        parts = []
+        while self._is_calling and (part := self._take_part()):
+            parts.append(part)
+        return prose, parts
+
+    def _take_prose(self, is_last: bool) -> str:
+        text, opening = self._held, self._opening
+        starts = range(len(text) if self._after_prose else int(self._may_call))
+        start = next((at for at in starts if opening.startswith(text[at:][: len(opening)])), None)
+        self._is_calling = start is not None and text.startswith(opening, start)
+        self._may_call = start is not None
+        if not self._is_calling and (is_last or not (self._after_prose or self._may_call)):
+            cut = len(text)
+        else:  # The space before a call belongs to no one.
+            cut = len(text[:start].rstrip())
+        self._held = text[cut:]
+        return text[:cut]
+
+    def _take_part(self) -> ToolCall | None:
+        if self._arguments is None:
+            if not (head := self._head.search(self._held)):
+                return None
+            self._held, self._arguments = self._held[head.end() :], _ObjectScanner()
+            self.calls.append(ToolCall(len(self.calls), head[1], ""))
+            return self.calls[-1]
+        end = self._arguments.end_in(self._held)
+        text = self._held[:end]
+        self._held = self._held[len(text) :]
+        if end is not None:
+            self._arguments = None
+        call = self.calls[-1]
+        self.calls[-1] = replace(call, arguments=call.arguments + text)
+        return replace(call, arguments=text) if text else None
+
+
+class _ObjectScanner:
+    """Finds where a JSON object ends, given its text in parts."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._in_string = self._is_escaped = False
+
+    def end_in(self, text: str) -> int | None:
+        for at, char in enumerate(text, 1):
+            if self._is_escaped or char == "\\":
+                self._is_escaped = not self._is_escaped
+            elif char == '"':
+                self._in_string = not self._in_string
+            elif char in "{}" and not self._in_string:
+                self._depth += 1 if char == "{" else -1
+                if self._depth == 0:
+                    return at
+        return None

@@ -1,0 +1,72 @@
+"""Writes the grammar of an answer, from its schema, regex and tools, in llguidance's Lark."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from foredraft._errors import OptionError
+from foredraft._options import SamplingParams
+from foredraft._text.calls import CallFormat
+from foredraft._text.tools import Toolbox
+
+# With free white space, a small model can go on writing it for ever.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANYTHING = "/(?s:.*)/"
+
+
+def answer_rule(params: SamplingParams) -> str | None:
+    if isinstance(params.json_schema, Mapping):
+        return _json(params.json_schema)
+    if params.regex is None:
+        return None
+    if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:
+        raise OptionError("the regex ends in a backslash that escapes nothing")
+    return f"/{regex_to_lark(params.regex, 'dw')}/"
+
+
+def with_calls(
+    answer: str | None, toolbox: Toolbox, form: CallFormat, atoms: Mapping[str, int]
+) -> str:
+    """`atoms` are the tokens that show in the text, but that llguidance matches by id alone."""
+
+    def literal(text: str) -> str:
+        for tag in form.tags:
+            if tag in atoms and tag in text:
+                return f" <[{atoms[tag]}]> ".join(map(literal, text.split(tag)))
+        return json.dumps(text) if text else ""
+
+    others = ",".join(str(token) for text, token in atoms.items() if text not in form.tags)
+    before = "" if form.stands_alone else _ANYTHING
+    rules = {
+        "PROSE": f"/(?s:.+)/ & ~({before} {json.dumps(form.opening)} {_ANYTHING})",
+        "atoms": f"(PROSE? <[{others}]>)*" if others else '""',
+        "answer": answer or "atoms PROSE?",
+    }
+    starts = [] if toolbox.is_required else ["answer"]
+    if toolbox.callable:
+        lead = literal(form.opening)
+        if prose_may_lead(answer, toolbox, form):
+            rules["lead[lazy]"] = f"{_ANYTHING} {json.dumps(form.opening)}"
+            lead = f"atoms PROSE? {lead}" if form.opening in atoms else "atoms lead"
+        more = toolbox.is_parallel and not form.stands_alone
+        starts.append(f"{lead} call" + (f" ({literal(chr(10) + form.opening)} call)*" * more))
+        names = []
+        for index, function in enumerate(toolbox.callable):
+            schema = function.arguments_schema()
+            rules[f"arguments{index}"] = _json(schema, lenient=not function.strict)
+            names.append(f"{literal(function.name + form.before_arguments)} arguments{index}")
+        ending = literal("}" + form.closing)
+        rules["call"] = f"{literal(form.before_name)} ({' | '.join(names)}) {ending}"
+    rules["start"] = " | ".join(starts)
+    return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
+
+
+def prose_may_lead(answer: str | None, toolbox: Toolbox, form: CallFormat) -> bool:
+    """Whether a call may begin after the answer's first character."""
+    return not (answer or toolbox.is_required or form.stands_alone)
+
+
+def _json(schema: Mapping[str, Any], *, lenient: bool = False) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": {**_ONE_LINE, "lenient": lenient}})

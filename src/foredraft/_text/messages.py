@@ -1,0 +1,94 @@
+"""Turns messages as clients write them into what chat templates expect."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from foredraft._errors import OptionError
+from foredraft._options import checked, json_object
+from foredraft._text.calls import TAGGED
+
+Message = Mapping[str, Any]
+Conversation = list[dict[str, Any]]
+
+_TOOLS_NOTE = """You can call these functions:
+{tools}
+
+When one of them would help, answer with a call in exactly this form:
+{call}
+Its result will come back in <tool_response> tags. Otherwise, answer in plain words."""
+
+
+def normalise(messages: object, *, knows_developer: bool) -> Conversation:
+    """Content becomes one string, and calls' arguments become objects. Other fields pass."""
+    conversation: Conversation = checked("a conversation", messages, list[dict[str, Any]])
+    if not conversation:
+        raise OptionError("the conversation is empty")
+    for number, message in enumerate(conversation, 1):
+        place = f"message {number}"
+        role = checked(f"the role of {place}", message.get("role"), str)
+        if role == "developer" and not knows_developer:
+            message["role"] = "system"
+        for name in ("function_call", "audio"):
+            if message.pop(name, None) is not None:
+                raise OptionError(f"{place} has {name}, which is not supported")
+        calls = message.pop("tool_calls", None)
+        if calls := checked(f"the tool_calls of {place}", calls, list[dict[str, Any]] | None):
+            message["tool_calls"] = [_call(call, place) for call in calls]
+        content = message.get("content")
+        message["content"] = _text(
+            "" if content is None and role == "assistant" else content, place
+        )
+    return conversation
+
+
+def spell_out_tools(conversation: Conversation, tools: Sequence[Mapping[str, Any]]) -> Conversation:
+    """For a template that knows nothing of tools: they, calls and results become plain text."""
+    plain = []
+    for is_result, group in groupby(conversation, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = [f"<tool_response>\n{each['content']}\n</tool_response>" for each in group]
+            plain.append({"role": "user", "content": "\n".join(results)})
+        else:
+            plain += map(_with_calls_as_text, group)
+    if not tools:
+        return plain
+    note = _TOOLS_NOTE.format(
+        tools="\n".join(_to_json(tool["function"]) for tool in tools),
+        call=TAGGED.write("NAME", '{"PARAMETER": VALUE}'),
+    )
+    if plain[0]["role"] == "system":
+        note = f"{plain.pop(0)['content']}\n\n{note}"
+    return [{"role": "system", "content": note}, *plain]
+
+
+def _text(content: object, place: str) -> str:
+    if not isinstance(content, list):
+        return str(checked(f"the content of {place}", content, str))
+    texts = []
+    for part in checked(f"the content of {place}", content, list[dict[str, Any]]):
+        if (kind := part.get("type")) not in ("text", "refusal"):
+            raise OptionError(
+                f"{place} has a part of type {kind!r:.40}, and only text is supported"
+            )
+        texts.append(checked(f"the {kind} in {place}", part.get(kind), str))
+    return "\n".join(texts)
+
+
+def _call(call: dict[str, Any], place: str) -> dict[str, Any]:
+    function = checked(f"the function called in {place}", call.get("function"), dict[str, Any])
+    name = checked(f"the function's name in {place}", function.get("name"), str)
+    arguments = json_object(f"the arguments text in {place}", function.get("arguments") or {})
+    return {"type": "function", **call, "function": {"name": name, "arguments": arguments}}
+
+
+def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    rest = dict(message)
+    functions = [call["function"] for call in rest.pop("tool_calls", [])]
+    calls = [TAGGED.write(each["name"], _to_json(each["arguments"])) for each in functions]
+    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+
+def _to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,70 @@
+"""The functions that a model is offered, and which of them it may or must call."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from foredraft._errors import OptionError
+from foredraft._options import checked, json_object
+
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+
+
+class Function(Struct, omit_defaults=True):
+    name: Annotated[str, Meta(pattern="^[A-Za-z0-9_.-]{1,128}$")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def arguments_schema(self) -> dict[str, Any]:
+        """Arguments are an object. A plain list of parameters is taken to be the whole list."""
+        schema = json_object(f"the parameters of {self.name}", self.parameters or {})
+        if schema.setdefault("type", "object") != "object":
+            raise OptionError(f"the parameters of {self.name} must have the type 'object'")
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        if schema.keys() <= _PLAIN_KEYWORDS and _lists_all(properties, required):
+            schema["additionalProperties"] = False
+        return schema
+
+
+class Tool(Struct, tag="function"):
+    function: Function
+
+
+ToolChoice = Literal["auto", "none", "required"] | Tool
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    offered: list[dict[str, Any]]  # For the prompt.
+    callable: list[Function]
+    is_required: bool
+    is_parallel: bool
+
+    @classmethod
+    def of(cls, tools: object, choice: object, *, parallel: bool = True) -> "Toolbox | None":
+        listed: list[Tool] = checked("tools", tools, list[Tool] | None) or []
+        chosen: ToolChoice = checked("tool_choice", choice, ToolChoice)
+        functions = {tool.function.name: tool.function for tool in listed}
+        if len(functions) < len(listed):
+            raise OptionError("two of the tools have the same name")
+        offered = msgspec.to_builtins(listed)
+        if isinstance(chosen, Tool):
+            if (name := chosen.function.name) not in functions:
+                raise OptionError(f"tool_choice names {name}, which is not among the tools")
+            return cls(offered, [functions[name]], is_required=True, is_parallel=False)
+        if not listed:
+            if chosen == "required":
+                raise OptionError("tool_choice is 'required', but there are no tools")
+            return None
+        if chosen == "none":  # A model that saw the tools would write something close to a call.
+            return cls([], [], is_required=False, is_parallel=False)
+        return cls(offered, list(functions.values()), chosen == "required", parallel)
+
+
+def _lists_all(properties: object, required: object) -> bool:
+    if not (isinstance(properties, dict) and isinstance(required, list)):
+        return False
+    return all(isinstance(name, str) and name in properties for name in required)
