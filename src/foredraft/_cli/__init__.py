@@ -6,7 +6,9 @@ import sys
 import typer
 
 from foredraft._cli.bench import bench
+from foredraft._cli.chat import chat
 from foredraft._cli.generate import generate
+from foredraft._cli.serve import serve
 from foredraft._cli.worker import draft_keys, draft_worker
 from foredraft._errors import ForedraftError
 
@@ -17,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, bench, draft_worker, draft_keys):
+for command in (generate, chat, serve, bench, draft_worker, draft_keys):
     app.command()(command)
 
 

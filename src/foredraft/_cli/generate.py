@@ -1,7 +1,6 @@
 """foredraft generate"""
 
 import json
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
-from foredraft._cli import flags
+from foredraft._cli import display, flags
 from foredraft._core.records import MAX_BATCH
-from foredraft._errors import ForedraftError, OptionError
+from foredraft._errors import OptionError
 from foredraft._options import EngineOptions, SamplingParams, Speculation
 from foredraft._prompts import PromptRecord, decode_text, read_prompts
 from foredraft._results import Completion, Piece
@@ -26,6 +25,7 @@ def generate(
     prompts: Annotated[Path | None, typer.Option(help="Answer each prompt in this file.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a completion a line.")] = False,
+    show_drafts: display.ShowDrafts = False,
     **option_flags: Any,
 ) -> None:
     """Stream an answer."""
@@ -33,14 +33,18 @@ def generate(
     params = SamplingParams(**flags.pick(options, SamplingParams))
     if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
         raise OptionError("log-probabilities are printed only with --json; add that flag")
+    if as_json and show_drafts:
+        raise OptionError("--show-drafts colours text, so it cannot go with --json")
     records = _records(prompt, prompts)
     # The LLM closes first, which ends the pool's requests after Ctrl-C.
     with ThreadPoolExecutor(MAX_BATCH) as pool, flags.open_llm(model, options) as llm:
         streams = [record.stream(llm, params, raw=raw) for record in records]
         # One answer is shown as it comes. Several run together, and are shown in order.
         answers: Iterator[Iterable[Piece]] = pool.map(list, streams) if prompts else iter(streams)
+        if show_drafts:
+            display.show_legend()
         for pieces in answers:
-            _show(pieces, as_json)
+            _show(pieces, as_json=as_json, coloured=show_drafts)
 
 
 def _records(prompt: str | None, prompts: Path | None) -> list[PromptRecord]:
@@ -57,25 +61,13 @@ def _records(prompt: str | None, prompts: Path | None) -> list[PromptRecord]:
     return [PromptRecord("", prompt)]
 
 
-def _show(pieces: Iterable[Piece], as_json: bool) -> None:
+def _show(pieces: Iterable[Piece], *, as_json: bool, coloured: bool) -> None:
     for piece in pieces:
         if not as_json:
-            _write(piece.text)
+            display.show_piece(piece, coloured=coloured)
         if completion := piece.completion:
-            _write(json.dumps(_as_dict(completion)) + "\n" if as_json else "\n")
-            print(_statistics(completion), file=sys.stderr)
-
-
-def _write(text: str) -> None:
-    # Unbuffered, so that nothing is left to fail again when the interpreter exits.
-    data = text.encode(sys.stdout.encoding, errors="replace")
-    try:
-        while data:
-            data = data[os.write(sys.stdout.fileno(), data) :]
-    except BrokenPipeError:
-        raise typer.Exit(1) from None
-    except OSError as error:
-        raise ForedraftError(f"cannot write to standard output: {error.strerror}") from None
+            display.write(json.dumps(_as_dict(completion)) + "\n" if as_json else "\n")
+            print(display.statistics(completion.stats, len(completion.token_ids)), file=sys.stderr)
 
 
 def _as_dict(completion: Completion) -> dict[str, Any]:
@@ -83,15 +75,3 @@ def _as_dict(completion: Completion) -> dict[str, Any]:
     for name in ("tokens_per_round", "acceptance_rate", "hit_rate"):
         record["stats"][name] = getattr(completion.stats, name)
     return record
-
-
-def _statistics(completion: Completion) -> str:
-    stats, tokens = completion.stats, len(completion.token_ids)
-    parts = [f"{tokens} token{'s' * (tokens != 1)}", f"first in {stats.prefill_seconds:.2f} s"]
-    if stats.decode_seconds:
-        parts.append(f"then {(tokens - 1) / stats.decode_seconds:.1f} tokens/s")
-    if stats.acceptance_rate is not None:
-        parts.append(f"{stats.tokens_per_round:.2f} a round, {stats.acceptance_rate:.0%} accepted")
-    if stats.hit_rate is not None:
-        parts.append(f"{stats.hit_rate:.0%} of outcomes foreseen")
-    return ", ".join(parts)

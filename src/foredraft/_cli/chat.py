@@ -1,0 +1,127 @@
+"""foredraft chat"""
+
+import sys
+from collections.abc import Generator
+from contextlib import closing, suppress
+from time import perf_counter
+from typing import Annotated, Any
+
+import typer
+
+from foredraft._api import LLM
+from foredraft._cli import display, flags
+from foredraft._errors import ContextError, OptionError
+from foredraft._options import EngineOptions, SamplingParams, Speculation
+from foredraft._results import Piece, Stats
+from foredraft._text.messages import Message
+
+_OPTIONS = flags.names_of(EngineOptions, Speculation, SamplingParams)
+_HELP = (
+    "Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves. "
+    "A line that ends in \\ goes on."
+)
+
+
+@flags.with_flags([name for name in _OPTIONS if not name.endswith("logprobs")])
+def chat(
+    model: flags.ModelArgument,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    show_drafts: display.ShowDrafts = False,
+    **option_flags: Any,
+) -> None:
+    """Talk with a model."""
+    options = flags.given(option_flags)
+    params = SamplingParams(**flags.pick(options, SamplingParams))
+    with flags.open_llm(model, options) as llm:
+        conversation = _Conversation(llm, params, system, coloured=show_drafts)
+        _edit_lines()
+        _tell(_HELP)
+        if show_drafts:
+            display.show_legend()
+        while True:
+            try:
+                if (text := _read_message()).strip() == "/exit":
+                    return
+                if text.strip() == "/clear":
+                    conversation.history.clear()
+                elif text.strip():
+                    conversation.say(text)
+            except EOFError:
+                return
+            except KeyboardInterrupt:
+                _tell("")
+            except (OptionError, UnicodeError) as error:
+                _tell(f"Error: {error}")
+
+
+class _Conversation:
+    def __init__(
+        self, llm: LLM, params: SamplingParams, system: str | None, *, coloured: bool
+    ) -> None:
+        self.history: list[Message] = []
+        self._llm = llm
+        self._params = params
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._coloured = coloured
+        self._start({"role": "user", "content": ""})  # What can never work fails before any typing.
+
+    def say(self, text: str) -> None:
+        question = {"role": "user", "content": text}
+        pieces: list[Piece] = []
+        began, times = perf_counter(), []
+        with suppress(KeyboardInterrupt), closing(self._start(question)) as stream:
+            for piece in stream:
+                times.append(perf_counter() - began)
+                pieces.append(piece)
+                display.show_piece(piece, coloured=self._coloured)
+        display.write("\n")
+        if not pieces:
+            _tell("Stopped.")
+            return
+        answer = {"role": "assistant", "content": "".join(piece.text for piece in pieces)}
+        self.history += [question, answer]
+        tokens = sum(len(piece.token_ids) for piece in pieces)
+        if completion := pieces[-1].completion:
+            note = "Cut off at the length limit: " if completion.finish_reason == "length" else ""
+            _tell(note + display.statistics(completion.stats, tokens))
+        else:
+            stats = Stats(prefill_seconds=times[0], decode_seconds=times[-1] - times[0])
+            _tell("Stopped: " + display.statistics(stats, tokens))
+
+    def _start(self, question: Message) -> Generator[Piece, None, None]:
+        """Forgets the earliest exchanges if the context is full, unless that would not help."""
+        kept = len(self.history)
+        while True:
+            recent = self.history[len(self.history) - kept :]
+            try:
+                stream = self._llm.stream_chat([*self._opening, *recent, question], self._params)
+            except ContextError:
+                if not kept:
+                    raise
+                kept = kept // 4 * 2  # Half at a time, since each cut costs a whole prefill.
+                continue
+            if kept < len(self.history):
+                _tell(f"The context is full, so {len(self.history) - kept} messages are forgotten.")
+                self.history = recent
+            return stream
+
+
+def _edit_lines() -> None:
+    with suppress(ImportError):  # Some builds of Python lack it.
+        import readline
+
+        if "libedit" not in (readline.__doc__ or ""):
+            readline.parse_and_bind("set enable-bracketed-paste on")  # A paste is one message.
+
+
+def _read_message() -> str:
+    is_typed = sys.stdin.isatty() and sys.stdout.isatty()
+    lines = [input("> " * is_typed)]
+    while lines[-1].endswith("\\"):
+        lines[-1] = lines[-1][:-1]
+        lines.append(input(". " * is_typed))
+    return "\n".join(lines)
+
+
+def _tell(text: str) -> None:
+    print(text, file=sys.stderr)

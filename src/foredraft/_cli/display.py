@@ -1,0 +1,61 @@
+"""Shows answers, and their statistics."""
+
+import os
+import re
+import sys
+from typing import Annotated
+
+import typer
+
+from foredraft._errors import ForedraftError
+from foredraft._results import Origin, Piece, Stats
+
+ShowDrafts = Annotated[
+    bool, typer.Option("--show-drafts", help="Colour each token by who proposed it.")
+]
+
+_COLOURS: dict[Origin, str] = {"draft": "green", "lookup": "cyan", "target": "yellow"}
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+
+
+def show_legend() -> None:
+    names = [typer.style(origin, colour) for origin, colour in _COLOURS.items()]
+    print("Tokens proposed by:", ", ".join(names), file=sys.stderr)
+
+
+def show_piece(piece: Piece, *, coloured: bool) -> None:
+    if coloured:
+        spans = [(text, _COLOURS[origin]) for text, origin in piece.spans if text]
+        write("".join(typer.style(_inert(text), colour) for text, colour in spans))
+    else:
+        write(_inert(piece.text) if sys.stdout.isatty() else piece.text)
+
+
+def write(text: str) -> None:
+    # Unbuffered, so that nothing is left to fail again when the interpreter exits.
+    data = text.encode(sys.stdout.encoding, errors="replace")
+    try:
+        while data:
+            data = data[os.write(sys.stdout.fileno(), data) :]
+    except BrokenPipeError:
+        raise typer.Exit(1) from None
+    except OSError as error:
+        raise ForedraftError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def statistics(stats: Stats, tokens: int) -> str:
+    parts = [f"{tokens} token{'s' * (tokens != 1)}", f"first in {stats.prefill_seconds:.2f} s"]
+    if stats.cached_prompt_tokens:
+        parts[-1] += f" ({stats.cached_prompt_tokens} of the prompt's were cached)"
+    if stats.decode_seconds:
+        parts.append(f"then {(tokens - 1) / stats.decode_seconds:.1f} tokens/s")
+    if stats.acceptance_rate is not None:
+        parts.append(f"{stats.tokens_per_round:.2f} a round, {stats.acceptance_rate:.0%} accepted")
+    if stats.hit_rate is not None:
+        parts.append(f"{stats.hit_rate:.0%} of outcomes foreseen")
+    return ", ".join(parts)
+
+
+def _inert(text: str) -> str:
+    """A model's text must not give orders to the terminal."""
+    return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text)

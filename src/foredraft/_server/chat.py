@@ -1,0 +1,130 @@
+"""/v1/chat/completions"""
+
+import secrets
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from foredraft._engine.request import Request
+from foredraft._options import Size
+from foredraft._results import Completion, Piece, TokenLogprob, ToolCall
+from foredraft._server import limits
+from foredraft._server.errors import ApiError, Json
+from foredraft._server.protocol import Order, Speller, TopLogprobs, finite, token_text
+from foredraft._service import Service
+from foredraft._text.tools import Tool, Toolbox, ToolChoice
+
+_ROLES = ["system", "developer", "user", "assistant", "tool"]
+# Not a record, since templates read fields of their own, such as reasoning_content.
+_MESSAGE_SCHEMA = {
+    "required": ["role", "content"],
+    "properties": {"role": {"enum": _ROLES}, "content": {"type": ["string", "array", "null"]}},
+}
+_Message = Annotated[dict[str, Any], Meta(extra_json_schema=_MESSAGE_SCHEMA)]
+
+
+class ChatOrder(Order, kw_only=True):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=limits.MESSAGES)]
+    max_tokens: Size | None = None
+    max_completion_tokens: Size | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    tools: Annotated[list[Tool], Meta(max_length=limits.TOOLS)] | None = None
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None  # Not OpenAI's.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs: true", param="top_logprobs")
+        for index, message in enumerate(self.messages):
+            if message.get("role") not in _ROLES:
+                name = f"messages[{index}].role"
+                raise ApiError(400, f"{name} must be one of {', '.join(_ROLES)}", param=name)
+
+    def choices(self, service: Service) -> list["ChatChoice"]:
+        params = self.params(
+            service,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
+        toolbox = Toolbox.of(self.tools, self.tool_choice, parallel=self.parallel_tool_calls)
+        prompt = service.encode_chat(self.messages, toolbox, self.chat_template_kwargs)
+        request = service.requests.make(prompt, params, toolbox)
+        spell = service.requests.speller() if self.logprobs else None
+        return [ChatChoice(each, spell) for each in request.choices(self.n)]
+
+
+class ChatChoice:
+    def __init__(self, request: Request, spell: Speller | None) -> None:
+        self.request = request
+        self._spell = spell
+        self._has_begun = False
+        self._calls_begun = 0
+
+    def deltas(self, piece: Piece) -> list[Json]:
+        deltas = []
+        if not self._has_begun:
+            self._has_begun = True
+            deltas.append(_delta({"role": "assistant", "content": ""}))
+        news: Json = {"content": piece.text} if piece.text else {}
+        if piece.tool_calls:
+            by_call = groupby(piece.tool_calls, lambda part: part.index)
+            news["tool_calls"] = [self._call_delta(list(parts)) for _, parts in by_call]
+        logprobs = self._logprobs(piece.logprobs)
+        if news or (logprobs and logprobs["content"]):
+            deltas.append(_delta(news) | {"logprobs": logprobs})
+        if piece.completion:
+            deltas.append(_delta({}) | {"finish_reason": piece.completion.finish_reason})
+        return deltas
+
+    def whole(self, completion: Completion) -> Json:
+        message: Json = {"role": "assistant", "content": completion.text, "refusal": None}
+        if completion.tool_calls:
+            message["content"] = completion.text or None
+            message["tool_calls"] = [_call(c.name, c.arguments) for c in completion.tool_calls]
+        return {
+            "message": message,
+            "logprobs": self._logprobs(completion.logprobs),
+            "finish_reason": completion.finish_reason,
+        }
+
+    def _call_delta(self, parts: list[ToolCall]) -> Json:
+        index, arguments = parts[0].index, "".join(part.arguments for part in parts)
+        if index < self._calls_begun:
+            return {"index": index, "function": {"arguments": arguments}}
+        self._calls_begun += 1
+        return {"index": index, **_call(parts[0].name, arguments)}
+
+    def _logprobs(self, logprobs: Sequence[TokenLogprob] | None) -> Json | None:
+        if logprobs is None or not (spell := self._spell):
+            return None
+
+        def entry(token: int, logprob: float) -> Json:
+            data = spell(token)
+            return {"token": token_text(data), "logprob": finite(logprob), "bytes": list(data)}
+
+        content = [
+            entry(each.token_id, each.logprob)
+            | {"top_logprobs": [entry(*other) for other in each.top.items()]}
+            for each in logprobs
+            if each.token_id not in self.request.stop_tokens  # It is no part of the content.
+        ]
+        return {"content": content, "refusal": None}
+
+
+def _delta(news: Json) -> Json:
+    return {"delta": news, "logprobs": None, "finish_reason": None}
+
+
+def _call(name: str, arguments: str) -> Json:
+    return {
+        "id": f"call_{secrets.token_hex(12)}",
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }

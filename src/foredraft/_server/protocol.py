@@ -1,0 +1,149 @@
+"""What chat and text completions have in common."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, ClassVar, Protocol
+
+from msgspec import Meta, Struct, field
+
+from foredraft._engine.request import Request
+from foredraft._options import Count, Fraction, RepetitionPenalty, SamplingParams
+from foredraft._results import Completion, Piece
+from foredraft._server import limits
+from foredraft._server.errors import ApiError, Json
+from foredraft._service import Service
+
+Speller = Callable[[int], bytes]
+TopLogprobs = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
+
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
+_Stop = Annotated[str, Meta(max_length=limits.STOP_CHARACTERS)]
+_SHORT_LIST = Meta(max_length=limits.TOKEN_LIST)
+_LEAST_LOGPROB = -9999.0  # JSON has no -inf.
+
+
+class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A field that is not declared might have changed the output, so it is refused."""
+
+
+class TextFormat(Strict, tag="text"):
+    pass
+
+
+class ObjectFormat(Strict, tag="json_object"):
+    pass
+
+
+class NamedSchema(Strict):
+    name: str | None = None
+    description: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None  # A schema is enforced either way.
+
+
+class SchemaFormat(Strict, tag="json_schema"):
+    json_schema: NamedSchema
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class Choice(Protocol):
+    """One answer to one prompt, and how to word it."""
+
+    request: Request
+
+    def deltas(self, piece: Piece) -> list[Json]:
+        """What a stream says of the next piece."""
+
+    def whole(self, completion: Completion) -> Json: ...
+
+
+class Order(Strict, kw_only=True):
+    """The body of a request to generate."""
+
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    model: str | None = None
+    n: Annotated[int, Meta(ge=1, le=limits.CHOICES)] = 1
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Fraction | None = None
+    presence_penalty: _Penalty = 0
+    frequency_penalty: _Penalty = 0
+    logit_bias: Annotated[dict[Count, _Bias], _SHORT_LIST] | None = None
+    seed: int | None = None
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=limits.STOP_STRINGS)] = ""
+    response_format: TextFormat | ObjectFormat | SchemaFormat = field(default_factory=TextFormat)
+    # These are not OpenAI's.
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+    min_p: Fraction | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    min_tokens: Count = 0
+    stop_token_ids: Annotated[list[Count], _SHORT_LIST] | None = None
+    ignore_eos: bool = False
+    regex: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.stream_options and not self.stream:
+            raise ApiError(400, "stream_options needs stream: true", param="stream_options")
+        if self.stream_options and self.stream_options.include_obfuscation:
+            name = "stream_options.include_obfuscation"
+            raise ApiError(400, f"{name} is not supported", param=name)
+
+    @property
+    def choice_count(self) -> int:
+        return self.n
+
+    def choices(self, service: Service) -> Sequence[Choice]:
+        """Each prompt's n in turn. This tokenizes and compiles, so it may take a while."""
+        raise NotImplementedError
+
+    def params(self, service: Service, **own: Any) -> SamplingParams:
+        temperature = self.temperature
+        if temperature is None:  # OpenAI's default, unless the checkpoint has one for sampling.
+            temperature = service.requests.defaults.temperature or 1.0
+        return SamplingParams(
+            temperature=temperature,
+            top_k=None if self.top_k is None else max(self.top_k, 0),
+            top_p=None if self.top_p is None else max(self.top_p, 1e-9),
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
+            seed=self.seed,
+            min_tokens=self.min_tokens,
+            stop=list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            json_schema=self._schema(),
+            regex=self.regex,
+            **own,
+        )
+
+    def _schema(self) -> Json | None:
+        match self.response_format:
+            case TextFormat():
+                return None
+            case SchemaFormat(json_schema=NamedSchema(schema=dict(schema))):
+                return schema
+        return {"type": "object"}
+
+
+def token_text(spelling: bytes) -> str:
+    """A part of a character is written as OpenAI writes it."""
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _LEAST_LOGPROB)

@@ -1,0 +1,97 @@
+"""Reads a request's body into its record, or refuses it by the name of what is wrong."""
+
+import asyncio
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from foredraft._server import limits
+from foredraft._server.errors import ApiError, Json
+
+_Body = TypeVar("_Body")
+
+# OpenAI's fields that only label a request, and those that do nothing at these values.
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+_NEUTRAL: dict[str, list[object]] = {
+    "best_of": [1],
+    "function_call": ["none"],
+    "functions": [[]],
+    "modalities": [["text"]],
+    "service_tier": ["auto", "default"],
+    "store": [False],
+    "suffix": [""],
+}
+_SCHEMAS = ("response_format", "tools", "regex")
+
+
+async def read_body(request: Request, kind: type[_Body]) -> _Body:
+    # A web page can send any other type to a local port without the browser asking first.
+    if (
+        request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        != "application/json"
+    ):
+        raise ApiError(415, "the body must be JSON, with the header Content-Type: application/json")
+    fields = {
+        name: value
+        for name, value in _parse(await _receive(request)).items()
+        if not (value is None or name in _LABELS or value in _NEUTRAL.get(name, ()))
+    }
+    sizes = {name: len(msgspec.json.encode(fields[name])) for name in _SCHEMAS if name in fields}
+    if sum(sizes.values()) > limits.SCHEMA_BYTES:
+        message = f"{' with '.join(sizes)} is over the limit of {limits.SCHEMA_BYTES} bytes"
+        raise ApiError(400, message, param=max(sizes, key=sizes.__getitem__))
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise _refusal(str(error)) from None
+
+
+async def _receive(request: Request) -> bytearray:
+    data, declared = bytearray(), int(request.headers.get("content-length", 0))
+    too_large = ApiError(413, f"the body is over the limit of {limits.BODY_BYTES} bytes")
+    if declared > limits.BODY_BYTES:
+        raise too_large
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > limits.BODY_BYTES:
+                    raise too_large
+    except (TimeoutError, ClientDisconnect):
+        raise ApiError(408, f"the body did not arrive in {limits.BODY_SECONDS} seconds") from None
+    return data
+
+
+def _parse(data: bytearray) -> Json:
+    too_deep = ApiError(400, f"the body is nested more than {limits.NESTING} levels deep")
+    try:
+        body = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=Json)
+    except RecursionError:
+        raise too_deep from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ApiError(400, f"the body is not a JSON object: {error}") from None
+    level: list[Any] = [body]
+    for _ in range(limits.NESTING):
+        members = (each.values() if type(each) is dict else each for each in level)
+        level = [item for each in members for item in each if type(item) in (dict, list)]
+    if level:
+        raise too_deep
+    return body
+
+
+def _refusal(error: str) -> ApiError:
+    """msgspec's messages have the form: problem - at `$.path`."""
+    place = re.search(r" - at (?:`key` in )?`\$\.?([^`]*)`$", error)
+    problem, path = (error[: place.start()], place[1]) if place else (error, "")
+    field = re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.S)
+    if not field:
+        problem = problem.replace("`", "").replace("Invalid enum value", "unsupported value")
+        message = f"{path or 'the body'}: {problem[0].lower()}{problem[1:]}"
+        return ApiError(400, message, param=path or None, code="invalid_value")
+    path = f"{path}.{field[2]}".removeprefix(".")
+    if field[1] == "missing required":
+        return ApiError(400, f"{path} is required", param=path, code="missing_required_parameter")
+    return ApiError(400, f"{path} is not supported", param=path, code="unsupported_parameter")

@@ -1,0 +1,111 @@
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+from support.checkpoints import EOS, ids, random_checkpoint, reciting_checkpoint
+from support.commands import COMMAND, assert_refused, foredraft
+
+from foredraft import LLM, SamplingParams
+
+LETTERS = SamplingParams(regex="[a-z]{20}")
+
+
+def answers(target, questions, opening=()):
+    messages, texts = list(opening), []
+    with LLM(target) as llm:
+        for question in questions:
+            messages.append({"role": "user", "content": question})
+            texts.append(llm.chat(messages, LETTERS)[0].text)
+            messages.append({"role": "assistant", "content": texts[-1]})
+    return texts
+
+
+def test_a_conversation_keeps_its_history_until_cleared(target):
+    typed = b"one\n\ntwo \\\nlines\n/clear\none\n/exit\nnever\n"
+    system = "Fill the first page."
+    done = foredraft("chat", target, "--system", system, "--regex", LETTERS.regex, stdin=typed)
+    first, second = answers(target, ["one", "two \nlines"], [{"role": "system", "content": system}])
+    assert (done.returncode, done.stdout.split()) == (0, [first, second, first])
+    assert done.stderr.count("21 tokens, first in") == 3
+    assert "32 of the prompt's were cached" in done.stderr
+
+
+def test_a_full_context_forgets_the_start_and_bad_input_loses_nothing(target):
+    typed = b"one\n" + b"x" * 200 + b"\ntwo\nsix\n"
+    done = foredraft("chat", target, "--max-context", 84, "--regex", LETTERS.regex, stdin=typed)
+    early = answers(target, ["one", "two"])
+    kept = [{"role": "user", "content": "two"}, {"role": "assistant", "content": early[1]}]
+    assert done.stdout.split() == early + answers(target, ["six"], kept)
+    assert "Error: the prompt has" in done.stderr
+    assert "2 messages are forgotten" in done.stderr
+
+
+def test_what_can_never_work_is_refused_at_the_start(target):
+    assert_refused(foredraft("chat", target, "--regex", "("), "unclosed")
+    assert_refused(foredraft("generate", target, "a", "--json", "--show-drafts"), "--json")
+
+
+@contextmanager
+def terminal(*arguments):
+    """Yields the process, and a function that types and then reads up to a pattern."""
+    ours, theirs = pty.openpty()
+
+    def type_until(keys, pattern):
+        os.write(ours, keys)
+        seen = b""
+        while not re.search(pattern, seen, re.S):
+            assert select.select([ours], [], [], 60)[0], seen
+            seen += os.read(ours, 4096)
+        return seen
+
+    with subprocess.Popen(
+        [*COMMAND, "chat", *map(str, arguments)],
+        **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+        env=os.environ | {"TERM": "dumb"},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        try:
+            type_until(b"", b"> $")
+            yield process, type_until
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)
+
+
+def test_lines_can_be_edited_and_recalled(target):
+    pytest.importorskip("readline")
+    expected = answers(target, ["one", "one"])
+    with terminal(target, "--regex", LETTERS.regex) as (process, type_until):
+        assert expected[0].encode() in type_until(b"ne\x01o\n", b"first in.*> $")
+        assert expected[1].encode() in type_until(b"\x10\n", b"first in.*> $")
+        type_until(b"\x04", b"")
+        assert process.wait(60) == 0
+
+
+def test_ctrl_c_stops_an_answer_and_not_the_chat(tmp_path):
+    endless = random_checkpoint(tmp_path, max_position_embeddings=300_000)
+    with terminal(endless, "--regex", "z+", "--min-tokens", 200_000) as (process, type_until):
+        for _ in range(2):
+            type_until(b"go\n", b"zz")
+            process.send_signal(signal.SIGINT)
+            type_until(b"", rb"Stopped: \d+ tokens.*> $")
+        type_until(b"/exit\n", b"")
+        assert process.wait(60) == 0
+
+
+@pytest.mark.parametrize("command", ["chat", "generate"])
+@pytest.mark.parametrize(("method", "colour"), [("chain", "32"), ("ssd", "32"), ("lookup", "36")])
+def test_tokens_are_coloured_by_who_proposed_them(tmp_path, command, method, colour):
+    reciter = reciting_checkpoint(tmp_path, [*ids(">ABC\x1bEF"), EOS])
+    flags = ["--speculation", method, "--draft-tokens", 3, "--draft", reciter, "--show-drafts"]
+    flags += ["--backup", "draft"] * (method == "ssd")
+    done = foredraft(command, reciter, *flags, stdin=b">ABC\x1bEF\n")
+    shown = re.findall(r"\x1b\[(\d+)m(.)\x1b\[0m", done.stdout)
+    colours = ["33", colour, colour, colour, "33", colour]
+    assert shown == list(zip(colours, "ABC\ufffdEF", strict=True))

@@ -1,0 +1,90 @@
+"""Clients that leave, queues that fill, and signals."""
+
+import asyncio
+import json
+import signal
+import socket
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import openai
+import psutil
+import pytest
+from soak import soak
+from support.commands import metric, served
+from support.engines import eventually
+
+ENDLESS = {"prompt": "a", "ignore_eos": True, "max_tokens": 299_000}
+
+
+@contextmanager
+def pending(server, body):
+    """A request whose client never reads, and leaves at the end of the block."""
+    address, data = urlsplit(server.url), json.dumps(body).encode()
+    with socket.create_connection((address.hostname, address.port)) as connection:
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+            b"Content-Length: %d\r\n\r\n%s" % (len(data), data)
+        )
+        yield
+
+
+def load(server):
+    return metric(server, "running"), metric(server, "waiting")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_is_cancelled_running_or_waiting(endless, stream):
+    with served(endless, "--speculation", "off") as server:
+        with pending(server, ENDLESS | {"n": 64, "stream": stream}):
+            eventually(lambda: load(server) == (64, 0))
+            with pending(server, ENDLESS | {"stream": stream}):
+                eventually(lambda: load(server) == (64, 1))
+            eventually(lambda: load(server) == (64, 0))
+        eventually(lambda: load(server) == (0, 0) and metric(server, "cache_held_pages") == 0)
+        assert "Traceback" not in server.log()
+
+
+def test_a_full_queue_refuses_at_once_and_recovers(endless):
+    with served(endless, "--max-queue", 3) as server:
+        with pending(server, ENDLESS | {"n": 2}):
+            eventually(lambda: load(server) == (2, 0))
+            refused = server.http.post("/v1/completions", json={"prompt": "a", "n": 2})
+            assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
+            assert refused.json()["error"]["code"] == "overloaded"
+            assert server.http.post("/v1/completions", json={"prompt": "a"}).is_success
+        eventually(lambda: load(server) == (0, 0))
+        assert server.http.post("/v1/completions", json={"prompt": "a", "n": 9}).is_success
+
+
+def test_sigterm_lets_answers_finish_and_leaves_no_process(endless, draft):
+    with served(endless, "--draft", draft, "--speculation", "ssd") as server:
+        [worker] = psutil.Process(server.pid).children()
+        stream = server.client.completions.create(
+            model="tiny", prompt="a", max_tokens=1500, stream=True, extra_body={"ignore_eos": True}
+        )
+        server.send_signal(signal.SIGTERM)
+        *_, last = stream
+        assert (last.choices[0].finish_reason, server.wait(60)) == ("length", 0)
+        assert not worker.is_running()
+
+
+def test_answers_that_outlast_the_drain_get_an_error(endless):
+    with served(endless, "--drain-seconds", 0) as server:
+        stream = server.client.completions.create(
+            model="tiny", prompt="a", stream=True, extra_body=ENDLESS
+        )
+        server.send_signal(signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert server.wait(60) == 0
+        assert "Traceback" not in server.log()
+
+
+def test_a_short_soak_leaves_nothing_behind(target, draft):
+    flags = "--draft", draft, "--speculation", "chain", "--kv-cache-tokens", 2048, "--max-queue", 24
+    with served(target, *flags) as server:
+        ends = asyncio.run(soak(server.url, range(200), clients=32))
+        assert ends.keys() - {"overloaded"} == {"answered", "dropped", "refused"}
+        eventually(lambda: load(server) == (0, 0) and metric(server, "cache_held_pages") == 0)
+        assert "Traceback" not in server.log()
