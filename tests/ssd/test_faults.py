@@ -38,7 +38,7 @@ def remote(draft):
             server.turn()
 
     with Listener("tcp://127.0.0.1:0", None) as listener:
-        server = build_server(listener, str(draft), None, 1, 4096)
+        server = build_server(listener, str(draft), None, 1, 4096, None)
         thread = threading.Thread(target=serve)
         thread.start()
         with closing(Proxy(int(listener.address.rpartition(":")[2]))) as proxy:

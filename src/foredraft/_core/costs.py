@@ -10,14 +10,16 @@ from numpy.typing import NDArray
 from foredraft._core.records import Segment
 
 # The first rows hide behind the wait for memory. Past each knee, a row costs more.
-_KNEES = np.array([1, 2, 4, 6, 8, 12, 16, 32])
+_KNEES = np.array([1, 2, 4, 6, 8, 12, 16, 24, 32])
 # A typical processor's weights, in passes: a pass, a key, a pair, and a row past each knee.
-_TYPICAL = np.array([1, 1e-4, 1e-5, 0.008, 0.008, 0.02, 0.03, 0.03, 0.02, 0.01, 0.005])
-# How far a processor may be from that. Each weight has its own spread, and one more direction leads
-# to a processor so slow that no row hides behind memory.
+_TYPICAL = np.array([1, 1e-4, 1e-5, 0.008, 0.008, 0.02, 0.03, 0.03, 0.02, 0.006, 0.005, 0.004])
+# How far a processor may be from that. Each weight has its own spread, and two directions move them
+# together: to a processor so slow that no row hides behind memory, and to one whose rows are all
+# cheaper. By the second, cheap rows so far speak for the next ones, which are then tried sooner.
 _SPREAD = np.array([0.5, 2e-4, 2e-5, *[0.03] * len(_KNEES)])
 _TOWARD_SLOW = np.array([-0.4, 0, 0, 0.14, *[0] * (len(_KNEES) - 1)])
-_DOUBT = np.diag(_SPREAD**2) + np.outer(_TOWARD_SLOW, _TOWARD_SLOW)
+_TOWARD_FAST = np.array([0, 0, 0, *-_TYPICAL[3:]])
+_DOUBT = np.diag(_SPREAD**2) + sum(np.outer(way, way) for way in (_TOWARD_SLOW, _TOWARD_FAST))
 
 
 class Load(NamedTuple):
