@@ -109,3 +109,8 @@ def test_tokens_are_coloured_by_who_proposed_them(tmp_path, command, method, col
     shown = re.findall(r"\x1b\[(\d+)m(.)\x1b\[0m", done.stdout)
     colours = ["33", colour, colour, colour, "33", colour]
     assert shown == list(zip(colours, "ABC\ufffdEF", strict=True))
+
+
+def test_a_continued_line_is_sent_when_the_input_ends(target):
+    done = foredraft("chat", target, "--regex", LETTERS.regex, stdin=b"one\\\n")
+    assert done.stdout.split() == answers(target, ["one"])

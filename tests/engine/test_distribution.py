@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from functools import partial
+from random import Random
 
 import numpy as np
 import pytest
@@ -13,9 +14,9 @@ from support.engines import assert_accepted_and_rejected, load_model, lockstep_l
 
 from foredraft import SamplingParams, Speculation
 from foredraft._core.records import Proposal, Segment
-from foredraft._drafters import guide, local
+from foredraft._drafters import guide, local, proposals
 from foredraft._drafters.ssd import client
-from foredraft._engine import acceptance
+from foredraft._engine import acceptance, job
 
 SIZE, LENGTH, SAMPLES, TEMPERATURE = 3, 5, 3000, 3.0
 PROMPT = [0, 1, 2, 0]
@@ -119,6 +120,18 @@ def test_the_test_fails_if_q_is_not_what_was_sampled(pair, monkeypatch):
 
 def test_the_test_fails_if_the_bonus_is_drawn_from_p(pair, monkeypatch):
     monkeypatch.setattr(acceptance, "_residual", lambda p, q: p)
+    assert sample(pair, Speculation("chain", draft_tokens=2, acceptance="ratio"))[1] < 1e-9
+
+
+def test_the_test_fails_if_the_draft_and_the_verifier_share_their_numbers(pair, monkeypatch):
+    monkeypatch.setattr(job, "Random", lambda name: Random(int(name.split()[-1])))
+
+    def draw_by_seed(self, node, style, depth):
+        monkeypatch.setattr(proposals, "Random", lambda _: Random(self.guide.sampling.seed))
+        return weigh(self, node, style, depth)
+
+    weigh = guide.Spot._weigh
+    monkeypatch.setattr(guide.Spot, "_weigh", draw_by_seed)
     assert sample(pair, Speculation("chain", draft_tokens=2, acceptance="ratio"))[1] < 1e-9
 
 

@@ -164,6 +164,8 @@ def test_unseeded_requests_differ_and_leave_a_seeded_one_alone(target, draft, pl
         first, middle, last = llm.generate(["hi"] * 3, [unseeded, seeded, unseeded])
     assert_same([middle], plain.generate("hi", seeded))
     assert len({tuple(each.token_ids) for each in (first, middle, last)}) == 3
+    if method not in ("off", "lookup"):
+        assert_accepted_and_rejected([first, middle, last])
 
 
 @pytest.mark.parametrize("method", ["chain", "auto", "ssd"])

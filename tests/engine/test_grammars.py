@@ -33,6 +33,7 @@ REQUESTS = [
         {"max_tokens": 30},
     )
 ]
+REFERENCES = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(9000)} | {"9000": {}}
 PROMPTS = [f"{index} abc fed " * 5 for index in range(len(REQUESTS))]
 
 
@@ -164,6 +165,8 @@ def test_a_schema_may_be_text_and_cannot_set_the_compilers_options(plain):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json_schema": {"$ref": "#/$defs/lost"}}, "lost"),
+        ({"json_schema": {"type": "integer", "multipleOf": 999983}}, "seconds to compile"),
+        ({"json_schema": {"$ref": "#/$defs/0", "$defs": REFERENCES}}, "too complex"),
     ],
 )
 def test_a_constraint_that_cannot_be_kept_says_why(plain, params, problem):
@@ -180,3 +183,8 @@ def test_a_dead_end_after_the_last_token_does_not_matter(target, rule):
         with pytest.raises(ForedraftError, match="logit_bias bans"):
             texts.extend(piece.text for piece in llm.stream("x", SamplingParams(**params)))
         assert "".join(texts) == "abc"
+
+
+@pytest.mark.parametrize("text", ["<end>", "a </s> b", "<s><s>é"])
+def test_forced_text_that_spells_a_special_token_stays_text(plain, text):
+    assert plain.generate("x", SamplingParams(json_schema={"const": text}))[0].text == f'"{text}"'

@@ -35,7 +35,7 @@ def test_closing_a_stream_frees_its_pages_in_the_drafter_too(target, draft, meth
         stream.close()
         permits.release(2)  # Far too few to finish the answer.
         eventually(lambda: holds_no_pages(engine))
-        if method == "chain":
+        if method in ("chain", "tree", "auto"):
             eventually(lambda: holds_no_pages(engine.drafter.model))
         if method == "ssd":
             eventually(lambda: holds_no_pages(engine.drafter.connection.link.model))

@@ -72,25 +72,30 @@ def test_a_repeated_prompt_runs_at_least_its_last_token(target, cold, length):
     assert essence(again) == essence(cold.generate([TEXT[:length]], PARAMS)[0])
 
 
-def test_a_request_that_ends_in_mid_run_leaves_only_committed_tokens(target, cold):
-    [whole] = cold.generate([TEXT[:20]], PARAMS)
-    stop = next(token for token in whole.token_ids[6:11] if whole.token_ids.count(token) == 1)
+@pytest.mark.parametrize("method", ["chain", "tree", "ssd"])
+def test_a_request_that_ends_in_mid_run_leaves_only_committed_tokens(target, cold, method):
+    """The prompt fills one page, and the run that is cut short would have filled the next."""
+    opening = TEXT[:52]
+    [whole] = cold.generate([opening], PARAMS)
+    stop = next(token for token in whole.token_ids[4:11] if whole.token_ids.count(token) == 1)
     cut_short = SamplingParams(**vars(PARAMS) | {"stop_token_ids": [stop]})
-    speculation = Speculation("chain", draft_tokens=30)
-    with LLM(target, draft=target, draft_quantize=None, speculation=speculation) as llm:
-        [first] = llm.generate([TEXT[:20]], cut_short)
-        assert first.stats.rounds == 1
+    speculation = Speculation(method, draft_tokens=30)
+    with lockstep_llm(target, draft=target, draft_quantize=None, speculation=speculation) as llm:
+        [first] = llm.generate([opening], cut_short)
+        assert first.stats.accepted > 0
         for sequel in (TEXT[100:140], whole.token_ids[len(first.token_ids) :]):
-            prompts = [TEXT[:20] + first.token_ids + sequel]
+            prompts = [opening + first.token_ids + sequel]
             [warm] = llm.generate(prompts, PARAMS)
-            assert warm.stats.cached_prompt_tokens == 0
+            assert warm.stats.cached_prompt_tokens == 32
             assert essence(warm) == essence(cold.generate(prompts, PARAMS)[0])
 
 
-def test_prompt_logprobs_are_all_there_for_a_cached_prefix(target, cold):
+@pytest.mark.parametrize("method", METHODS)
+def test_prompt_logprobs_are_all_there_for_a_cached_prefix(target, draft, cold, method):
     scoring = SamplingParams(max_tokens=2, prompt_logprobs=1)
-    with LLM(target) as llm:
+    with lockstep_llm(target, draft=draft, speculation=method) as llm:
         llm.generate([TEXT], PARAMS)
+        assert llm.generate([TEXT], PARAMS)[0].stats.cached_prompt_tokens == 384
         warm = llm.generate([TEXT, TEXT], scoring)
     assert list(map(essence, warm)) == [essence(cold.generate([TEXT], scoring)[0])] * 2
     assert len(warm[0].prompt_logprobs) == len(TEXT)

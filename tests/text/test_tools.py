@@ -193,7 +193,9 @@ def test_where_a_call_must_come_first_all_else_is_prose(text):
         (ASK, {"tools": TOOLS, "params": SamplingParams(regex="a")}, "regex"),
         (ASK, {"tools": [{"function": {"name": "f", "parameters": {"type": "array"}}}]}, "object"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "image_url"),
-        ([TALK[1] | {"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], {}, "JSON"),
+        ([TALK[1] | {"tool_calls": [{"function": {"name": "f", "arguments": [1]}}]}], {}, "JSON"),
+        (ASK, {"tools": [{"function": {"name": "f\n"}}]}, "name"),
+        (ASK, {"tools": [{"function": {"name": "f", "input_schema": {}}}]}, "input_schema"),
     ],
 )
 def test_a_mistake_is_named(llm, messages, options, problem):
@@ -201,12 +203,36 @@ def test_a_mistake_is_named(llm, messages, options, problem):
         llm.chat(messages, **options)
 
 
-def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(llm):
+@pytest.mark.parametrize(
+    "keyword",
+    [
+        {"uniqueItems": True},
+        {"type": "string", "pattern": "^(?!x)[a-z]+$"},
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(llm, keyword):
     def chat(strict):
-        parameters = PERSON | {"properties": {"a": {"uniqueItems": True}}, "required": []}
+        parameters = PERSON | {"properties": {"pattern": keyword}, "required": []}
         tool = {"function": {"name": "f", "strict": strict, "parameters": parameters}}
         return llm.chat(ASK, SamplingParams(max_tokens=1), tools=[tool])
 
     assert len(chat(strict=False)) == 1
-    with pytest.raises(ForedraftError, match="uniqueItems"):
+    with pytest.raises(ForedraftError, match="cannot be enforced"):
         chat(strict=True)
+
+
+def test_an_object_with_no_list_of_properties_takes_any(llm):
+    toolbox = Toolbox.of([{"function": {"name": "f", "parameters": {"type": "object"}}}], "auto")
+    cursor = Cursor(llm._service.requests.make([5], SamplingParams(), toolbox).grammar)
+    assert cursor.allows(ids(TAGGED.write("f", '{"a": 1}')), EOS)
+
+
+def test_a_stop_string_leaves_calls_whole(llm):
+    [answer] = llm.chat(ASK, SamplingParams(stop=["\n", "{"]), tools=TOOLS, tool_choice=WEATHER)
+    assert (answer.finish_reason, answer.tool_calls[0].arguments[-1]) == ("tool_calls", "}")
+
+
+def test_a_call_that_was_cut_short_can_be_history(llm):
+    broken = TALK[1] | {"tool_calls": [{"function": {"name": "f", "arguments": '{"city'}}]}
+    assert "city" in prompt_of(llm, [*ASK, broken, TALK[2]])

@@ -119,7 +119,10 @@ def _read_message() -> str:
     lines = [input("> " * is_typed)]
     while lines[-1].endswith("\\"):
         lines[-1] = lines[-1][:-1]
-        lines.append(input(". " * is_typed))
+        try:
+            lines.append(input(". " * is_typed))
+        except EOFError:
+            break
     return "\n".join(lines)
 
 

@@ -48,7 +48,7 @@ class Output:
         calls: list[ToolCall] = []
         for token, origin in run:
             if not self._finish_reason:
-                prose, parts = self._read_calls(self._append(token))
+                prose, parts = self._append(token)
                 spans.append((prose, origin))
                 calls += parts
         kept = len(spans)
@@ -76,15 +76,8 @@ class Output:
     def _wanted_prompt_logprobs(self) -> list[TokenLogprob | None] | None:
         return None if self._request.prompt_logprobs is None else self.prompt_logprobs
 
-    def _read_calls(self, text: str) -> tuple[str, list[ToolCall]]:
-        if not self._calls:
-            return text, []
-        prose, parts = self._calls.push(text, is_last=self._finish_reason is not None)
-        if self._finish_reason == "stop" and self._calls.has_whole_calls:
-            self._finish_reason = "tool_calls"
-        return prose, parts
-
-    def _append(self, token: int) -> str:
+    def _append(self, token: int) -> tuple[str, list[ToolCall]]:
+        """The prose and the parts of calls that the token settles. Stop strings see only prose."""
         self.tokens.append(token)
         may_stop = len(self.tokens) > self._request.min_tokens
         is_stop = token in self._request.stop_tokens
@@ -92,12 +85,14 @@ class Output:
         text = "" if is_stop else self._detokenizer.push(token)
         if is_last:
             text += self._detokenizer.flush()
+        text, parts = self._calls.push(text, is_last=is_last) if self._calls else (text, [])
         text = self._stops.push(text, may_stop=may_stop)
         if is_stop or self._stops.matched:
-            self._finish_reason = "stop"
+            has_called = self._calls and self._calls.has_whole_calls
+            self._finish_reason = "tool_calls" if has_called else "stop"
         elif is_last:
             self._finish_reason = "length"
-        return text + self._stops.flush() if is_last else text
+        return (text + self._stops.flush() if is_last else text), parts
 
     def _count_round(self, draft: Draft, kept: int, *, cut_short: bool, rejected: bool) -> None:
         """The last token kept counts as the round's own, and nothing after it counts at all."""

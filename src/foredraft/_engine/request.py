@@ -110,7 +110,14 @@ class RequestMaker:
             if table.is_special_token(token) and token not in self.end_tokens
             if text in form.tags or text not in tokenizer.special_tokens
         }
-        request = self._constrained(request, params, lark.with_calls(answer, toolbox, form, atoms))
+        rules = lark.with_calls(answer, toolbox, form, atoms)
+        try:
+            request = self._constrained(request, params, rules)
+        except OptionError:
+            looser = lark.with_calls(answer, toolbox.loosened(), form, atoms)
+            if looser == rules:
+                raise
+            request = self._constrained(request, params, looser)
         if not toolbox.callable:
             return request
         after_prose = lark.prose_may_lead(answer, toolbox, form)

@@ -8,11 +8,12 @@ from itertools import takewhile
 from weakref import WeakValueDictionary
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from foredraft._core.records import Grammar, Mask
 from foredraft._errors import OptionError
 from foredraft._text.tokenizer import Tokenizer
+from foredraft._text.trial import fatal_problem
 
 _NOTHING: Mask = np.zeros(1, np.uint8)
 _LIMITS = LLParserLimits(verbose_errors=False)  # Verbose ones quote the answer.
@@ -22,6 +23,8 @@ class CompiledGrammar:
     def __init__(self, table: LLTokenizer, grammar: Grammar) -> None:
         self.end_tokens = grammar.end_tokens
         source = LLMatcher.grammar_from_lark(grammar.lark)
+        if problem := fatal_problem(source):
+            raise OptionError(_explain(problem))
         self._start = LLMatcher(table, source, log_level=0, limits=_LIMITS)
         self._start.compute_bitmask()  # This finds a grammar that no text fits.
         if self._start.is_error():
@@ -109,10 +112,29 @@ class Grammars:
         return compiled
 
     def _make_table(self, end_tokens: tuple[int, ...]) -> LLTokenizer:
+        ends = list(end_tokens) or None
         try:
-            return LLTokenizer(self._tokenizer.serialized(), eos_token=list(end_tokens) or None)
+            table = LLTokenizer(self._tokenizer.serialized(), eos_token=ends, slices=[])
+            return LLTokenizer(TokenizerWrapper(_TextAsText(table)), eos_token=ends)
         except ValueError as error:
             raise OptionError(f"this model's tokens cannot be read as bytes: {error}") from None
+
+
+class _TextAsText:
+    """A tokenizer for the text that a grammar forces, which may spell a special token."""
+
+    bos_token_id = None
+
+    def __init__(self, table: LLTokenizer) -> None:
+        self._table = table
+        self.eos_token_id = table.eos_token
+        self.tokens = [table.decode_bytes([token]) for token in range(table.vocab_size)]
+        self.special_token_ids = list(filter(table.is_special_token, range(table.vocab_size)))
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = self._table.tokenize_bytes(text)
+        has_special = any(map(self._table.is_special_token, tokens))
+        return self._table.greedy_tokenize(text.decode()) if has_special else tokens
 
 
 def _explain(error: str) -> str:

@@ -79,7 +79,12 @@ def _text(content: object, place: str) -> str:
 def _call(call: dict[str, Any], place: str) -> dict[str, Any]:
     function = checked(f"the function called in {place}", call.get("function"), dict[str, Any])
     name = checked(f"the function's name in {place}", function.get("name"), str)
-    arguments = json_object(f"the arguments text in {place}", function.get("arguments") or {})
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json_object(f"the arguments in {place}", arguments)
+    except OptionError:
+        if not isinstance(arguments, str):  # Text stays as it is: a call can be cut short.
+            raise
     return {"type": "function", **call, "function": {"name": name, "arguments": arguments}}
 
 

@@ -1,29 +1,31 @@
 """The functions that a model is offered, and which of them it may or must call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from foredraft._errors import OptionError
 from foredraft._options import checked, json_object
 
+_NO_PARAMETERS: dict[str, Any] = {"properties": {}}
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+_BOUNDS = {"pattern", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 
 
-class Function(Struct, omit_defaults=True):
-    name: Annotated[str, Meta(pattern="^[A-Za-z0-9_.-]{1,128}$")]
+class Function(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}$(?!\n)")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
     def arguments_schema(self) -> dict[str, Any]:
         """Arguments are an object. A plain list of parameters is taken to be the whole list."""
-        schema = json_object(f"the parameters of {self.name}", self.parameters or {})
+        schema = json_object(f"the parameters of {self.name}", self.parameters or _NO_PARAMETERS)
         if schema.setdefault("type", "object") != "object":
             raise OptionError(f"the parameters of {self.name} must have the type 'object'")
-        properties, required = schema.get("properties", {}), schema.get("required", [])
+        properties, required = schema.get("properties"), schema.get("required", [])
         if schema.keys() <= _PLAIN_KEYWORDS and _lists_all(properties, required):
             schema["additionalProperties"] = False
         return schema
@@ -62,6 +64,26 @@ class Toolbox:
         if chosen == "none":  # A model that saw the tools would write something close to a call.
             return cls([], [], is_required=False, is_parallel=False)
         return cls(offered, list(functions.values()), chosen == "required", parallel)
+
+    def loosened(self) -> "Toolbox":
+        """Less the bounds on strings and numbers, in tools that are not strict."""
+        functions = [
+            each if each.strict else structs.replace(each, parameters=_unbounded(each.parameters))
+            for each in self.callable
+        ]
+        return replace(self, callable=functions)
+
+
+def _unbounded(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_unbounded, schema))
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: value if key in ("const", "enum") else _unbounded(value)
+        for key, value in schema.items()
+        if key not in _BOUNDS or isinstance(value, dict | bool)  # Or it names a property.
+    }
 
 
 def _lists_all(properties: object, required: object) -> bool:
