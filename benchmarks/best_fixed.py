@@ -56,7 +56,7 @@ def main() -> None:
         }
         runs = []
         for _ in range(args.runs):
-            summaries = race(contenders, prompts, SamplingParams(max_tokens=128))
+            *_, summaries = race(contenders, prompts, SamplingParams(max_tokens=128))
             assert all(summary.equal_texts == len(prompts) for summary in summaries)
             runs.append({summary.name: speeds(summary) for summary in summaries})
             print({name: round(each["overall"], 2) for name, each in runs[-1].items()}, flush=True)

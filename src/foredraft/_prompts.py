@@ -11,9 +11,11 @@ from foredraft._api import LLM
 from foredraft._errors import OptionError
 from foredraft._options import SamplingParams, checked
 from foredraft._results import Piece
-from foredraft._text.messages import Message
+from foredraft._text.messages import Message, normalise
 
 _NOT_SPACE = re.compile(r"\S")
+_NEXT_ITEM = re.compile(r"[^\s,]")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,13 @@ def decode_text(data: bytes, origin: str) -> str:
     """Text as editors and shells save it: with or without a byte-order mark, and any line ends."""
     try:
         text = data.decode(json.detect_encoding(data))
-    except UnicodeError:
-        raise OptionError(f"{origin} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise OptionError(f"{origin}, line {line}: not UTF-8 or UTF-16; save it as UTF-8") from None
+    if "\0" in text:
+        raise OptionError(f"{origin} is not UTF-8 or UTF-16 text; save it as UTF-8")
+    # Files that were joined have a mark at the start of each.
+    return re.sub("(\r\n|\r|\n)\ufeff?", "\n", text)
 
 
 def read_prompts(path: Path) -> list[PromptRecord]:
@@ -55,9 +61,8 @@ def read_prompts(path: Path) -> list[PromptRecord]:
         text = decode_text(path.read_bytes(), str(path))
     except OSError as error:
         raise OptionError(f"cannot read {path}: {error.strerror}") from None
-    is_json = path.suffix.lower() in (".json", ".jsonl") or text.lstrip().startswith(('{"', "[{"))
-    if is_json:
-        records = [_record(place, value) for place, value in _json_values(text, path)]
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
+        records = [_record(f"{path}, line {n}", value) for n, value in _json_values(text, path)]
     else:
         lines = enumerate(text.split("\n"), 1)
         records = [PromptRecord(f"{path}, line {n}", line) for n, line in lines if line.strip()]
@@ -66,28 +71,40 @@ def read_prompts(path: Path) -> list[PromptRecord]:
     return records
 
 
-def _json_values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    decoder, end, line = json.JSONDecoder(), 0, 1
+def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Each record with the line on which it starts, whether it stands alone or in an array."""
+    decoder, end, line, counted = json.JSONDecoder(), 0, 1, 0
     while next_value := _NOT_SPACE.search(text, end):
-        start = next_value.start()
-        line += text.count("\n", end, start)
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = decoder.raw_decode(text, next_value.start())
         except (ValueError, RecursionError) as error:
+            line += text.count("\n", counted, next_value.start())
             raise OptionError(f"{path}, line {line}: not valid JSON: {error}") from None
-        if isinstance(value, list):
-            yield from ((f"{path}, item {n}", item) for n, item in enumerate(value, 1))
-        else:
-            yield f"{path}, line {line}", value
-        line += text.count("\n", start, end)
+        is_array = isinstance(value, list) and not _is_conversation(value)
+        at = next_value.start() + is_array
+        for _ in value if is_array else [value]:
+            start = next(_NEXT_ITEM.finditer(text, at)).start()
+            line, counted = line + text.count("\n", counted, start), start
+            item, at = decoder.raw_decode(text, start)
+            yield line, item
+
+
+def _is_conversation(value: object) -> bool:
+    return isinstance(value, list) and any(type(each) is dict and "role" in each for each in value)
 
 
 def _record(place: str, value: Any) -> PromptRecord:
     fields = {"prompt": value} if isinstance(value, str) else value
+    if _is_conversation(value):
+        fields = {"messages": value}
     if not isinstance(fields, dict) or len(fields.keys() & {"prompt", "messages", "turns"}) != 1:
         raise OptionError(f"{place}: a record needs exactly one of prompt, messages and turns")
     if "messages" in fields:
         content = checked(f"{place}: messages", fields["messages"], list[dict[str, Any]])
+        try:
+            normalise(content, knows_developer=True)
+        except OptionError as error:
+            raise OptionError(f"{place}: {error}") from None
     elif "turns" in fields:
         content = next(iter(checked(f"{place}: turns", fields["turns"], list[str])), "")
     else:

@@ -45,10 +45,34 @@ def test_flags_mean_what_the_options_do(target, draft):
     assert completion["stats"]["hit_rate"] is not None
 
 
-def test_a_file_of_prompts_is_answered_in_order(reciter, tmp_path):
-    (tmp_path / "prompts.txt").write_text(">\nb\n\né\n", "utf-8")
-    done = foredraft("generate", reciter, "--raw", "--prompts", tmp_path / "prompts.txt")
-    assert done.stdout == "[b]é😀!\n]é😀!\n😀!\n"
+def test_each_answer_to_a_file_is_headed_by_its_line(reciter, tmp_path):
+    (tmp_path / "p").write_text(">\nb\n\né\n", "utf-8")
+    done = foredraft("generate", reciter, "--raw", "--prompts", "p", cwd=tmp_path)
+    assert sorted(done.stdout.split("==> p, line ")) == [
+        "",
+        "1 <==\n[b]é😀!\n",
+        "2 <==\n]é😀!\n",
+        "4 <==\n😀!\n",
+    ]
+
+
+def test_an_answer_is_written_while_an_earlier_one_still_runs(tmp_path):
+    script = [*ids("ab"), EOS, *ids("zz")]
+    model = reciting_checkpoint(tmp_path, script, max_position_embeddings=10**6)
+    (tmp_path / "p").write_text('{"prompt": "z"}\n{"prompt": "a", "question_id": 7}')
+    command = [*COMMAND, "generate", model, "--raw", "--json", "--prompts", tmp_path / "p"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        first = json.loads(process.stdout.readline())
+        process.kill()
+    assert (first["index"], first["question_id"], first["text"]) == (1, "7", "b")
+
+
+def test_one_failure_loses_no_other_answer(target, tmp_path):
+    (tmp_path / "p").write_text("a\n" + "a" * 1021)
+    flags = "--raw", "--json", "--regex", "bcde", "--logit-bias", f"{ids('e')[0]}=-inf"
+    done = foredraft("generate", target, *flags, "--prompts", tmp_path / "p")
+    assert (done.returncode, json.loads(done.stdout)["text"]) == (2, "bc")
+    assert "line 1: logit_bias" in done.stderr
 
 
 def test_a_bad_record_is_named_before_any_is_answered(reciter, tmp_path):

@@ -22,6 +22,12 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline
     assert records[2].place.endswith("line 4")
 
 
+def test_a_list_of_messages_is_one_conversation_and_joined_files_are_read(tmp_path):
+    line = '\ufeff[{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]\r\n'
+    (tmp_path / "prompts").write_bytes((line * 2).encode())
+    assert [len(record.messages) for record in read_prompts(tmp_path / "prompts")] == [2, 2]
+
+
 def test_a_json_array_is_read(tmp_path):
     (tmp_path / "prompts.json").write_text('[\n "a",\n {"prompt": "b"}\n]')
     assert [record.content for record in read_prompts(tmp_path / "prompts.json")] == ["a", "b"]
@@ -35,7 +41,9 @@ def test_a_json_array_is_read(tmp_path):
         (b'"a"\n\n{"text": "a"}', "line 3: a record needs"),
         (b'{"turns": []}', "line 1: the prompt is empty"),
         (b'{"prompt": 4}', "line 1: prompt"),
-        (b'"caf\xe9"', "UTF-8"),
+        (b'"caf\xe9"', "line 1: not UTF-8"),
+        (b'[\n"a",\n\n{"prompt": 4}]', "line 4: prompt"),
+        (b'"a"\n{"messages": [{"role": "user"}]}', "line 2: the content of message 1"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line(tmp_path, content, problem):

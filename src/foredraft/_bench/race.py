@@ -1,6 +1,6 @@
 """Runs contenders in turn on each prompt, and sums up what they did."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from statistics import mean
 
@@ -31,7 +31,8 @@ class Summary:
 
 def race(
     contenders: Mapping[str, Contender], prompts: Iterable[PromptRecord], params: SamplingParams
-) -> list[Summary]:
+) -> Iterator[list[Summary]]:
+    """Yields the standings after each prompt."""
     for contender in contenders.values():
         contender.answer(_WARM_UP, replace(params, max_tokens=8))
     names = list(contenders)
@@ -45,7 +46,7 @@ def race(
         seeded = replace(params, seed=(params.seed or 0) + index)
         for name in names[start:] + names[:start]:
             answers[name].append(contenders[name].answer(prompt, seeded))
-    return [_summarise(name, answers[name], answers[names[0]], categories) for name in names]
+        yield [_summarise(name, answers[name], answers[names[0]], categories) for name in names]
 
 
 def total(stats: Sequence[Stats]) -> Stats:

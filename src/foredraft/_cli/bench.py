@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections import deque
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
@@ -79,11 +80,12 @@ def bench(
             transient=True,
             disable=not sys.stderr.isatty(),
         )
-        summaries = race({name: contenders[name] for name in names}, progress, params)
-    if as_json:
-        print(*(json.dumps(asdict(summary)) for summary in summaries), sep="\n")
-    else:
-        _print_table(summaries)
+        standings: deque[list[Summary]] = deque(maxlen=1)
+        try:
+            standings.extend(race({name: contenders[name] for name in names}, progress, params))
+        finally:  # After Ctrl-C or a peer's failure, the prompts that were finished still count.
+            for summaries in standings:
+                (_print_lines if as_json else _print_table)(summaries)
 
 
 def select(records: list[PromptRecord], question_ids: str) -> list[PromptRecord]:
@@ -120,6 +122,10 @@ def _peer_body(text: str) -> dict[str, Any]:
         return dict(checked("--peer-body", json.loads(text), dict[str, Any]))
     except json.JSONDecodeError as error:
         raise OptionError(f"--peer-body is not valid JSON: {error}") from None
+
+
+def _print_lines(summaries: "list[Summary]") -> None:
+    print(*(json.dumps(asdict(summary)) for summary in summaries), sep="\n")
 
 
 def _print_table(summaries: "list[Summary]") -> None:

@@ -2,8 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +12,7 @@ import typer
 
 from foredraft._cli import display, flags
 from foredraft._core.records import MAX_BATCH
-from foredraft._errors import OptionError
+from foredraft._errors import ForedraftError, OptionError
 from foredraft._options import EngineOptions, SamplingParams, Speculation
 from foredraft._prompts import PromptRecord, decode_text, read_prompts
 from foredraft._results import Completion, Piece
@@ -39,12 +39,38 @@ def generate(
     # The LLM closes first, which ends the pool's requests after Ctrl-C.
     with ThreadPoolExecutor(MAX_BATCH) as pool, flags.open_llm(model, options) as llm:
         streams = [record.stream(llm, params, raw=raw) for record in records]
-        # One answer is shown as it comes. Several run together, and are shown in order.
-        answers: Iterator[Iterable[Piece]] = pool.map(list, streams) if prompts else iter(streams)
         if show_drafts:
             display.show_legend()
-        for pieces in answers:
-            _show(pieces, as_json=as_json, coloured=show_drafts)
+        if prompts is None:
+            _show(streams[0], {}, as_json=as_json, coloured=show_drafts)
+        else:
+            answers = {pool.submit(list, stream): index for index, stream in enumerate(streams)}
+            _show_as_finished(answers, records, as_json=as_json, coloured=show_drafts)
+
+
+def _show_as_finished(
+    answers: dict[Future[list[Piece]], int],
+    records: list[PromptRecord],
+    *,
+    as_json: bool,
+    coloured: bool,
+) -> None:
+    """No answer waits for an earlier one, so neither an interruption nor a failure loses it."""
+    failures = 0
+    for answer in as_completed(answers):
+        record = records[index := answers.pop(answer)]
+        try:
+            pieces = answer.result()
+        except ForedraftError as error:
+            failures += 1
+            print(f"{record.place}: {error}", file=sys.stderr)
+            continue
+        if not as_json:
+            display.write(f"==> {record.place} <==\n")
+        labels = {"index": index, "question_id": record.question_id}
+        _show(pieces, labels, as_json=as_json, coloured=coloured)
+    if failures:
+        raise ForedraftError(f"{failures} of the {len(records)} prompts failed")
 
 
 def _records(prompt: str | None, prompts: Path | None) -> list[PromptRecord]:
@@ -61,12 +87,14 @@ def _records(prompt: str | None, prompts: Path | None) -> list[PromptRecord]:
     return [PromptRecord("", prompt)]
 
 
-def _show(pieces: Iterable[Piece], *, as_json: bool, coloured: bool) -> None:
+def _show(
+    pieces: Iterable[Piece], labels: dict[str, Any], *, as_json: bool, coloured: bool
+) -> None:
     for piece in pieces:
         if not as_json:
             display.show_piece(piece, coloured=coloured)
         if completion := piece.completion:
-            display.write(json.dumps(_as_dict(completion)) + "\n" if as_json else "\n")
+            display.write(json.dumps(labels | _as_dict(completion)) + "\n" if as_json else "\n")
             print(display.statistics(completion.stats, len(completion.token_ids)), file=sys.stderr)
 
 
