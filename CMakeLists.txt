@@ -36,6 +36,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 avx2.cpp ${avx2_options})
   add_instruction_set(avx512 avx512.cpp ${avx512_options})
   add_instruction_set(avx512_bf16 avx512.cpp ${avx512_options} -mavx512bf16)
+else()
+  add_instruction_set(neon neon.cpp -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION foredraft)

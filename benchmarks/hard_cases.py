@@ -24,7 +24,7 @@ from tokenizers import Tokenizer
 from foredraft import LLM, Completion, SamplingParams
 from foredraft._bench.race import total
 from foredraft._cli.bench import select
-from foredraft._model.source import open_source
+from foredraft._model.hub import Repository
 from foredraft._prompts import read_prompts
 from foredraft._text.messages import Message
 
@@ -59,7 +59,7 @@ def all_at_once(conversations: list[list[Message]], params: SamplingParams) -> W
 
 
 def random_draft(folder: Path) -> Path:
-    source, rng = open_source(DRAFT), np.random.default_rng(0)
+    source, rng = Repository(DRAFT), np.random.default_rng(0)
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
         shutil.copy(source.require(name), folder)
     with safe_open(source.require("model.safetensors"), "numpy") as stored:
@@ -86,7 +86,7 @@ def renaming(llm: LLM) -> tuple[list[Completion], float]:
 
 
 def long_question(tokens: int) -> list[Message]:
-    tokenizer = Tokenizer.from_file(str(open_source(TARGET).require("tokenizer.json")))
+    tokenizer = Tokenizer.from_file(str(Repository(TARGET).require("tokenizer.json")))
     text = tokenizer.decode(tokenizer.encode(topics["types"]).ids[:tokens])
     return [{"role": "user", "content": f"{text}\n\nExplain all this to a beginner."}]
 

@@ -110,7 +110,12 @@ NB_MODULE(_native, module) {
       .value("f16", Format::F16)
       .value("bf16", Format::BF16)
       .value("int8", Format::Int8)
-      .value("int4", Format::Int4);
+      .value("int4", Format::Int4)
+      .value("int4_offset", Format::Int4Offset);
+
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::Silu)
+      .value("gelu", Activation::Gelu);
 
   nb::class_<Sampling>(module, "Sampling")
       .def(nb::init<int, int, uint64_t, double, int, double, double, float, float, float,
@@ -147,14 +152,16 @@ NB_MODULE(_native, module) {
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Device>>(), "device"_a)
       .def("add_buffer", &Program::add_buffer, "width"_a)
-      .def("embed", &Program::embed, "table"_a, "out"_a)
-      .def("norm", &Program::norm, "x"_a, "weight"_a, "epsilon"_a, "out"_a)
+      .def("embed", &Program::embed, "table"_a, "by_position"_a, "out"_a)
+      .def("norm", &Program::norm, "x"_a, "weight"_a, "epsilon"_a, "centred"_a, "out"_a)
+      .def("affine", &Program::affine, "x"_a, "factor"_a, "bias"_a, "out"_a)
+      .def("add", &Program::add, "x"_a, "other"_a, "out"_a)
       .def("linear", &Program::linear, "x"_a, "matrices"_a, "residual"_a.none(), "outs"_a)
       .def("angles", &Program::angles, "frequencies"_a, "out"_a)
       .def("rotary", &Program::rotary, "x"_a, "angles"_a, "out"_a)
       .def("attention", &Program::attention, "queries"_a, "keys"_a, "values"_a, "cache"_a,
-           "layer"_a, "scale"_a, "out"_a)
-      .def("swiglu", &Program::swiglu, "gate"_a, "up"_a, "out"_a)
+           "layer"_a, "scale"_a, "window"_a.none(), "out"_a)
+      .def("activate", &Program::activate, "kind"_a, "x"_a, "up"_a.none(), "out"_a)
       .def("keep_wanted", &Program::keep_wanted, "x"_a, "out"_a)
       .def("run", &run_program, "segments"_a, "result"_a);
 }

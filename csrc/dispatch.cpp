@@ -4,12 +4,14 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace foredraft {
 
 namespace isa {
-extern const Kernels portable, avx2, avx512, avx512_bf16;
+extern const Kernels portable, avx2, avx512, avx512_bf16, neon;
 }
 
 namespace {
@@ -27,6 +29,10 @@ std::vector<const Kernels*> supported() {
   if (has_avx512 && __builtin_cpu_supports("avx512bf16")) tables.push_back(&isa::avx512_bf16);
   if (has_avx512) tables.push_back(&isa::avx512);
   if (has_avx2) tables.push_back(&isa::avx2);
+#elif defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) tables.push_back(&isa::neon);
+#elif defined(__APPLE__)
+  tables.push_back(&isa::neon);  // Every Apple silicon Mac has the dot product.
 #endif
   tables.push_back(&isa::portable);
   return tables;

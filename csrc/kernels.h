@@ -28,14 +28,18 @@ struct CachedHead {
   int size;
 };
 
-// A query attends to cache entries [0, trunk), then to the ascending entries in `branch`.
+// A query's positions lie in cache entries [0, trunk), then in the ascending entries of `branch`.
+// It attends to those from `first` on.
 struct AttentionQuery {
   const float* vector;
   float* out;
+  int first;
   int trunk;
   const int* branch;
   int branch_length;
 };
+
+enum class Activation { Silu, Gelu };
 
 constexpr int kQueryTile = 48;
 
@@ -58,10 +62,12 @@ struct Kernels {
   void (*prepare_inputs)(Format format, const float* x, int count, uint8_t* out, size_t stride);
   void (*multiply)(const Product& product);
 
-  // Rows, which may be read and written up to the next multiple of kPanel.
-  void (*rms_norm)(const float* x, const float* weight, int count, float epsilon, float* out);
+  // Rows. A centred norm takes the mean away first.
+  void (*norm)(const float* x, const float* weight, int count, float epsilon, bool centred,
+               float* out);
   void (*rotate)(const float* x, int count, const float* angles, int head_size, float* out);
-  void (*swiglu)(const float* gate, const float* up, int count, float* out);
+  // Multiplies by `up` unless that is null. Reads and writes up to the next multiple of kPanel.
+  void (*activate)(Activation kind, const float* x, const float* up, int count, float* out);
 
   // Attention, for up to kQueryTile queries that see no entry at or past `entries`.
   void (*store_entry)(const CachedHead& head, int entry, const float* key, const float* value);

@@ -14,10 +14,11 @@ constexpr int kBlock = 32;
 // A block's weights:
 //   Int8  uint8 [input / 4][output][input % 4], biased by 128
 //   Int4  the same, biased by 8, with inputs 16..31 in the high nibbles of inputs 0..15
+//   Int4Offset  as Int4 with no bias: a weight is its level times the scale, plus an offset
 //   BF16  [input / 2][output][input % 2]
 //   F16, F32  [input][output]
-// The integer formats also have a half for each output, as its scale.
-enum class Format { F32, F16, BF16, Int8, Int4 };
+// The integer formats also have a half for each output, as its scale, and then any offsets.
+enum class Format { F32, F16, BF16, Int8, Int4, Int4Offset };
 
 using Half = uint16_t;
 
@@ -25,12 +26,20 @@ constexpr int kCacheLine = 64;
 
 // The functions here are static so that a copy compiled for a wide instruction set can never be
 // linked into code that has to run everywhere.
-static constexpr bool has_scales(Format format) {
-  return format == Format::Int8 || format == Format::Int4;
+static constexpr int weight_bits(Format format) {
+  if (format == Format::Int4 || format == Format::Int4Offset) return 4;
+  return format == Format::F32 ? 32 : format == Format::Int8 ? 8 : 16;
 }
 
-static constexpr int weight_bits(Format format) {
-  return format == Format::F32 ? 32 : format == Format::Int8 ? 8 : format == Format::Int4 ? 4 : 16;
+// The halves that a block has for each output.
+static constexpr int scale_count(Format format) {
+  return format == Format::Int4Offset ? 2 : weight_bits(format) <= 8;
+}
+
+// Outside a matrix, an integer block is its halves and then its levels, as in GGUF's Q8_0, Q4_0
+// and Q4_1. There Int8's levels are signed.
+static constexpr int stored_block_bytes(Format format) {
+  return scale_count(format) * sizeof(Half) + kBlock * weight_bits(format) / 8;
 }
 
 // Memory serves a core several forward streams faster than it serves one. So a block's weights are
@@ -54,7 +63,7 @@ static constexpr uint8_t* weights_at(Format format, const BlockPlace& block, int
 
 static constexpr BlockPlace later(Format format, const BlockPlace& block, size_t blocks) {
   return {block.first_piece + blocks * piece_bytes(format), block.plane_stride,
-          block.scales + (has_scales(format) ? blocks * kPanel : 0)};
+          block.scales + blocks * kPanel * scale_count(format)};
 }
 
 static constexpr int ceil_div(int value, int unit) { return (value + unit - 1) / unit; }

@@ -17,7 +17,7 @@ class Matrix {
     require(0 < outputs && outputs <= kLargest && 0 < inputs && inputs <= kLargest,
             "a matrix's sides must be from 1 to 2^24");
     const size_t count = size_t(ceil_div(outputs, kPanel)) * ceil_div(inputs, kBlock);
-    const size_t scales = has_scales(format) ? count * kPanel * sizeof(Half) : 0;
+    const size_t scales = count * kPanel * scale_count(format) * sizeof(Half);
     return kPlanes * plane_stride(format, count) + scales;
   }
 
@@ -30,11 +30,12 @@ class Matrix {
     return later(format, {memory_.data(), stride, scales}, size_t(index) * blocks());
   }
 
-  // Packs whole rows of plain numbers, from output `first` on. Threads may fill different rows.
+  // Packs whole rows, from output `first` on. Threads may fill different rows.
   void fill(const Device& device, int first, Format from, const uint8_t* rows, size_t size) {
-    require(from == Format::F32 || from == Format::F16 || from == Format::BF16,
-            "rows must hold plain numbers");
-    const size_t row_bytes = size_t(inputs) * (from == Format::F32 ? 4 : 2);
+    require(
+        scale_count(from) ? from == format && inputs % kBlock == 0 : format != Format::Int4Offset,
+        "rows cannot be turned into this format");
+    const size_t row_bytes = size_t(inputs) * stored_block_bytes(from) / kBlock;
     require(first >= 0 && size % row_bytes == 0 && first + size / row_bytes <= size_t(outputs),
             "rows do not fit the matrix");
     const FixedFloatMode mode;

@@ -9,6 +9,13 @@
 
 #include "layout.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+#endif
+
 namespace foredraft {
 
 // Zeros that take no memory until they are touched, in huge pages where the system has them.
@@ -22,8 +29,13 @@ class Mapping {
 #ifdef MADV_HUGEPAGE
     madvise(data_, bytes, MADV_HUGEPAGE);
 #endif
+    ASAN_POISON_MEMORY_REGION(data_ + bytes,
+                              static_cast<uint8_t*>(base_) + length_ - data_ - bytes);
   }
-  ~Mapping() { munmap(base_, length_); }
+  ~Mapping() {
+    ASAN_UNPOISON_MEMORY_REGION(static_cast<uint8_t*>(base_) + length_ - kHugePage, kHugePage);
+    munmap(base_, length_);
+  }
   Mapping(const Mapping&) = delete;
 
   uint8_t* data() const { return data_; }

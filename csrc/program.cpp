@@ -98,27 +98,56 @@ void Program::for_each_row(const Buffer& rows, const Work& work) {
   });
 }
 
-void Program::embed(std::shared_ptr<Matrix> table, int out) {
-  operations_.push_back([this, table, &y = output(out, table->inputs, {})](const Batch& batch) {
+void Program::embed(std::shared_ptr<Matrix> table, bool by_position, int out) {
+  Buffer& y = output(out, table->inputs, {});
+  operations_.push_back([this, table, by_position, &y](const Batch& batch) {
+    const auto index_of = [&](const Row& row) { return by_position ? row.position() : row.token; };
     for (const Row& row : batch.rows) {
-      require(0 <= row.token && row.token < table->outputs, "token out of range");
+      require(0 <= index_of(row) && index_of(row) < table->outputs,
+              by_position ? "position out of range" : "token out of range");
     }
     y.resize(int(batch.rows.size()));
     for_each_row(y, [&](int row) {
-      const int token = batch.rows[row].token;
-      kernels_.unpack_row(table->format, table->panel(token / kPanel), token % kPanel, y.width,
+      const int index = index_of(batch.rows[row]);
+      kernels_.unpack_row(table->format, table->panel(index / kPanel), index % kPanel, y.width,
                           y[row]);
     });
   });
 }
 
-void Program::norm(int in, std::vector<float> weight, float epsilon, int out) {
+void Program::norm(int in, std::vector<float> weight, float epsilon, bool centred, int out) {
   Buffer &x = buffer(in), &y = output(out, x.width, {in});
-  require(weight.size() == size_t(x.width), "a norm's weight has the wrong width");
-  operations_.push_back([this, &x, &y, weight = std::move(weight), epsilon](const Batch&) {
+  require(!weight.empty() && x.width % weight.size() == 0, "a norm's weight has the wrong width");
+  operations_.push_back([this, &x, &y, weight = std::move(weight), epsilon, centred](const Batch&) {
     y.resize(x.rows);
+    for_each_row(y, [&](int row) {
+      for (int at = 0, count = int(weight.size()); at < x.width; at += count) {
+        kernels_.norm(x[row] + at, weight.data(), count, epsilon, centred, y[row] + at);
+      }
+    });
+  });
+}
+
+void Program::affine(int in, float factor, std::vector<float> bias, int out) {
+  Buffer &x = buffer(in), &y = output(out, x.width, {in});
+  require(bias.size() == size_t(x.width), "a bias has the wrong width");
+  operations_.push_back([this, &x, &y, factor, bias = std::move(bias)](const Batch&) {
+    y.resize(x.rows);
+    for_each_row(y, [&](int row) {
+      std::transform(bias.begin(), bias.end(), x[row], y[row],
+                     [factor](float shift, float value) { return value * factor + shift; });
+    });
+  });
+}
+
+void Program::add(int in, int other, int out) {
+  Buffer &a = buffer(in), &b = buffer(other), &y = output(out, a.width, {in, other});
+  require(b.width == a.width, "the terms of a sum differ in width");
+  operations_.push_back([this, &a, &b, &y](const Batch&) {
+    require_rows(b, a.rows);
+    y.resize(a.rows);
     for_each_row(
-        y, [&](int row) { kernels_.rms_norm(x[row], weight.data(), x.width, epsilon, y[row]); });
+        y, [&](int row) { std::transform(a[row], a[row] + a.width, b[row], y[row], std::plus()); });
   });
 }
 
@@ -182,10 +211,11 @@ void Program::rotary(int in, int angles, int out) {
 }
 
 void Program::attention(int queries, int keys, int values, std::shared_ptr<Cache> cache, int layer,
-                        float scale, int out) {
+                        float scale, std::optional<int> window, int out) {
   Buffer &q = buffer(queries), &k = buffer(keys), &v = buffer(values);
   Buffer& y = output(out, q.width, {queries, keys, values});
   require(0 <= layer && layer < cache->layers, "the cache has no such layer");
+  require(window.value_or(1) > 0, "a window cannot be empty");
   require(
       k.width == cache->heads * cache->head_size && v.width == k.width && q.width % k.width == 0,
       "heads do not fit the cache");
@@ -207,7 +237,7 @@ void Program::attention(int queries, int keys, int values, std::shared_ptr<Cache
   });
 
   const int group = q.width / k.width;
-  operations_.push_back([this, &q, &y, cache, layer, scale, group](const Batch& batch) {
+  operations_.push_back([this, &q, &y, cache, layer, scale, window, group](const Batch& batch) {
     require_rows(q, batch.rows.size());
     y.resize(q.rows);
     const std::vector<AttentionTile> tiles = tile_queries(batch, cache->heads, group);
@@ -219,8 +249,9 @@ void Program::attention(int queries, int keys, int values, std::shared_ptr<Cache
         const int index = batch.first_rows[tile.segment] + (tile.first + i) / group;
         const int column = (tile.head * group + (tile.first + i) % group) * cache->head_size;
         const Row& row = batch.rows[index];
-        members[i] = {q[index] + column, y[index] + column, row.trunk, row.branch.data(),
-                      int(row.branch.size())};
+        const int first = window ? std::max(row.position() + 1 - *window, 0) : 0;
+        members[i] = {q[index] + column, y[index] + column, first,
+                      row.trunk,         row.branch.data(), int(row.branch.size())};
         entries = row.entry + 1;
       }
       kernels_.attend(
@@ -231,13 +262,16 @@ void Program::attention(int queries, int keys, int values, std::shared_ptr<Cache
   });
 }
 
-void Program::swiglu(int gate, int up, int out) {
-  Buffer &g = buffer(gate), &u = buffer(up), &y = output(out, g.width, {gate, up});
-  require(u.width == g.width, "a gate does not fit what it gates");
-  operations_.push_back([this, &g, &u, &y](const Batch&) {
-    require_rows(u, g.rows);
-    y.resize(g.rows);
-    for_each_row(y, [&](int row) { kernels_.swiglu(g[row], u[row], y.width, y[row]); });
+void Program::activate(Activation kind, int in, std::optional<int> up, int out) {
+  Buffer &x = buffer(in), &y = output(out, x.width, {in, up.value_or(in)});
+  const Buffer* gated = up ? &buffer(*up) : nullptr;
+  require(!gated || gated->width == x.width, "a gate does not fit what it gates");
+  operations_.push_back([this, kind, &x, gated, &y](const Batch&) {
+    if (gated) require_rows(*gated, x.rows);
+    y.resize(x.rows);
+    for_each_row(y, [&](int row) {
+      kernels_.activate(kind, x[row], gated ? (*gated)[row] : nullptr, y.width, y[row]);
+    });
   });
 }
 

@@ -35,16 +35,19 @@ class Program {
   // Operations name buffers by the numbers that this returns. None may write over its own input.
   int add_buffer(int width);
 
-  void embed(std::shared_ptr<Matrix> table, int out);
-  void norm(int x, std::vector<float> weight, float epsilon, int out);
+  void embed(std::shared_ptr<Matrix> table, bool by_position, int out);
+  // Each stretch of a row that is as long as the weight is normalised by itself.
+  void norm(int x, std::vector<float> weight, float epsilon, bool centred, int out);
+  void affine(int x, float factor, std::vector<float> bias, int out);
+  void add(int x, int other, int out);
   // Matrices of one format share the work of preparing x.
   void linear(int x, std::vector<std::shared_ptr<Matrix>> matrices, std::optional<int> residual,
               std::vector<int> outs);
   void angles(std::vector<float> frequencies, int out);
   void rotary(int x, int angles, int out);
   void attention(int queries, int keys, int values, std::shared_ptr<Cache> cache, int layer,
-                 float scale, int out);
-  void swiglu(int gate, int up, int out);
+                 float scale, std::optional<int> window, int out);
+  void activate(Activation kind, int x, std::optional<int> up, int out);
   void keep_wanted(int x, int out);
 
   // Runs every operation and hands over the buffer `result`.

@@ -1,9 +1,12 @@
 import math
+import os
 import shutil
+from pathlib import Path
 
 import hypothesis
 import pytest
 from support.checkpoints import random_checkpoint
+from support.families import write_small
 
 from foredraft import _build, _native
 from foredraft._core.records import Prices
@@ -41,6 +44,13 @@ def target(tmp_path_factory):
 @pytest.fixture(scope="session")
 def draft(tmp_path_factory):
     return random_checkpoint(tmp_path_factory.mktemp("draft"), noise=0.12)
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    """A folder for each, with transformers' logits. Another build's tests are given them."""
+    given = os.environ.get("FOREDRAFT_TEST_FAMILIES")
+    return Path(given) if given else write_small(tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture

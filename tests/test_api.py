@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.checkpoints import BOS, VOCABULARY, edit_json, ids, make_tokenizer
+from support.checkpoints import BOS, VOCABULARY, edit_json, ids
 from support.engines import engine_of
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation, Stats, _build, _machine
@@ -197,15 +197,9 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(target, monkeypa
         LLM(target)
 
 
-@pytest.mark.parametrize("method", ["chain", "ssd"])
-def test_a_draft_with_another_tokenizer_is_refused(target, copy, method):
-    make_tokenizer([("a", "b"), ("c", "d")]).save(str(copy / "tokenizer.json"))
-    with pytest.raises(ForedraftError, match="another tokenizer"):
-        LLM(target, draft=copy, speculation=method)
-
-
 def test_auto_takes_a_known_sibling_or_else_looks_up(target, draft, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "foredraft")
+    monkeypatch.setattr(_build, "is_on_disk", lambda name: False)
     for sibling, has_model, words in (
         (str(draft), True, f"Drafting with {draft}"),
         (str(tmp_path), False, "without a draft model"),
@@ -226,7 +220,8 @@ def test_auto_rules_out_a_draft_that_is_too_large(target, draft, monkeypatch, ca
     ):
         with LLM(target, draft=draft, speculation=speculation, quantize=quantize) as llm:
             assert bool(engine_of(llm).drafter.model) == has_model
-        assert ("too large" in caplog.text) != has_model
+        assert ("too large" in caplog.text) == (quantize == "int8")
+        caplog.clear()
 
 
 def test_auto_means_ssd_when_the_drafter_has_its_own_threads(target, draft):

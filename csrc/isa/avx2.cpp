@@ -90,7 +90,7 @@ struct Int8Dot : NarrowDot {
   }
 };
 
-// At int4 a whole block fits: 16 * 8 * 127 < 2^15.
+// At int4 a whole block fits: 16 * 15 * 127 < 2^15.
 struct Int4Dot : NarrowDot {
   static constexpr Tile kTile{.rows = 2, .vectors = 4, .steps = 8};
   static constexpr int kChains = 1;

@@ -83,6 +83,12 @@ struct Tile {
   int rows, vectors, steps;
 };
 
+FOREDRAFT_INLINE int32_t sum_levels(const int8_t* levels) {
+  int32_t sum = 0;
+  for (int i = 0; i < kBlock; ++i) sum += levels[i];
+  return sum;
+}
+
 // An integer dot product takes four inputs a step, against weights that are biased to be unsigned.
 // Its steps take turns on kChains sums. This is the base of those whose sums have 32 bits.
 struct WideDot {
@@ -93,9 +99,7 @@ struct WideDot {
 
   // What each chain starts from, to cancel the weights' bias.
   static FOREDRAFT_INLINE void correct(const int8_t* levels, int bias, int32_t* corrections) {
-    int32_t sum = 0;
-    for (int i = 0; i < kBlock; ++i) sum += levels[i];
-    *corrections = -bias * sum;
+    *corrections = -bias * sum_levels(levels);
   }
 
   static FOREDRAFT_INLINE Ints widen(Ints sums) { return sums; }
@@ -113,7 +117,8 @@ FOREDRAFT_INLINE auto with_format(Format format, Visit visit) {
   if (format == Format::F16) return visit(Constant<Format::F16>{});
   if (format == Format::BF16) return visit(Constant<Format::BF16>{});
   if (format == Format::Int8) return visit(Constant<Format::Int8>{});
-  return visit(Constant<Format::Int4>{});
+  if (format == Format::Int4) return visit(Constant<Format::Int4>{});
+  return visit(Constant<Format::Int4Offset>{});
 }
 
 template <int Most, class Visit>

@@ -1,4 +1,4 @@
-// Paged attention with tree masks.
+// Paged attention with tree masks and sliding windows.
 //
 // A score is one chain of multiply-adds over the head's dimensions, whichever lane its key lies in.
 // Each query's scores are then put in order of position, and its output is one chain over the
@@ -68,11 +68,11 @@ void combine_lines(const Half* lines, const Half* next_lines, int steps, Rows fa
   });
 }
 
-void score_keys(const CachedHead& head, int entries, Rows queries, int count, Rows scores) {
-  const int pages = ceil_div(entries, kPage);
-  for (int page = 0; page < pages; ++page) {
-    const Half* next =
-        page + 1 < pages ? page_at(head, page + 1) : page_at(head, 0) + page_key_halves(head.size);
+void score_keys(const CachedHead& head, int begin, int end, Rows queries, int count, Rows scores) {
+  const int pages = ceil_div(end, kPage);
+  const Half* first_values = page_at(head, begin / kPage) + page_key_halves(head.size);
+  for (int page = begin / kPage; page < pages; ++page) {
+    const Half* next = page + 1 < pages ? page_at(head, page + 1) : first_values;
     combine_lines<false>(page_at(head, page), next, head.size, queries, count,
                          scores.from(0, page * kPage));
   }
@@ -93,10 +93,24 @@ void add_values(const CachedHead& head, int begin, int end, Rows weights, int co
   }
 }
 
+// The same for one query's positions [begin, end), with its weights by position.
+void add_positions(const CachedHead& head, const AttentionQuery& query, int begin, int end,
+                   Rows weights, Rows sums) {
+  add_values(head, begin, lesser(end, query.trunk), weights.from(0, begin), 1, sums);
+  for (int position = greater(begin, query.trunk); position < end; ++position) {
+    const int entry = query.branch[position - query.trunk];
+    add_values(head, entry, entry + 1, weights.from(0, position), 1, sums);
+  }
+}
+
 // Turns scores by cache entry into unnormalised weights by position, and returns their sum.
 float weigh(const AttentionQuery& query, float* scores) {
-  for (int i = 0; i < query.branch_length; ++i) scores[query.trunk + i] = scores[query.branch[i]];
-  const int visible = query.trunk + query.branch_length, padded = round_up(visible, kLanes);
+  for (int i = greater(query.first - query.trunk, 0); i < query.branch_length; ++i) {
+    scores[query.trunk + i] = scores[query.branch[i]];
+  }
+  scores += query.first;
+  const int visible = query.trunk + query.branch_length - query.first;
+  const int padded = round_up(visible, kLanes);
   for (int i = visible; i < padded; ++i) scores[i] = -kInfinity;
   return exponentiate(scores, padded, maximum(scores, padded), 1, scores);
 }
@@ -108,25 +122,30 @@ void attend(const CachedHead& head, const AttentionQuery* queries, int count, in
   const Rows sums{scaled[kQueryTile], width};
   const Rows scores{sums[kQueryTile], score_stride(entries)};
 
-  int shared = entries;
+  // Every query sees entries [shared_begin, shared_end), whose values are read once for all.
+  int earliest = entries, shared_begin = 0, shared_end = entries;
   for (int q = 0; q < count; ++q) {
     for (int i = 0; i < head.size; ++i) scaled[q][i] = queries[q].vector[i] * scale;
     for (size_t i = 0; i < width; i += kLanes) store(sums[q] + i, Floats{});
-    shared = lesser(shared, queries[q].trunk);
+    earliest = lesser(earliest, queries[q].first);
+    shared_begin = greater(shared_begin, queries[q].first);
+    shared_end = lesser(shared_end, queries[q].trunk);
   }
-  score_keys(head, entries, scaled, count, scores);
+  if (shared_begin >= shared_end) shared_begin = shared_end = 0;
+  score_keys(head, earliest, entries, scaled, count, scores);
 
   float totals[kQueryTile];
   for (int q = 0; q < count; ++q) totals[q] = weigh(queries[q], scores[q]);
 
-  add_values(head, 0, shared, scores, count, sums);
+  for (int q = 0; q < count; ++q) {
+    add_positions(head, queries[q], queries[q].first, shared_begin, scores.from(q, 0),
+                  sums.from(q, 0));
+  }
+  add_values(head, shared_begin, shared_end, scores.from(0, shared_begin), count, sums);
   for (int q = 0; q < count; ++q) {
     const AttentionQuery& query = queries[q];
-    add_values(head, shared, query.trunk, scores.from(q, shared), 1, sums.from(q, 0));
-    for (int i = 0; i < query.branch_length; ++i) {
-      const int entry = query.branch[i];
-      add_values(head, entry, entry + 1, scores.from(q, query.trunk + i), 1, sums.from(q, 0));
-    }
+    add_positions(head, query, greater(query.first, shared_end), query.trunk + query.branch_length,
+                  scores.from(q, 0), sums.from(q, 0));
     const float normaliser = 1 / totals[q];
     for (int i = 0; i < head.size; ++i) query.out[i] = sums[q][i] * normaliser;
   }

@@ -48,17 +48,29 @@ FOREDRAFT_INLINE void pack_block(const Block& block, const BlockPlace& packed, i
 }
 
 template <Format kFormat>
+FOREDRAFT_INLINE void repack_block(const uint8_t* stored, const BlockPlace& packed, int output) {
+  for (int i = 0; i < scale_count(kFormat); ++i, stored += sizeof(Half)) {
+    packed.scales[i * kPanel + output] = load<Half>(stored);
+  }
+  uint8_t cells[kBlock * weight_bits(kFormat) / 8];
+  for (size_t i = 0; i < sizeof cells; ++i) cells[i] = stored[i] ^ (kFormat == Format::Int8) * 128;
+  Cells<kFormat>::scatter(cells, packed, output);
+}
+
+template <Format kFormat>
 FOREDRAFT_INLINE void unpack_block(const BlockPlace& packed, int output, float* out) {
   uint8_t cells[kBlock * sizeof(float)];
   Cells<kFormat>::gather(packed, output, cells);
   if constexpr (kFormat == Format::Int8) {
     const float scale = from_half(packed.scales[output]);
     for (int i = 0; i < kBlock; ++i) out[i] = float(cells[i] - 128) * scale;
-  } else if constexpr (kFormat == Format::Int4) {
+  } else if constexpr (weight_bits(kFormat) == 4) {
     const float scale = from_half(packed.scales[output]);
+    const float offset =
+        kFormat == Format::Int4 ? -8 * scale : from_half(packed.scales[kPanel + output]);
     for (int i = 0; i < kBlock / 2; ++i) {
-      out[i] = float(cells[i] % 16 - 8) * scale;
-      out[i + kBlock / 2] = float(cells[i] / 16 - 8) * scale;
+      out[i] = float(cells[i] % 16) * scale + offset;
+      out[i + kBlock / 2] = float(cells[i] / 16) * scale + offset;
     }
   } else {
     Block(kFormat, cells, kBlock).write(Format::F32, out);
@@ -69,8 +81,12 @@ void pack_row(Format from, const uint8_t* row, int inputs, Format to, BlockPlace
               int output) {
   with_format(to, [&](auto format) {
     for (int first = 0; first < inputs; first += kBlock, panel = later(format.value, panel, 1)) {
-      const Block block(from, row + first * element_bytes(from), inputs - first);
-      pack_block<format.value>(block, panel, output);
+      const uint8_t* stored = row + first / kBlock * stored_block_bytes(from);
+      if (scale_count(from)) {
+        repack_block<format.value>(stored, panel, output);
+      } else if constexpr (format.value != Format::Int4Offset) {
+        pack_block<format.value>(Block(from, stored, inputs - first), panel, output);
+      }
     }
   });
 }

@@ -16,17 +16,26 @@ template <Format kFormat, class Dot>
 struct QuantizedSlice {
   static constexpr Tile kTile = Dot::kTile;
   static constexpr int kPerBlock = 1;
+  static constexpr bool kHasNibbles = weight_bits(kFormat) == 4;
+  static constexpr bool kHasOffsets = kFormat == Format::Int4Offset;
   static_assert(kTile.steps * 4 == kBlock);
 
   // Each block gets its own scale, so that an outlier channel coarsens only its neighbours.
   struct Inputs {
     int8_t levels[kBlock];
     float scale;
-    int32_t corrections[Dot::kChains];
+    union {
+      int32_t corrections[Dot::kChains];
+      float total;  // What offsets multiply. Weights that have them have no bias to correct.
+    };
 
     FOREDRAFT_INLINE void set(const Block& block) {
       scale = block.to_int8(levels, Dot::span(block.parts));
-      Dot::correct(levels, kFormat == Format::Int4 ? 8 : 128, corrections);
+      if constexpr (kHasOffsets) {
+        total = float(sum_levels(levels)) * scale;
+      } else {
+        Dot::correct(levels, kHasNibbles ? 8 : 128, corrections);
+      }
     }
   };
 
@@ -36,12 +45,12 @@ struct QuantizedSlice {
 
   BlockPlace lines;
   typename Dot::Weights weights[kTile.steps][kTile.vectors];
-  Floats scales[kTile.vectors];
+  Floats scales[kTile.vectors], offsets[kTile.vectors];
 
   static FOREDRAFT_INLINE typename Dot::Weights unpack(const BlockPlace& lines, int step, int v) {
-    const int line = kFormat == Format::Int4 ? step % 4 : step;
+    const int line = kHasNibbles ? step % 4 : step;
     const Ints bytes = load<Ints>(weights_at(kFormat, lines, line * kPanel * 4) + v * kLanes * 4);
-    return Dot::weights(kFormat == Format::Int4 ? (bytes >> (step / 4 * 4)) & 0x0F0F0F0F : bytes);
+    return Dot::weights(kHasNibbles ? (bytes >> (step / 4 * 4)) & 0x0F0F0F0F : bytes);
   }
 
   FOREDRAFT_INLINE QuantizedSlice(const BlockPlace& block, int, int first_output) : lines(block) {
@@ -49,6 +58,7 @@ struct QuantizedSlice {
     FOREDRAFT_UNROLL
     for (int v = 0; v < kTile.vectors; ++v) {
       scales[v] = load_halves(block.scales + first_output + v * kLanes);
+      if (kHasOffsets) offsets[v] = load_halves(block.scales + kPanel + first_output + v * kLanes);
       FOREDRAFT_UNROLL
       for (int step = 0; step < kTile.steps && !kInPlace; ++step) {
         weights[step][v] = unpack(lines, step, v);
@@ -72,7 +82,7 @@ struct QuantizedSlice {
         FOREDRAFT_UNROLL
         for (int v = 0; v < kTile.vectors; ++v) {
           Ints& dot = dots[row][v][chain];
-          if (step == chain) dot = splat(inputs[row].corrections[chain]);
+          if (step == chain) dot = kHasOffsets ? Ints{} : splat(inputs[row].corrections[chain]);
           dot = Dot::step(dot, kInPlace ? unpack(source, step, v) : weights[step][v], four);
         }
       }
@@ -86,7 +96,9 @@ struct QuantizedSlice {
         FOREDRAFT_UNROLL
         for (const Ints chain : dots[row][v]) dot += Dot::widen(chain);
         float* sum = sums + row * kPanel + v * kLanes;
-        store(sum, multiply_add(to_floats(dot), scales[v] * input_scale, load<Floats>(sum)));
+        Floats before = load<Floats>(sum);
+        if (kHasOffsets) before = multiply_add(offsets[v], splat(inputs[row].total), before);
+        store(sum, multiply_add(to_floats(dot), scales[v] * input_scale, before));
       }
     }
   }
@@ -176,7 +188,7 @@ struct FloatSlice {
 
 template <Format kFormat>
 using Slice = std::conditional_t<
-    has_scales(kFormat),
+    scale_count(kFormat) != 0,
     QuantizedSlice<kFormat, std::conditional_t<kFormat == Format::Int8, Int8Dot, Int4Dot>>,
     FloatSlice<std::conditional_t<kFormat == Format::BF16, Bf16Step, WideningStep<kFormat>>>>;
 
@@ -184,7 +196,9 @@ using Slice = std::conditional_t<
 template <Format kFormat, int Shares>
 FOREDRAFT_INLINE void prefetch_share(const BlockPlace& block, int share) {
   constexpr int kLines = kPlanes * piece_bytes(kFormat) / kCacheLine / Shares;
-  if (has_scales(kFormat) && share == 0) prefetch<kReach.level>(block.scales);
+  for (int i = 0; i < scale_count(kFormat) && share == 0; ++i) {
+    prefetch<kReach.level>(block.scales + i * kPanel);
+  }
   FOREDRAFT_UNROLL
   for (int i = 0; i < kLines; ++i) {
     const unsigned line = share * kLines + i;

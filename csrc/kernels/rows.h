@@ -6,14 +6,21 @@
 namespace foredraft {
 namespace {
 
-void rms_norm(const float* x, const float* weight, int count, float epsilon, float* out) {
+float mean(const float* x, int count) {
+  Floats sums{};
+  for (int i = 0; i < count; i += kLanes) sums += load_first(x + i, count - i, 0);
+  return sum_lanes(sums) / float(count);
+}
+
+void norm(const float* x, const float* weight, int count, float epsilon, bool centred, float* out) {
+  const float centre = centred ? mean(x, count) : 0;
   Floats squares{};
   for (int i = 0; i < count; i += kLanes) {
-    const Floats lanes = load_first(x + i, count - i, 0);
+    const Floats lanes = load_first(x + i, count - i, centre) - centre;
     squares = multiply_add(lanes, lanes, squares);
   }
   const float factor = 1 / __builtin_sqrtf(sum_lanes(squares) / float(count) + epsilon);
-  for (int i = 0; i < count; ++i) out[i] = x[i] * factor * weight[i];
+  for (int i = 0; i < count; ++i) out[i] = (x[i] - centre) * factor * weight[i];
 }
 
 // Dimension i of a head turns with dimension i + head_size / 2. `angles` holds the cosines, then
@@ -30,10 +37,14 @@ void rotate(const float* __restrict x, int count, const float* __restrict angles
   }
 }
 
-void swiglu(const float* gate, const float* up, int count, float* out) {
+// Both are x times a sigmoid. GELU is the tanh approximation, by 1 + tanh(t) = 2 sigmoid(2 t).
+void activate(Activation kind, const float* in, const float* up, int count, float* out) {
+  constexpr float kGeluSlope = 1.59576912f;  // 2 sqrt(2 / pi)
   for (int i = 0; i < count; i += kLanes) {
-    const Floats x = load<Floats>(gate + i);
-    store(out + i, x / (1.0f + exp_lanes(-x)) * load<Floats>(up + i));
+    const Floats x = load<Floats>(in + i);
+    const Floats t = kind == Activation::Silu ? x : kGeluSlope * (x + 0.044715f * x * x * x);
+    const Floats y = x / (1.0f + exp_lanes(-t));
+    store(out + i, up ? y * load<Floats>(up + i) : y);
   }
 }
 

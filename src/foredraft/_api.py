@@ -34,8 +34,8 @@ ToolChoice = Literal["auto", "none", "required"] | Mapping[str, Any]
 class LLM:
     """A loaded model. Any number of threads may call it, and their requests share passes.
 
-    `model` and `draft` are hub names or checkpoint folders; `draft` may also be a worker's
-    tcp://host:port. docs/reference.md describes every option.
+    `model` and `draft` are hub names, checkpoint folders or GGUF files; `draft` may also be a
+    worker's tcp://host:port. docs/reference.md describes every option.
     """
 
     def __init__(

@@ -14,6 +14,7 @@ from foredraft._backends.native.weights import packed_bytes
 from foredraft._core.interfaces import Drafter
 from foredraft._core.timeline import NoTimeline, Timeline
 from foredraft._drafters.draft_model import DraftModel
+from foredraft._drafters.foreign import ForeignDrafter, Translation
 from foredraft._drafters.guide import TREE_BRANCHES, Style
 from foredraft._drafters.local import LocalDrafter
 from foredraft._drafters.none import NoDrafter
@@ -30,9 +31,10 @@ from foredraft._engine.request import RequestMaker
 from foredraft._errors import ForedraftError, OptionError
 from foredraft._model.checkpoint import Checkpoint, read_checkpoint
 from foredraft._model.siblings import small_sibling
-from foredraft._model.source import open_source
+from foredraft._model.source import is_on_disk, open_source
 from foredraft._options import EngineOptions, Method, Quantization, Speculation
 from foredraft._text.grammar import Grammars
+from foredraft._text.spelling import Spelling
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._trace import TraceFile
 
@@ -60,7 +62,9 @@ class Parts:
 @dataclass(frozen=True)
 class _LocalDraft:
     checkpoint: Checkpoint
-    folder: Path
+    location: Path
+    tokenizer: Tokenizer
+    is_foreign: bool  # Whether its tokenizer is another than the target's.
 
 
 def build(model: str, speculation: Speculation, options: EngineOptions) -> Parts:
@@ -87,9 +91,11 @@ class _Builder:
         self._draft_format = draft_format(options)
         self._method = self._choose_method()
         self._warn_of_unused_options()
-        if speculation.method == "auto" and self._method != "ssd" and self._is_draft_too_large():
-            _log.warning("Going on without the draft model: it is too large to save any time")
-            self._draft, self._method = None, "lookup"
+        if self._method != "ssd" and self._is_draft_too_large():
+            _log.warning("The draft model is too large to save any time")
+            if speculation.method == "auto":
+                _log.warning("Going on without it")
+                self._draft, self._method = None, "lookup"
         self._draft_tokens = speculation.draft_tokens or _LONGEST_DRAFT[self._method]
 
         cores = _machine.usable_cores()
@@ -144,7 +150,8 @@ class _Builder:
             return sockets.tcp_address(name)
         if name != "auto":
             return self._open_draft(name)
-        if not (sibling := small_sibling(self._target.name)):
+        # Nothing is downloaded for a model on disk.
+        if is_on_disk(self._target.name) or not (sibling := small_sibling(self._target.name)):
             _log.info("No draft model is known for %s", self._target.name)
             return None
         try:
@@ -157,18 +164,24 @@ class _Builder:
 
     def _open_draft(self, name: str) -> _LocalDraft:
         source = open_source(name)
-        if Tokenizer(source).fingerprint != self._tokenizer.fingerprint:
-            raise ForedraftError(
-                f"the draft {name} has another tokenizer than {self._target.name}; "
-                "choose a draft from the target's own family"
+        tokenizer = Tokenizer(source)
+        is_foreign = tokenizer.fingerprint != self._tokenizer.fingerprint
+        if is_foreign and self._speculation.method == "ssd":
+            raise OptionError(
+                f"the draft {name} has another tokenizer than {self._target.name}, which 'ssd' "
+                "cannot use; choose another method, or a draft from the target's own family"
             )
-        return _LocalDraft(read_checkpoint(source), source.require("config.json").parent)
+        if is_foreign:
+            _log.info("%s has another tokenizer, so it drafts through text", name)
+        return _LocalDraft(read_checkpoint(source), source.location, tokenizer, is_foreign)
 
     def _choose_method(self) -> Method:
         method, is_remote = self._speculation.method, isinstance(self._draft, str)
         if method == "auto":
             if not self._draft:
                 return "lookup"
+            if isinstance(self._draft, _LocalDraft) and self._draft.is_foreign:
+                return "chain"
             if is_remote or self._options.draft_threads:  # The drafter has hardware of its own.
                 return "ssd"
             return "chain" if self._speculation.acceptance == "ratio" else "tree"
@@ -222,13 +235,15 @@ class _Builder:
             return lookup if self._method == "lookup" else NoDrafter()
         if self._method != "ssd" and isinstance(self._draft, _LocalDraft):
             checkpoint = self._draft.checkpoint
-            model = self._backend.load(checkpoint, self._draft_format, self._cache_tokens)
+            loaded = self._backend.load(checkpoint, self._draft_format, self._cache_tokens)
+            model = DraftModel(loaded, self._kept_tokens)
+            if self._draft.is_foreign:
+                partner = lookup if joins_lookup else NoDrafter()
+                return ForeignDrafter(
+                    model, self._translation(self._draft), partner, self._grammars
+                )
             branches = TREE_BRANCHES if self._method == "tree" else 1
-            return LocalDrafter(
-                DraftModel(model, self._kept_tokens),
-                Style(rule, branches, joins_lookup),
-                self._grammars,
-            )
+            return LocalDrafter(model, Style(rule, branches, joins_lookup), self._grammars)
         settings = wire.Settings(
             draft_tokens=self._draft_tokens,
             depth=speculation.draft_tokens or _SSD_DEPTH,
@@ -245,6 +260,13 @@ class _Builder:
         )
         return SsdDrafter(connection, settings, lookup, BackupChooser(speculation.backup), timeline)
 
+    def _translation(self, draft: _LocalDraft) -> Translation:
+        return Translation(
+            Spelling(self._grammars.table(()), self._target.description.vocabulary),
+            Spelling(Grammars(draft.tokenizer).table(()), draft.checkpoint.description.vocabulary),
+            draft.tokenizer.first_token or min(draft.checkpoint.end_tokens, default=0),
+        )
+
     def _connection(self, draft: _LocalDraft | str, hello: wire.Hello) -> Connection:
         connect: Callable[[], Link]
         if isinstance(draft, str):
@@ -254,7 +276,7 @@ class _Builder:
             return Connection(f"the worker at {draft}", connect, hello, REMOTE_PATIENCE)
         # Branches take entries too, beyond those of the committed text.
         branches = (self._speculation.outcomes or 64) * (self._draft_tokens + 1)
-        worker = [str(draft.folder), self._draft_format, self._draft_threads]
+        worker = [str(draft.location), self._draft_format, self._draft_threads]
         arguments = [
             "-m",
             "foredraft._worker",

@@ -112,14 +112,14 @@ def test_one_requests_failure_touches_no_other(target, draft, method, stage):
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 @pytest.mark.parametrize("name", ["lm_head.weight", "model.layers.0.mlp.up_proj.weight"])
 def test_damaged_weights_give_an_error_and_no_garbage(copy, quantize, name):
-    edit_tensors(copy, lambda tensors: tensors[name].view(-1)[5].fill_(float("nan")))
+    edit_tensors(copy, lambda tensors: tensors[name].put(5, float("nan")))
     with LLM(copy, quantize=quantize) as llm, pytest.raises(ForedraftError, match="not finite"):
         llm.generate("hello", BRIEF)
 
 
 @pytest.mark.parametrize("method", ["chain", "ssd"])
 def test_a_damaged_draft_costs_only_speed(target, copy, method):
-    edit_tensors(copy, lambda tensors: tensors["model.norm.weight"].fill_(float("nan")))
+    edit_tensors(copy, lambda tensors: tensors["model.norm.weight"].fill(float("nan")))
     with lockstep_llm(target, draft=copy, speculation=method) as llm, LLM(target) as plain:
         assert llm.generate("hi", BRIEF)[0].token_ids == plain.generate("hi", BRIEF)[0].token_ids
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.checkpoints import random_checkpoint
+from support.checkpoints import make_tokenizer, random_checkpoint
 from support.engines import engine_of
 
 from foredraft import LLM, SamplingParams, Speculation, _build
@@ -178,3 +178,13 @@ def test_a_draft_model_is_dropped_and_taken_up_again(rig):
     engine.garbled = False
     engine.generate()
     assert engine.generate() > 0.9 * before > 1.2
+
+
+@pytest.mark.parametrize("seed", [0, 99])
+def test_a_draft_with_another_tokenizer_is_kept_only_if_it_pays(rig, tmp_path, seed):
+    folder = random_checkpoint(tmp_path, seed=seed)
+    make_tokenizer([("a", "b"), ("c", "d")]).save(str(folder / "tokenizer.json"))
+    engine = rig(draft=folder, draft_share=0.1)
+    engine.generate()
+    assert engine.generate() > (0.95 if seed else 1.2)
+    assert (engine.draft_passes < engine.stats.rounds / 4) == bool(seed)

@@ -1,11 +1,11 @@
 """Checkpoints that cannot be run get one clear message."""
 
+import numpy as np
 import pytest
-import torch
 from support.checkpoints import CONFIG, edit_json, edit_tensors, random_checkpoint
 
 from foredraft import LLM, ForedraftError, SamplingParams
-from foredraft._model.description import describe
+from foredraft._model.config import describe
 from foredraft._model.siblings import small_sibling
 
 
@@ -13,14 +13,15 @@ from foredraft._model.siblings import small_sibling
     ("name", "value"),
     [
         ("rope_scaling", {"rope_type": "llama3", "factor": 8.0}),
-        ("rope_scaling", {"type": "linear", "factor": 2.0}),
+        ("rope_scaling", {"type": "dynamic", "factor": 2.0}),
         ("rope_parameters", {"rope_type": "yarn", "rope_theta": 1e4}),
         ("rope_parameters", {"rope_type": "default", "partial_rotary_factor": 0.5}),
         ("rope_scaling", {"factor": 4.0}),
         ("rope_parameters", {"full_attention": {"rope_type": "yarn"}}),
         ("sliding_window", 4096),
-        ("attention_bias", True),
-        ("mlp_bias", True),
+        ("rope_scaling", {"type": "yarn", "factor": 2.0, "mscale": 0.7}),
+        ("layer_types", ["full_attention", "linear_attention"]),
+        ("layer_types", ["full_attention"]),
         ("hidden_act", "gelu"),
         ("quantization_config", {"quant_method": "gptq"}),
         ("partial_rotary_factor", 0.5),
@@ -69,9 +70,9 @@ NORM = "model.norm.weight"
     ("edit", "problem"),
     [
         (lambda tensors: tensors.pop(NORM), f"lacks the tensor {NORM}"),
-        (lambda tensors: tensors.update({NORM: torch.ones(5)}), r"shape \(5,\)"),
-        (lambda tensors: tensors.update({NORM: tensors[NORM].double()}), "stored as f64"),
-        (lambda tensors: tensors.update({"lm_head.bias": torch.ones(5)}), "lm_head.bias"),
+        (lambda tensors: tensors.update({NORM: np.ones(5)}), r"shape \(5,\)"),
+        (lambda tensors: tensors.update({NORM: tensors[NORM].astype(float)}), "stored as f64"),
+        (lambda tensors: tensors.update({"lm_head.bias": np.ones(5)}), "lm_head.bias"),
     ],
 )
 def test_tensors_that_do_not_fit_the_config_are_named(copy, edit, problem):
@@ -96,7 +97,7 @@ def test_tensors_may_differ_in_type(copy):
             return llm.generate("hi", SamplingParams(max_tokens=1, logprobs=0))[0].logprobs[0]
 
     before, key = text(), "model.layers.0.self_attn.k_proj.weight"
-    edit_tensors(copy, lambda tensors: tensors.update({key: tensors[key].float()}))
+    edit_tensors(copy, lambda tensors: tensors.update({key: tensors[key].astype("f4")}))
     assert text().logprob == pytest.approx(before.logprob, abs=0.05)
 
 
@@ -106,11 +107,25 @@ def test_a_rewritten_checkpoint_is_not_mistaken_for_the_loaded_one(tmp_path):
         assert old.generate("hi", params)[0].token_ids != new.generate("hi", params)[0].token_ids
 
 
-def test_the_smollm2_family_is_known():
-    family = "HuggingFaceTB/SmolLM2-"
-    assert small_sibling(family + "1.7B-Instruct") == family + "135M-Instruct"
-    assert small_sibling(family + "360M") == family + "135M"
-    assert small_sibling(family + "135M-Instruct") is None
+@pytest.mark.parametrize(
+    ("name", "sibling"),
+    [
+        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("HuggingFaceTB/SmolLM2-360M@main", "HuggingFaceTB/SmolLM2-135M"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", None),
+        ("someone/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M", "meta-llama/Llama-3.2-1B-Instruct"),
+        ("meta-llama/Llama-3.2-1B", None),
+        ("meta-llama/Llama-2-7b-chat-hf", "TinyLlama/TinyLlama-1.1B-Chat-v1.0"),
+        ("Qwen/Qwen2.5-Coder-7B-Instruct", "Qwen/Qwen2.5-Coder-0.5B-Instruct"),
+        ("someone/Qwen_Qwen3-8B-GGUF:Q8_0", "Qwen/Qwen3-0.6B"),
+        ("Qwen/Qwen3-4B-Base", "Qwen/Qwen3-0.6B-Base"),
+        ("google/gemma-3-4b-it", "google/gemma-3-270m-it"),
+        ("openai-community/gpt2", "distilbert/distilgpt2"),
+        ("distilbert/distilgpt2", None),
+    ],
+)
+def test_common_models_have_a_known_sibling(name, sibling):
+    assert small_sibling(name) == sibling
 
 
 def test_a_tied_table_may_be_stored_under_either_name(tmp_path):

@@ -1,14 +1,20 @@
 """Hub names, against a stand-in hub on loopback."""
 
 import hashlib
+import json
 import os
 from http.server import BaseHTTPRequestHandler
 
 import pytest
 from support.checkpoints import edit_json
 from support.commands import assert_refused, foredraft, http_server
+from support.gguf_files import convert
 
-ERRORS = {"gated": (403, "GatedRepo"), "absent": (401, "RepoNotFound")}
+ERRORS = {
+    "gated": (403, "GatedRepo"),
+    "absent": (401, "RepoNotFound"),
+    "v0": (404, "RevisionNotFound"),
+}
 
 
 @pytest.fixture
@@ -16,9 +22,21 @@ def hub(copy, tmp_path):
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             parts = self.path.split("/")
-            file = copy / parts[-1]
-            missing = (200, "") if file.is_file() else (404, "EntryNotFound")
-            status, code = ERRORS.get(parts[2], missing)
+            if "/someone/" not in self.path:  # The client has errands of its own.
+                self.send_error(404)
+                return b""
+            server.requests.append((self.path, self.headers["Authorization"]))
+            file = copy.joinpath(*parts[5:])
+            if parts[1] == "api":
+                names = [{"rfilename": str(each.relative_to(copy))} for each in copy.rglob("*.*")]
+                file = tmp_path / "listing"
+                file.write_text(json.dumps({"id": "someone/tiny", "siblings": names}))
+            missing = (
+                (200, "")
+                if file.is_file()
+                else (404, "" if "mirrored" in parts else "EntryNotFound")
+            )
+            status, code = ERRORS.get(parts[2]) or ERRORS.get(parts[4], missing)
             body = file.read_bytes() if status == 200 else b""
             self.send_response(status)
             self.send_header("X-Error-Code", code)
@@ -32,14 +50,14 @@ def hub(copy, tmp_path):
             server.downloads.append(self.path.split("/")[-1])
             self.wfile.write(self.do_HEAD())
 
-    def generate(name):
+    def generate(name, **variables):
         hidden = ("HF_", "HUGGING")
         env = {key: value for key, value in os.environ.items() if not key.startswith(hidden)}
-        env |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home")}
+        env |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home")} | variables
         return foredraft("generate", name, "hi", "--max-tokens", 9, env=env)
 
     with http_server(Handler) as server:
-        server.downloads, server.generate = [], generate
+        server.downloads, server.requests, server.generate = [], [], generate
         yield server
 
 
@@ -65,6 +83,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_download(hub, copy):
         ("someone/gated", "accept its terms"),
         ("someone/absent", "check the spelling"),
         ("./no/such/folder", "neither a folder"),
+        ("missing.gguf:", "neither a folder"),
         ("~nobody-at-all/model", "neither a folder"),
         ("a prompt by mistake " * 20, "neither a folder"),
     ],
@@ -80,3 +99,34 @@ def test_no_network_says_so(hub):
     done = hub.generate("someone/tiny")
     assert_refused(done, "cannot be reached")
     assert done.stderr.count("\n") == 1
+
+
+def test_a_revision_and_a_token_are_sent_and_then_the_commit_is_kept(hub):
+    assert hub.generate("someone/tiny@v2", HF_TOKEN="hf_test").returncode == 0
+    revisions = [path.split("/")[4] for path, _ in hub.requests]
+    assert (revisions[0], revisions[-1]) == ("v2", "a" * 40)
+    assert {token for _, token in hub.requests} == {"Bearer hf_test"}
+    hub.requests.clear()
+    assert hub.generate("someone/tiny@v2", HF_HUB_OFFLINE="1").returncode == 0
+    assert not hub.requests
+    assert_refused(hub.generate("someone/tiny@v0"), "no revision 'v0'")
+
+
+def test_a_tag_fetches_one_gguf_files_parts_and_then_needs_no_network(hub, copy):
+    (copy / "F32").mkdir()
+    convert(copy, copy / "F32" / "tiny-f32.gguf", parts=2)
+    for name in ("tiny-Q4_K_M.gguf", "tiny-BF32.gguf", "mmproj-F32.gguf"):
+        (copy / name).write_text("unwanted")
+    assert_refused(hub.generate("someone/tiny:Q4_K"), "no GGUF file", "tiny-Q4_K_M.gguf")
+    first = hub.generate("someone/tiny:F32")
+    assert first.returncode == 0, first.stderr
+    assert [name for name in hub.downloads if "." in name] == [
+        f"tiny-f32-0000{part}-of-00002.gguf" for part in (1, 2)
+    ]
+    hub.stop()
+    assert hub.generate("someone/tiny:F32").stdout == first.stdout
+
+
+def test_a_mirrors_bare_404_for_an_optional_file_is_no_outage(hub):
+    done = hub.generate("someone/mirrored")
+    assert (done.returncode, "Cannot ask" in done.stderr) == (0, False)

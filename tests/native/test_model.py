@@ -1,64 +1,37 @@
-"""Whole passes: right against transformers, and the same bits however the rows are arranged."""
+"""Whole passes: right for each family, and the same bits however the rows are arranged."""
 
 import random
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.checkpoints import CONFIG, VOCABULARY, random_checkpoint
+from support.checkpoints import VOCABULARY, random_checkpoint
 from support.engines import load_model
-from support.kernels import read_out
-from transformers import LlamaForCausalLM
+from support.families import SMALL, TOKENS
+from support.kernels import one_pass, relative_error
 
 from foredraft._core.records import Segment
-from foredraft._model.description import describe
-
-SHAPES = {
-    "ragged": {},
-    "tied, one head each": {"tie_word_embeddings": True, "num_key_value_heads": 6},
-    "wide heads": {"head_dim": 80, "num_key_value_heads": 1},
-}
 
 
-def one_pass(model, tokens):
-    pages = list(range(model.page_count))
-    return model.run([Segment(pages, 0, tokens, wanted=len(tokens))]).rows
+@pytest.mark.parametrize("family", SMALL)
+def test_each_family_matches_transformers(families, isa, family):
+    expected = np.load(families / family / "logits.npy")
+    assert relative_error(one_pass(load_model(families / family), TOKENS), expected) < 0.003
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(
-    ("dtype", "quantize", "tolerance"),
-    [
-        ("f32", None, 0.001),
-        ("f16", None, 0.001),
-        ("bf16", None, 0.01),
-        ("bf16", "int8", 0.04),
-        ("bf16", "int4", 0.04),
-    ],
+@pytest.fixture(
+    scope="module", params=["f32", "f16", "bf16", "int8", "int4", "gemma3", "mistral", "gpt2"]
 )
-def test_logits_match_transformers(tmp_path, isa, shape, dtype, quantize, tolerance):
-    folder = random_checkpoint(tmp_path, dtype=dtype, shards=3, **SHAPES[shape])
-    tokens = random.Random(0).choices(range(VOCABULARY), k=150)
-    model = load_model(folder, quantize)
-    with torch.no_grad():
-        reference = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        if quantize:  # The rounding of weights has its own test, and would drown other errors.
-            for name, stored, _ in describe(CONFIG | SHAPES[shape], "tiny").tensors():
-                if matrix := model._weights.matrices.get(name):
-                    rounded = torch.tensor(read_out(model._device, matrix))
-                    reference.get_parameter(stored).copy_(rounded)
-        expected = reference(torch.tensor([tokens])).logits[0].numpy()
-    error = one_pass(model, tokens) - expected
-    assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected)
-
-
-@pytest.fixture(scope="module", params=["f32", "f16", "bf16", "int8", "int4"])
-def models(request, isa, tmp_path_factory):
+def models(request, isa, families, tmp_path_factory):
     """One model on one thread, and the same on three."""
-    dtype, quantize = ("bf16", request.param) if "int" in request.param else (request.param, None)
-    folder = random_checkpoint(tmp_path_factory.mktemp("model"), dtype=dtype, head_dim=40)
+    if request.param in SMALL:
+        folder, quantize = families / request.param, None
+    else:
+        dtype, quantize = (
+            ("bf16", request.param) if "int" in request.param else (request.param, None)
+        )
+        folder = random_checkpoint(tmp_path_factory.mktemp("model"), dtype=dtype, head_dim=40)
     return load_model(folder, quantize, 1), load_model(folder, quantize, 3)
 
 

@@ -2,13 +2,16 @@
 
 import numpy as np
 import pytest
-import torch
+from gguf import GGMLQuantizationType, dequantize
+from ml_dtypes import bfloat16
+from support.gguf_files import random_blocks
 from support.kernels import read_out
 
 from foredraft import _native
+from foredraft._backends.native.weights import _KEPT, _for_packing
 from foredraft._native import Format
 
-FORMATS = list(Format)
+FORMATS = [each for each in Format if each is not Format.int4_offset]  # Only files have that.
 
 
 def matrix(device, values, packed):
@@ -18,7 +21,7 @@ def matrix(device, values, packed):
 
 
 def to_bf16(values):
-    return torch.tensor(values).bfloat16().float().numpy()
+    return values.astype(bfloat16).astype(np.float32)
 
 
 def blockwise_int8(values, *, narrow=False):
@@ -114,3 +117,33 @@ def test_rows_that_do_not_fit_are_refused(device):
     for first, size in ((-1, 32), (4, 32), (0, 5 * 32), (0, 31)):
         with pytest.raises(ValueError, match="do not fit"):
             table.fill(device, first, Format.f32, np.zeros(size, np.uint8))
+    for source, packed in ((Format.int4, Format.int8), (Format.f32, Format.int4_offset)):
+        with pytest.raises(ValueError, match="cannot be turned"):
+            _native.Matrix(packed, 1, 32).fill(device, 0, source, np.zeros(128, np.uint8))
+
+
+@pytest.mark.parametrize("dtype", ["q8_0", "q4_0", "q4_1", "q4_k"])
+def test_gguf_blocks_are_kept_and_multiplied_as_they_are(device, isa, dtype):
+    kind, rng = GGMLQuantizationType[dtype.upper()], np.random.default_rng(3)
+    rows, weights = random_blocks(rng, kind, (45, 512)), _native.Matrix(_KEPT[dtype], 45, 512)
+    weights.fill(device, 0, *_for_packing(dtype, rows, weights.format))
+    kept, stored = read_out(device, weights), dequantize(rows, kind)
+    # Q4_K's scales are products, which a half holds to 11 bits.
+    assert np.abs(kept - stored).max() <= (dtype == "q4_k") * 2**-10 * np.abs(stored).max()
+
+    x = np.vstack([rng.normal(size=(12, 512)), np.ones((1, 512))]).astype(np.float32)
+    product = read_out(device, matrix(device, x, Format.f32), weights)
+    rounded = blockwise_int8(x, narrow=(isa, dtype) == ("avx2", "q8_0"))
+    np.testing.assert_allclose(product, rounded.astype(np.float64) @ kept.T, rtol=1e-5, atol=1e-4)
+    alone = read_out(device, matrix(device, x[5:6], Format.f32), weights)
+    np.testing.assert_array_equal(alone, product[5:6])
+
+
+def test_the_highest_levels_with_an_offset_do_not_saturate(device):
+    block = np.frombuffer(np.float16([1, 2]).tobytes() + b"\xff" * 16, np.uint8)
+    weights = _native.Matrix(Format.int4_offset, 1, 32)
+    weights.fill(device, 0, Format.int4_offset, block)
+    assert (
+        read_out(device, matrix(device, np.full((1, 32), 127), Format.f32), weights)
+        == 127 * 17 * 32
+    )

@@ -4,11 +4,11 @@ import json
 from itertools import pairwise
 
 import numpy as np
-import torch
-from safetensors.torch import load_file, save_file
+from ml_dtypes import bfloat16
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from foredraft._model.description import describe
+from foredraft._model.config import describe, family_of
 
 BOS, EOS, END_OF_TURN = 0, 1, 2
 SPECIALS = ["<s>", "</s>", "<end>"]
@@ -18,7 +18,7 @@ TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}\n"
     "{% endfor %}{% if add_generation_prompt %}{{ opening | default('>') }}{% endif %}"
 )
-DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": bfloat16}
 
 # No size is a multiple of a panel, so that every kernel's tail runs.
 CONFIG = {
@@ -56,15 +56,27 @@ def ids(text):
     return _TOKENIZER.encode(text, add_special_tokens=False).ids
 
 
-def write_checkpoint(folder, config, weights, dtype="f32", shards=1):
-    folder.mkdir(parents=True, exist_ok=True)
-    write_json(folder / "config.json", config)
+def write_tokenizer(folder):
     write_json(
         folder / "tokenizer_config.json",
         {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE},
     )
     _TOKENIZER.save(str(folder / "tokenizer.json"))
-    tensors = {name: torch.tensor(array).to(DTYPES[dtype]) for name, array in weights.items()}
+
+
+def tensors_of(config):
+    """Each weight's own name, its name in a checkpoint, and its shape."""
+    names = family_of(config, "tiny").names
+    return [(name, names.of(name), shape) for name, shape in describe(config, "tiny").tensors()]
+
+
+def write_checkpoint(folder, config, weights, dtype="f32", shards=1):
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / "config.json", config)
+    write_tokenizer(folder)
+    tensors = {
+        name: array.astype(np.float32).astype(DTYPES[dtype]) for name, array in weights.items()
+    }
     if shards == 1:
         save_file(tensors, folder / "model.safetensors")
         return folder
@@ -79,7 +91,7 @@ def random_checkpoint(folder, *, seed=0, noise=0.0, dtype="f32", shards=1, **set
     """With `noise`, a model that mostly agrees with the one of the same seed: a draft for it."""
     config = CONFIG | settings
     weights = {}
-    for index, (_, name, shape) in enumerate(describe(config, "tiny").tensors()):
+    for index, (_, name, shape) in enumerate(tensors_of(config)):
         values = np.random.default_rng([seed, index]).normal(size=shape)
         values += noise * np.random.default_rng([seed, index, 1]).normal(size=shape)
         if len(shape) == 1:
@@ -95,7 +107,7 @@ def reciting_checkpoint(folder, script, **settings):
     config = CONFIG | {"hidden_size": 288, "num_hidden_layers": 1} | settings
     weights = {
         name: np.ones(shape) if len(shape) == 1 else np.zeros(shape)
-        for _, name, shape in describe(config, "tiny").tensors()
+        for _, name, shape in tensors_of(config)
     }
     weights["model.embed_tokens.weight"] = np.eye(config["vocab_size"], 288)
     for token, follower in pairwise(script):
@@ -112,6 +124,6 @@ def edit_json(path, **changes):
 
 
 def edit_tensors(folder, edit):
-    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    tensors = {name: t.copy() for name, t in load_file(folder / "model.safetensors").items()}
     edit(tensors)
     save_file(tensors, folder / "model.safetensors")

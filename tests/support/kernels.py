@@ -1,14 +1,26 @@
-"""Runs single kernels."""
+"""Runs single kernels and single passes."""
+
+import numpy as np
 
 from foredraft import _native
+from foredraft._core.records import Segment
 
 
 def read_out(device, table, weights=None):
     """Every row of `table`, times `weights` if there are any."""
     program = _native.Program(device)
     out = program.add_buffer(table.inputs)
-    program.embed(table, out)
+    program.embed(table, False, out)
     if weights:
         rows, out = out, program.add_buffer(weights.outputs)
         program.linear(rows, [weights], None, [out])
     return program.run([([0] * 64, 0, list(range(table.outputs)), [], 0)], out)
+
+
+def one_pass(model, tokens):
+    pages = list(range(model.page_count))
+    return model.run([Segment(pages, 0, tokens, wanted=len(tokens))]).rows
+
+
+def relative_error(values, expected):
+    return np.linalg.norm(values - expected) / np.linalg.norm(expected)

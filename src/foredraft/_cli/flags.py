@@ -12,7 +12,9 @@ from foredraft._api import LLM
 from foredraft._errors import OptionError
 from foredraft._options import EngineOptions, SamplingParams, Speculation, choices
 
-ModelArgument = Annotated[str, typer.Argument(help="A hub name or a checkpoint folder.")]
+ModelArgument = Annotated[
+    str, typer.Argument(help="A hub name, a checkpoint folder or a GGUF file.")
+]
 Given = dict[str, Any]  # Options by their names in the library.
 
 _Command = TypeVar("_Command", bound=Callable[..., None])

@@ -21,6 +21,7 @@ class DraftModel:
     def __init__(self, model: Model, kept_tokens: int = 0) -> None:
         self._model = model
         self.pool = PagePool(model.page_count, model.page_size, kept_tokens)
+        self.vocabulary = model.vocabulary
         self.max_context = model.max_context
         self.passes = CostEstimator(guess_seconds=1e-5)  # Cheap, until it has been tried.
 

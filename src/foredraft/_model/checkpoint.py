@@ -4,9 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from foredraft._errors import ForedraftError, OptionError
-from foredraft._model.description import Description, describe
+from foredraft._model import encodings, gguf_model
+from foredraft._model.config import describe, family_of
+from foredraft._model.description import Description
+from foredraft._model.families import Names, Tensors
+from foredraft._model.gguf_file import GgufFile
+from foredraft._model.safetensors_files import list_tensors
 from foredraft._model.source import Source
-from foredraft._model.tensors import ELEMENT_BYTES, StoredTensor, list_tensors
+from foredraft._model.tensors import StoredTensor
 from foredraft._options import Count, SamplingParams, checked
 
 
@@ -14,57 +19,60 @@ from foredraft._options import Count, SamplingParams, checked
 class Checkpoint:
     name: str
     description: Description
-    tensors: dict[str, StoredTensor]  # By the names in Description.tensors.
+    tensors: Tensors  # By the names in Description.tensors.
     end_tokens: frozenset[int]
     defaults: SamplingParams
 
 
 def read_checkpoint(source: Source) -> Checkpoint:
     """Reads all but the weights' values. An unsupported model is refused before they download."""
-    source.require("config.json")
-    config = source.read_json("config.json")
-    description = describe(config, source.name)
-    generation = source.read_json("generation_config.json")
-    stored = list_tensors(source)
-    if "lm_head.weight" in stored:
-        if description.tied_output and "model.embed_tokens.weight" not in stored:
-            stored["model.embed_tokens.weight"] = stored.pop("lm_head.weight")
+    if isinstance(source, GgufFile):
+        (description, stored), names = gguf_model.read_model(source), gguf_model.NAMES
+        config = generation = gguf_model.generation_config(source)
+    else:
+        source.require("config.json")
+        config, origin = source.read_json("config.json"), f"config.json of {source.name}"
+        family, description = family_of(config, origin), describe(config, origin)
+        generation = source.read_json("generation_config.json")
+        stored, names = family.prepare(list_tensors(source)), family.names
+    if (output := names.of("output")) in stored:
+        if description.tied_output and names.of("embedding") not in stored:
+            stored[names.of("embedding")] = stored.pop(output)
         else:
             description = replace(description, tied_output=False)
     return Checkpoint(
         source.name,
         description,
-        _match_tensors(description, stored, source.name),
+        _match_tensors(description, stored, names, source.name),
         _end_tokens(config, source.name) | _end_tokens(generation, source.name),
         _sampling_defaults(generation, source.name),
     )
 
 
-def _match_tensors(
-    description: Description, stored: dict[str, StoredTensor], model: str
-) -> dict[str, StoredTensor]:
-    # Old checkpoints save rotary's frequencies, which follow from the config.
-    unused = {name: tensor for name, tensor in stored.items() if not name.endswith(".inv_freq")}
-    matched = {}
-    for name, stored_name, shape in description.tensors():
-        if stored_name not in unused:
+def _match_tensors(description: Description, stored: Tensors, names: Names, model: str) -> Tensors:
+    unused, matched = dict(stored), {}
+    for name, shape in description.tensors():
+        if (stored_name := names.of(name)) not in unused:
             raise ForedraftError(f"{model} lacks the tensor {stored_name}")
         tensor = matched[name] = unused.pop(stored_name)
         if tensor.shape != shape:
             raise ForedraftError(
                 f"{stored_name} of {model} has the shape {tensor.shape}, "
-                f"but config.json implies {shape}"
+                f"but its settings imply {shape}"
             )
-        if tensor.dtype not in ELEMENT_BYTES:
+        if not (tensor.dtype in encodings.PLAIN_BYTES or _is_block_matrix(tensor)):
             raise ForedraftError(
-                f"{stored_name} of {model} is stored as {tensor.dtype}; "
-                f"the supported types are {', '.join(ELEMENT_BYTES)}"
+                f"{stored_name} of {model} is stored as {tensor.dtype}, which is not supported"
             )
     if unused:
         raise ForedraftError(
-            f"{model} has the tensor {min(unused)}, which config.json does not use"
+            f"{model} has the tensor {min(unused)!r:.80}, which its settings do not use"
         )
     return matched
+
+
+def _is_block_matrix(tensor: StoredTensor) -> bool:
+    return len(tensor.shape) == 2 and encodings.is_readable(tensor.dtype)
 
 
 def _end_tokens(config: dict[str, Any], model: str) -> frozenset[int]:
@@ -88,4 +96,4 @@ def _sampling_defaults(generation: dict[str, Any], model: str) -> SamplingParams
             repetition_penalty=generation.get("repetition_penalty"),
         )
     except OptionError as error:
-        raise ForedraftError(f"in generation_config.json of {model}, {error}") from None
+        raise ForedraftError(f"in the generation settings of {model}, {error}") from None

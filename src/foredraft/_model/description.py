@@ -1,32 +1,31 @@
-"""A transformer's shape, read from config.json."""
+"""A transformer's shape: all that tells one model's arithmetic from another's."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Literal
 
-from msgspec import Meta
-
-from foredraft._errors import ForedraftError
-from foredraft._options import Size, checked
+from foredraft._model.rope import Rope
 
 Shape = tuple[int, ...]
+Activation = Literal["silu", "gelu"]
 
-_Side = Annotated[int, Meta(ge=1, le=2**24)]
-_Positive = Annotated[float, Meta(gt=0, le=1e30)]
 
-# Settings that change the arithmetic, each with the values that the transformer implements. Absent
-# and null are always fine.
-_SUPPORTED: dict[str, list[Any]] = {
-    "architectures": [["LlamaForCausalLM"], ["LLaMAForCausalLM"]],
-    "hidden_act": ["silu", "swish"],
-    "attention_bias": [False],
-    "mlp_bias": [False],
-    "sliding_window": [],
-    "quantization_config": [],
-    "partial_rotary_factor": [1],
-    "rope_interleaved": [False],
-}
-_PLAIN_ROPE = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
+@dataclass(frozen=True)
+class Block:
+    """What a layer is made of. The defaults are Llama's."""
+
+    activation: Activation = "silu"
+    gated: bool = True
+    centred_norms: bool = False  # LayerNorm, and not RMSNorm.
+    head_norms: bool = False  # On queries and keys.
+    post_norms: bool = False  # On what attention and the MLP add to the residual stream.
+    biased: frozenset[str] = frozenset()  # The weights that have a bias, without their layer.
+
+
+@dataclass(frozen=True)
+class Attention:
+    rope: Rope | None  # Without it, positions are embedded.
+    window: int | None  # How many tokens a query sees, itself included.
 
 
 @dataclass(frozen=True)
@@ -34,79 +33,58 @@ class Description:
     vocabulary: int
     width: int
     mlp_width: int
-    layers: int
     heads: int
     kv_heads: int
     head_size: int
     max_context: int
     norm_epsilon: float
-    rope_theta: float
+    embedding_scale: float
+    attention_scale: float
     tied_output: bool
+    block: Block
+    attention: tuple[Attention, ...]  # Each layer's.
 
-    def tensors(self) -> Iterator[tuple[str, str, Shape]]:
-        """Each weight's name here, its name in a Hugging Face checkpoint, and its shape."""
+    @property
+    def layers(self) -> int:
+        return len(self.attention)
+
+    @property
+    def embeds_positions(self) -> bool:
+        return self.attention[0].rope is None
+
+    def bias_of(self, weight: str) -> str | None:
+        return f"{weight}_bias" if weight.rpartition(".")[2] in self.block.biased else None
+
+    def tensors(self) -> Iterator[tuple[str, Shape]]:
+        for name, shape in self._weights():
+            yield name, shape
+            if bias := self.bias_of(name):
+                yield bias, shape[:1]
+
+    def _weights(self) -> Iterator[tuple[str, Shape]]:
+        block, width = self.block, self.width
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        yield "embedding", "model.embed_tokens.weight", (self.vocabulary, self.width)
+        yield "embedding", (self.vocabulary, width)
+        if self.embeds_positions:
+            yield "positions", (self.max_context, width)
         for layer in range(self.layers):
-            for name, stored, shape in (
-                ("attention_norm", "input_layernorm", (self.width,)),
-                ("query", "self_attn.q_proj", (queries, self.width)),
-                ("key", "self_attn.k_proj", (keys, self.width)),
-                ("value", "self_attn.v_proj", (keys, self.width)),
-                ("attention_out", "self_attn.o_proj", (self.width, queries)),
-                ("mlp_norm", "post_attention_layernorm", (self.width,)),
-                ("gate", "mlp.gate_proj", (self.mlp_width, self.width)),
-                ("up", "mlp.up_proj", (self.mlp_width, self.width)),
-                ("down", "mlp.down_proj", (self.width, self.mlp_width)),
+            for name, shape, is_present in (
+                ("attention_norm", (width,), True),
+                ("query", (queries, width), True),
+                ("key", (keys, width), True),
+                ("value", (keys, width), True),
+                ("query_norm", (self.head_size,), block.head_norms),
+                ("key_norm", (self.head_size,), block.head_norms),
+                ("attention_out", (width, queries), True),
+                ("attention_out_norm", (width,), block.post_norms),
+                ("mlp_norm", (width,), True),
+                ("gate", (self.mlp_width, width), block.gated),
+                ("up", (self.mlp_width, width), True),
+                ("down", (width, self.mlp_width), True),
+                ("down_norm", (width,), block.post_norms),
             ):
-                yield f"{layer}.{name}", f"model.layers.{layer}.{stored}.weight", shape
-        yield "final_norm", "model.norm.weight", (self.width,)
+                if is_present:
+                    yield f"{layer}.{name}", shape
+        yield "final_norm", (width,)
         if not self.tied_output:
-            yield "output", "lm_head.weight", (self.vocabulary, self.width)
-
-
-def describe(config: dict[str, Any], model: str) -> Description:
-    """Refuses by name whatever is not implemented: ignoring a setting would give wrong text."""
-
-    def setting(name: str, annotation: Any, default: Any = None) -> Any:
-        value = default if config.get(name) is None else config[name]
-        return checked(f"{name} in config.json of {model}", value, annotation)
-
-    def refuse(name: str) -> ForedraftError:
-        return ForedraftError(f"{model} sets {name} to {config[name]!r}, which is not supported")
-
-    if config.get("model_type") != "llama":
-        raise ForedraftError(
-            f"{model} has the architecture {config.get('model_type')!r}; only 'llama' is supported"
-        )
-    for name, values in _SUPPORTED.items():
-        if config.get(name) not in [None, *values]:
-            raise refuse(name)
-    # Current transformers writes rope_parameters; older releases, rope_theta and rope_scaling.
-    for name in ("rope_scaling", "rope_parameters"):
-        rope = setting(name, dict[str, Any], {})
-        if any(key != "rope_theta" and item != _PLAIN_ROPE.get(key) for key, item in rope.items()):
-            raise refuse(name)
-        if "rope_theta" in rope:
-            config = config | {"rope_theta": rope["rope_theta"]}
-
-    width, heads = setting("hidden_size", _Side), setting("num_attention_heads", _Side)
-    description = Description(
-        vocabulary=setting("vocab_size", _Side),
-        width=width,
-        mlp_width=setting("intermediate_size", _Side),
-        layers=setting("num_hidden_layers", _Side),
-        heads=heads,
-        kv_heads=setting("num_key_value_heads", _Side, heads),
-        head_size=setting("head_dim", _Side, width // heads),
-        max_context=setting("max_position_embeddings", Size, 2048),
-        norm_epsilon=setting("rms_norm_eps", _Positive, 1e-6),
-        rope_theta=setting("rope_theta", _Positive, 10000.0),
-        tied_output=setting("tie_word_embeddings", bool, False),
-    )
-    if heads % description.kv_heads or description.head_size % 2:
-        raise ForedraftError(
-            f"config.json of {model} is inconsistent: num_attention_heads must be a multiple of "
-            "num_key_value_heads, and the head size must be even"
-        )
-    return description
+            yield "output", (self.vocabulary, width)

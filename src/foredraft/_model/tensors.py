@@ -1,26 +1,21 @@
-"""Reads safetensors files in pieces.
+"""A tensor in a file, read in pieces. Mapped, it would count as memory beside its packed copy."""
 
-The safetensors library checks each file. It is not used for the data, because it maps the file, and
-mapped pages would count as resident memory beside the packed weights.
-"""
-
-import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from foredraft._errors import ForedraftError
-from foredraft._model.source import Source
-from foredraft._options import checked
+from foredraft._model import encodings
+from foredraft._model.encodings import Bytes
 
-ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
+_PIECE_BYTES = 1 << 20  # Read and packed while still in the processor's cache.
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
+_View = TypeVar("_View", bound="StoredTensor")
 
 
 @dataclass(frozen=True)
@@ -28,65 +23,78 @@ class StoredTensor:
     path: Path
     modified: int  # Tells a rewritten file from the one that was loaded before.
     offset: int
-    dtype: str
+    dtype: str  # In lower case: bf16, q4_k.
     shape: tuple[int, ...]
 
     @property
     def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * ELEMENT_BYTES[self.dtype]
+        """A vector is one row."""
+        return encodings.row_bytes(self.dtype, self.shape[-1])
 
-    def read_rows(self, first: int, count: int) -> NDArray[np.uint8]:
-        size = count * self.row_bytes
-        try:
-            offset = self.offset + first * self.row_bytes
-            data = np.fromfile(self.path, np.uint8, size, offset=offset)
-        except OSError as error:
-            raise ForedraftError(f"cannot read {self.path}: {error}") from None
-        if len(data) < size:
-            raise ForedraftError(f"{self.path} was truncated while it was being read")
-        return data
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape[:-1]) * self.row_bytes
+
+    def pieces(self) -> Iterator[Bytes]:
+        """All the rows in order, some at a time, as [row, byte]."""
+        return self._read(max(1, _PIECE_BYTES // self.row_bytes))
 
     def read_floats(self) -> NDArray[np.float32]:
-        data = self.read_rows(0, self.shape[0])
-        if self.dtype == "bf16":
-            return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
-        return data.view("<f2" if self.dtype == "f16" else "<f4").astype(np.float32)
+        return encodings.to_floats(self.dtype, np.concatenate(list(self.pieces()))).ravel()
+
+    def seen_as(self, view: type[_View], **fields: Any) -> _View:
+        return view(**vars(self) | fields)
+
+    def _read(self, rows_at_a_time: int) -> Iterator[Bytes]:
+        step = rows_at_a_time * self.row_bytes
+        for start in range(0, self.size, step):
+            size = min(step, self.size - start)
+            try:
+                data = np.fromfile(self.path, np.uint8, size, offset=self.offset + start)
+            except OSError as error:
+                raise ForedraftError(f"cannot read {self.path}: {error}") from None
+            if len(data) < size:
+                raise ForedraftError(f"{self.path} was truncated while it was being read")
+            yield data.reshape(-1, self.row_bytes)
 
 
-def list_tensors(source: Source) -> dict[str, StoredTensor]:
-    filenames = [_SINGLE_FILE]
-    is_known_sharded = source.find(_INDEX_FILE, download=False) is not None
-    is_single = source.find(_SINGLE_FILE, download=not is_known_sharded)
-    if not is_single and source.find(_INDEX_FILE):
-        index = source.read_json(_INDEX_FILE)
-        where = f"weight_map in {_INDEX_FILE} of {source.name}"
-        filenames = sorted(set(checked(where, index.get("weight_map"), dict[str, str]).values()))
-        if any(PurePath(filename).name != filename for filename in filenames):
-            raise ForedraftError(f"{where} names a file outside the checkpoint")
-    return {
-        name: tensor
-        for filename in filenames
-        for name, tensor in _read_header(source.require(filename)).items()
-    }
+class PlusOne(StoredTensor):
+    def read_floats(self) -> NDArray[np.float32]:
+        return super().read_floats() + 1
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
-    try:
-        with safe_open(path, "numpy"), path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start, modified = file.tell(), path.stat().st_mtime_ns
-    except (SafetensorError, OSError) as error:
-        raise ForedraftError(
-            f"{path} is truncated or damaged ({error}); delete it and download it again"
-        ) from None
-    header.pop("__metadata__", None)
-    return {
-        name: StoredTensor(
-            path,
-            modified,
-            start + entry["data_offsets"][0],
-            entry["dtype"].lower(),
-            tuple(entry["shape"]),
-        )
-        for name, entry in header.items()
-    }
+@dataclass(frozen=True)
+class Interleaved(StoredTensor):
+    """Within each head, the file has rows i and i + head_size / 2 side by side."""
+
+    head_size: int
+
+    def pieces(self) -> Iterator[Bytes]:
+        if len(self.shape) == 1:
+            yield self._in_order(next(self._read(1)).reshape(self.shape[0], -1)).reshape(1, -1)
+        else:
+            yield from map(self._in_order, self._read(self.head_size))
+
+    def _in_order(self, rows: Bytes) -> Bytes:
+        pairs = rows.reshape(-1, self.head_size // 2, 2, rows.shape[1])
+        return pairs.swapaxes(1, 2).reshape(rows.shape)
+
+
+@dataclass(frozen=True)
+class Transposed(StoredTensor):
+    """Its rows are some of another tensor's columns."""
+
+    whole: StoredTensor
+    first: int
+
+    @classmethod
+    def part_of(cls, whole: StoredTensor, part: int, parts: int) -> "Transposed":
+        *inputs, columns = whole.shape
+        first, end = columns * part // parts, columns * (part + 1) // parts
+        return whole.seen_as(cls, shape=(end - first, *inputs), whole=whole, first=first)
+
+    def pieces(self) -> Iterator[Bytes]:
+        stored = np.concatenate(list(self.whole.pieces()))
+        cells = stored.view(f"u{encodings.row_bytes(self.dtype, 1)}")
+        rows = np.ascontiguousarray(cells[:, self.first : self.first + self.shape[0]].T)
+        yield rows.view(np.uint8).reshape(-1, self.row_bytes)

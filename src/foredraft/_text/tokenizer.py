@@ -9,7 +9,10 @@ from typing import Any
 import tokenizers
 
 from foredraft._errors import ForedraftError, OptionError
+from foredraft._model.files import Files
+from foredraft._model.gguf_file import GgufFile
 from foredraft._model.source import Source
+from foredraft._text.gguf_tokenizer import read_tokenizer
 from foredraft._text.template import ChatTemplate
 
 _SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
@@ -17,27 +20,29 @@ _SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 class Tokenizer:
     def __init__(self, source: Source) -> None:
-        path = source.require("tokenizer.json")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing more specific.
-            raise ForedraftError(f"{path} is not a valid tokenizer: {error}") from None
+            self._tokenizer, config = (
+                read_tokenizer(source) if isinstance(source, GgufFile) else _read_files(source)
+            )
+        except (ForedraftError, KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # The library raises nothing specific, and it can panic.
+            where = "the tokenizer" if isinstance(source, GgufFile) else "tokenizer.json"
+            raise ForedraftError(f"{where} of {source.name} is not valid: {error}") from None
         # Settings left over from training would cut or pad prompts without a word.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-
-        config = source.read_json("tokenizer_config.json")
-        if "eos_token" not in config:
-            config |= source.read_json("special_tokens_map.json")
         self._special = {role: text for role in _SPECIAL_ROLES if (text := _text_of(config, role))}
-        inline = config.get("chat_template")
-        separate = source.read_text("chat_template.jinja", download=inline is None)
-        self.template = ChatTemplate(separate or inline, self._special, source.name)
+        self.template = ChatTemplate(config.get("chat_template"), self._special, source.name)
 
     @property
     def end_tokens(self) -> frozenset[int]:
         token = self._special_id("eos_token")
         return frozenset([] if token is None else [token])
+
+    @property
+    def first_token(self) -> int | None:
+        return self._special_id("bos_token")
 
     @property
     def size(self) -> int:
@@ -61,8 +66,11 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers whose ids mean the same."""
-        vocabulary = sorted(self._tokenizer.get_vocab().items())
+        """Equal where ids spell the same text. Within a family, added tokens come and go."""
+        added = self.added_tokens
+        vocabulary = sorted(
+            each for each in self._tokenizer.get_vocab().items() if each[0] not in added
+        )
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
 
     def serialized(self) -> str:
@@ -100,6 +108,16 @@ class Tokenizer:
 
     def _special_id(self, role: str) -> int | None:
         return self._tokenizer.token_to_id(self._special[role]) if role in self._special else None
+
+
+def _read_files(files: Files) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    tokenizer = tokenizers.Tokenizer.from_file(str(files.require("tokenizer.json")))
+    config = files.read_json("tokenizer_config.json")
+    if "eos_token" not in config:
+        config |= files.read_json("special_tokens_map.json")
+    inline = config.get("chat_template")
+    separate = files.read_text("chat_template.jinja", download=inline is None)
+    return tokenizer, config | {"chat_template": separate or inline}
 
 
 def _text_of(config: dict[str, Any], role: str) -> str | None:

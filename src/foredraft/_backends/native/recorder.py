@@ -8,6 +8,7 @@ from itertools import groupby
 
 from foredraft import _native
 from foredraft._backends.native.weights import Weights
+from foredraft._model.description import Activation
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,15 +26,30 @@ class Recorder:
         self._cache = cache
         self._spare: defaultdict[int, list[int]] = defaultdict(list)
 
-    def embed(self, table: str) -> Value:
+    def embed(self, table: str, *, by_position: bool = False) -> Value:
         matrix = self._weights.matrices[table]
         out = self._value(matrix.inputs)
-        self._program.embed(matrix, out.buffer)
+        self._program.embed(matrix, by_position, out.buffer)
         return out
 
-    def norm(self, x: Value, weight: str, epsilon: float) -> Value:
+    def norm(self, x: Value, weight: str, epsilon: float, *, centred: bool) -> Value:
         out = self._value(x.width)
-        self._program.norm(x.buffer, self._weights.vectors[weight], epsilon, out.buffer)
+        self._program.norm(x.buffer, self._weights.vectors[weight], epsilon, centred, out.buffer)
+        return out
+
+    def scale(self, x: Value, factor: float) -> Value:
+        out = self._value(x.width)
+        self._program.affine(x.buffer, factor, [0.0] * x.width, out.buffer)
+        return out
+
+    def shift(self, x: Value, bias: str) -> Value:
+        out = self._value(x.width)
+        self._program.affine(x.buffer, 1, self._weights.vectors[bias], out.buffer)
+        return out
+
+    def add(self, x: Value, other: Value) -> Value:
+        out = self._value(x.width)
+        self._program.add(x.buffer, other.buffer, out.buffer)
         return out
 
     def linear(self, x: Value, *weights: str, residual: Value | None = None) -> list[Value]:
@@ -56,14 +72,19 @@ class Recorder:
         self._program.rotary(x.buffer, angles.buffer, out.buffer)
         return out
 
-    def attention(self, q: Value, k: Value, v: Value, layer: int, scale: float) -> Value:
+    def attention(
+        self, q: Value, k: Value, v: Value, layer: int, scale: float, window: int | None
+    ) -> Value:
         out = self._value(q.width)
-        self._program.attention(q.buffer, k.buffer, v.buffer, self._cache, layer, scale, out.buffer)
+        self._program.attention(
+            q.buffer, k.buffer, v.buffer, self._cache, layer, scale, window, out.buffer
+        )
         return out
 
-    def swiglu(self, gate: Value, up: Value) -> Value:
-        out = self._value(gate.width)
-        self._program.swiglu(gate.buffer, up.buffer, out.buffer)
+    def activate(self, kind: Activation, x: Value, up: Value | None = None) -> Value:
+        out = self._value(x.width)
+        gated = up.buffer if up else None
+        self._program.activate(_native.Activation[kind], x.buffer, gated, out.buffer)
         return out
 
     def keep_wanted(self, x: Value) -> Value:

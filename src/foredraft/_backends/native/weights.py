@@ -1,15 +1,33 @@
 """Packs a checkpoint's tensors for the kernels."""
 
+import logging
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from foredraft import _native
+from foredraft._model import encodings
 from foredraft._model.checkpoint import Checkpoint
+from foredraft._model.encodings import Bytes
 from foredraft._model.tensors import StoredTensor
+from foredraft._native import Format
 from foredraft._options import Quantization
 
-_PIECE_BYTES = 1 << 20  # Read and packed while still in the processor's cache.
+_log = logging.getLogger("foredraft")
+
+# The stored types that the kernels keep as they are.
+_KEPT = {
+    "f32": Format.f32,
+    "f16": Format.f16,
+    "bf16": Format.bf16,
+    "q8_0": Format.int8,
+    "q4_0": Format.int4,
+    "q4_1": Format.int4_offset,
+    "q4_k": Format.int4_offset,
+}
+_TABLES = ("embedding", "positions", "output")  # At four bits, these lose the most accuracy.
 
 
 class Weights:
@@ -24,6 +42,7 @@ _loaded: WeakValueDictionary[Hashable, Weights] = WeakValueDictionary()
 
 class WeightLoader:
     def __init__(self, checkpoint: Checkpoint, quantize: Quantization | None, isa: str) -> None:
+        self._name = checkpoint.name
         self._tensors = checkpoint.tensors
         self._formats = _formats(checkpoint, quantize)
         self._key = (tuple(checkpoint.tensors.items()), quantize, isa)
@@ -36,6 +55,7 @@ class WeightLoader:
         return _loaded.get(self._key) or _loaded.setdefault(self._key, self._pack(device, threads))
 
     def _pack(self, device: _native.Device, threads: int) -> Weights:
+        self._tell_of_conversions()
         weights = Weights()
         for name, tensor in self._tensors.items():
             if name in self._formats:
@@ -44,15 +64,19 @@ class WeightLoader:
                 weights.vectors[name] = tensor.read_floats().tolist()
 
         def fill(name: str) -> None:
-            tensor, matrix = self._tensors[name], weights.matrices[name]
-            step = max(1, _PIECE_BYTES // tensor.row_bytes)
-            for first in range(0, matrix.outputs, step):
-                rows = tensor.read_rows(first, min(step, matrix.outputs - first))
-                matrix.fill(device, first, _native.Format[tensor.dtype], rows)
+            tensor, matrix, first = self._tensors[name], weights.matrices[name], 0
+            for piece in tensor.pieces():
+                matrix.fill(device, first, *_for_packing(tensor.dtype, piece, matrix.format))
+                first += len(piece)
 
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(fill, weights.matrices))
         return weights
+
+    def _tell_of_conversions(self) -> None:
+        pairs = {(self._tensors[name].dtype, packed.name) for name, packed in self._formats.items()}
+        if changes := sorted(f"{old.upper()} as {new}" for old, new in pairs if old not in _KEPT):
+            _log.info("Running the tensors of %s that are %s", self._name, ", and ".join(changes))
 
 
 def packed_bytes(checkpoint: Checkpoint, quantize: Quantization | None) -> int:
@@ -62,7 +86,7 @@ def packed_bytes(checkpoint: Checkpoint, quantize: Quantization | None) -> int:
     )
 
 
-def _formats(checkpoint: Checkpoint, quantize: Quantization | None) -> dict[str, _native.Format]:
+def _formats(checkpoint: Checkpoint, quantize: Quantization | None) -> dict[str, Format]:
     return {
         name: _format(name, tensor, quantize)
         for name, tensor in checkpoint.tensors.items()
@@ -70,7 +94,17 @@ def _formats(checkpoint: Checkpoint, quantize: Quantization | None) -> dict[str,
     }
 
 
-def _format(name: str, tensor: StoredTensor, quantize: Quantization | None) -> _native.Format:
-    if quantize and name in ("embedding", "output"):
-        return _native.Format.int8  # At four bits, this layer loses the most accuracy.
-    return _native.Format[quantize or tensor.dtype]
+def _format(name: str, tensor: StoredTensor, quantize: Quantization | None) -> Format:
+    """Quantizing never widens a tensor, and never rounds four bits again."""
+    kept = _KEPT.get(tensor.dtype, Format.int8)
+    if quantize is None or kept in (Format.int4, Format.int4_offset):
+        return kept
+    return Format.int8 if name in _TABLES else Format[quantize]
+
+
+def _for_packing(dtype: str, rows: Bytes, packed: Format) -> tuple[Format, Bytes]:
+    if dtype == "q4_k":
+        return packed, encodings.q4_k_as_q4_1(rows).ravel()
+    if dtype in encodings.PLAIN_BYTES or _KEPT.get(dtype) is packed:
+        return _KEPT[dtype], rows.ravel()
+    return Format.f32, encodings.to_floats(dtype, rows).ravel().view(np.uint8)

@@ -1,0 +1,71 @@
+"""The ways in which files encode numbers: plainly, or in one of GGUF's block types."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+PLAIN_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
+
+_Q4_K_BYTES = 144  # For eight blocks of 32.
+
+
+def row_bytes(dtype: str, count: int) -> int:
+    if dtype in PLAIN_BYTES:
+        return count * PLAIN_BYTES[dtype]
+    numbers, size = block_size(dtype)
+    return count // numbers * size
+
+
+def block_size(dtype: str) -> tuple[int, int]:
+    """In numbers, and in bytes."""
+    import gguf  # Slow to import, and safetensors do without it.
+
+    return gguf.GGML_QUANT_SIZES[_gguf_type(dtype)]
+
+
+def is_readable(dtype: str) -> bool:
+    if dtype in PLAIN_BYTES:
+        return True
+    try:
+        to_floats(dtype, np.zeros((1, block_size(dtype)[1]), np.uint8))
+    except (KeyError, NotImplementedError):
+        return False
+    return True
+
+
+def to_floats(dtype: str, rows: Bytes) -> NDArray[np.float32]:
+    if dtype == "bf16":
+        return (rows.view("<u2").astype(np.uint32) << 16).view(np.float32)
+    if dtype in PLAIN_BYTES:
+        return rows.view("<f2" if dtype == "f16" else "<f4").astype(np.float32)
+    import gguf
+
+    with np.errstate(all="ignore"):  # Damaged scales show as logits that are not finite.
+        return np.asarray(gguf.dequantize(rows, _gguf_type(dtype)), np.float32)
+
+
+def q4_k_as_q4_1(rows: Bytes) -> Bytes:
+    """The levels stay as they are. Each block's scale and offset are rounded to halves."""
+    from gguf.quants import Q4_K
+
+    groups = rows.reshape(-1, _Q4_K_BYTES)
+    units = groups[:, :4].view("<f2").astype(np.float32)
+    scales, minimums = Q4_K.get_scale_min(groups[:, 4:16])
+    blocks = np.empty((len(groups), 8), [("scale", "<f2"), ("offset", "<f2"), ("levels", "<u8", 2)])
+    with np.errstate(all="ignore"):
+        blocks["scale"], blocks["offset"] = units[:, :1] * scales, -units[:, 1:] * minimums
+    # Q4_K shares each byte between two blocks, and Q4_1 between the two halves of one.
+    words, low = groups[:, 16:].view("<u8").reshape(-1, 4, 2, 2), np.uint64(0x0F0F0F0F0F0F0F0F)
+    first, second, four = words[:, :, 0], words[:, :, 1], np.uint64(4)
+    blocks["levels"][:, 0::2] = first & low | (second & low) << four
+    blocks["levels"][:, 1::2] = first >> four & low | second & ~low
+    return blocks.view(np.uint8).reshape(len(rows), -1)
+
+
+def _gguf_type(dtype: str) -> Any:
+    import gguf
+
+    return gguf.GGMLQuantizationType[dtype.upper()]

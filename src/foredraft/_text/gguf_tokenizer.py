@@ -1,0 +1,124 @@
+"""Rebuilds a model's own tokenizer from what a GGUF file keeps of it."""
+
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import pre_tokenizers as splitters
+
+from foredraft._errors import ForedraftError
+from foredraft._model.gguf_file import GgufFile
+from foredraft._options import Count
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+
+# A file only names the way in which text is cut into words. These are the models' own patterns.
+_WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORD = "|".join(rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{a}{_LOWER}{b}" for a, b in ("*+", "+*"))
+_SIGNS, _BLANKS = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_PATTERNS = {
+    "llama-bpe": rf"{_WORD}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_BLANKS}",
+    "qwen2": rf"{_WORD}|\p{{N}}|{_SIGNS}[\r\n]*|{_BLANKS}",
+    "tekken": rf"{_CASED_WORD}|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANKS}",
+}
+_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
+_STYLES = (*_PATTERNS, "smollm", "gpt-2")
+
+
+def read_tokenizer(file: GgufFile) -> tuple[Tokenizer, dict[str, Any]]:
+    """Also gives what tokenizer_config.json would hold."""
+    tokens: list[str] = file.setting("tokenizer.ggml.tokens", list[str])
+    kinds = _for_each_token(file, "token_type", int, len(tokens), _NORMAL)
+    while kinds and kinds[-1] == _UNUSED:  # They pad the list to the embedding's size.
+        del tokens[-1], kinds[-1]
+    vocabulary = {text: token for token, text in enumerate(tokens)}
+    ids = {
+        role: file.setting(f"tokenizer.ggml.{key}_token_id", Count | None)
+        for role, key in _ROLES.items()
+    }
+    config = {role: tokens[at] for role, at in ids.items() if at is not None and at < len(tokens)}
+
+    model = file.setting("tokenizer.ggml.model", str)
+    if model == "llama":
+        tokenizer, adds_bos = _sentencepiece(file, vocabulary, config.get("unk_token")), True
+    elif model == "gpt2":
+        tokenizer, adds_bos = _byte_pairs(file, vocabulary)
+    else:
+        raise ForedraftError(f"{file.name} has the tokenizer {model!r:.60}, which is not supported")
+    tokenizer.add_tokens(
+        [
+            AddedToken(text, special=kind != _USER_DEFINED, normalized=False)
+            for text, kind in zip(tokens, kinds, strict=True)
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED)
+        ]
+    )
+    adds_bos = file.setting("tokenizer.ggml.add_bos_token", bool, adds_bos)
+    if adds_bos and "bos_token" in config:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            "first $A", special_tokens=[{"id": "first", "ids": [ids["bos_token"]], "tokens": [""]}]
+        )
+    templates = [
+        {"name": key.partition("template.")[2] or "default", "template": text}
+        for key, text in file.metadata.items()
+        if key.startswith("tokenizer.chat_template")
+    ]
+    return tokenizer, {**config, "chat_template": templates}
+
+
+def _for_each_token(file: GgufFile, key: str, kind: type, count: int, default: object) -> list[Any]:
+    key = f"tokenizer.ggml.{key}"
+    values: list[Any] = file.setting(key, list[kind], [default] * count)  # type: ignore[valid-type]
+    if len(values) != count:
+        raise ForedraftError(f"{key} in {file.name} has {len(values)} entries for {count} tokens")
+    return values
+
+
+def _byte_pairs(file: GgufFile, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
+    style = file.setting("tokenizer.ggml.pre", str, "unnamed")
+    if (style := _ALIASES.get(style, style)) not in _STYLES:
+        raise ForedraftError(
+            f"tokenizer.ggml.pre in {file.name} is {style!r:.60}; "
+            f"the supported ones are {', '.join(_STYLES)}"
+        )
+    merges = [each.partition(" ")[::2] for each in file.setting("tokenizer.ggml.merges", list[str])]
+    if lost := next((a + b for a, b in merges if not vocabulary.keys() >= {a, b, a + b}), None):
+        raise ForedraftError(f"{file.name} has a merge for {lost!r:.60}, and lacks its tokens")
+    is_like_llama = style in ("llama-bpe", "tekken")
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=is_like_llama))
+    steps: list[Any] = [
+        splitters.ByteLevel(add_prefix_space=False, use_regex=style not in _PATTERNS)
+    ]
+    if style in _PATTERNS:
+        steps.insert(0, splitters.Split(Regex(_PATTERNS[style]), "isolated"))
+    if style == "smollm":
+        steps.insert(0, splitters.Digits(individual_digits=True))
+    if style == "qwen2":
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer, tokenizer.decoder = splitters.Sequence(steps), decoders.ByteLevel()
+    return tokenizer, is_like_llama
+
+
+def _sentencepiece(file: GgufFile, vocabulary: dict[str, int], unknown: str | None) -> Tokenizer:
+    """Any two pieces that make a third can merge, and the third's score says how early."""
+    scores = _for_each_token(
+        file, "scores", float, len(file.metadata["tokenizer.ggml.tokens"]), 0.0
+    )
+    merges = [
+        (text[:cut], text[cut:])
+        for text in sorted(vocabulary, key=lambda text: -scores[vocabulary[text]])
+        for cut in range(1, min(len(text), 256))
+        if text[:cut] in vocabulary and text[cut:] in vocabulary
+    ]
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    writing: list[Any] = [normalizers.Replace(" ", _SPACE)]
+    reading = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if file.setting("tokenizer.ggml.add_space_prefix", bool, True):
+        writing.insert(0, normalizers.Prepend(_SPACE))
+        reading.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer = normalizers.Sequence(writing)
+    tokenizer.decoder = decoders.Sequence(reading)
+    return tokenizer

@@ -1,0 +1,22 @@
+"""Tokens as bytes, which is all that two tokenizers have in common."""
+
+from collections.abc import Sequence
+
+from llguidance import LLTokenizer
+
+
+class Spelling:
+    """Bytes may begin or end inside a character. Special tokens spell nothing."""
+
+    def __init__(self, table: LLTokenizer, vocabulary: int) -> None:
+        self.size = min(table.vocab_size, vocabulary)  # Of the ids that the model has too.
+        self._table = table
+
+    def decode(self, tokens: Sequence[int]) -> bytes:
+        table = self._table
+        return table.decode_bytes(
+            [token for token in tokens if token < self.size and not table.is_special_token(token)]
+        )
+
+    def encode(self, text: bytes) -> list[int]:
+        return [token for token in self._table.tokenize_bytes(text) if token < self.size]

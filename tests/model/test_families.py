@@ -1,0 +1,112 @@
+"""Each family, with the settings of its releases, and under every method."""
+
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+from support.checkpoints import VOCABULARY, edit_json, edit_tensors, write_json
+from support.engines import (
+    METHODS,
+    assert_accepted_and_rejected,
+    essence,
+    load_model,
+    lockstep_llm,
+)
+from support.families import RELEASED, SMALL, TOKENS, make
+from support.kernels import one_pass, relative_error
+
+from foredraft import LLM, ForedraftError, SamplingParams
+from foredraft._core.records import Segment
+from foredraft._model.config import describe
+
+
+def last_logits(folder, tokens):
+    model = load_model(folder, threads=2, cache_tokens=len(tokens))
+    return model.run([Segment(range(model.page_count), 0, tokens, wanted=len(TOKENS))]).rows
+
+
+@pytest.mark.parametrize(
+    ("family", "length", "without"),
+    [
+        ("llama2", 4096, {"rope_theta": 2e4}),
+        ("llama3", 8192 + 150, {"rope_scaling": None}),
+        ("qwen2", 32768 + 150, {"rope_scaling": None, "max_position_embeddings": 40000}),
+        ("qwen3", 1000, {"rope_theta": 1e4}),
+        ("mistral", 4096 + 1000, {"sliding_window": None}),
+        ("gemma3", 1024 + 300, {"sliding_window": 2048}),
+        ("gpt2", 1024, {"layer_norm_epsilon": 0.1}),
+    ],
+)
+def test_logits_match_transformers_past_the_real_thresholds(tmp_path, family, length, without):
+    folder, tokens = tmp_path / "model", random.Random(1).choices(range(VOCABULARY), k=length)
+    expected = make(folder, RELEASED[family], tokens)
+    assert relative_error(last_logits(folder, tokens), expected) < 0.005
+    write_json(folder / "config.json", RELEASED[family] | without)
+    assert relative_error(last_logits(folder, tokens), expected) > 0.05
+
+
+@pytest.mark.parametrize("family", SMALL)
+def test_old_and_current_configs_mean_the_same(families, family):
+    current = json.loads((families / family / "config.json").read_text())
+    assert "rope_scaling" not in current
+    assert describe(current, "tiny") == describe(SMALL[family], "tiny")
+
+
+@pytest.mark.parametrize("family", SMALL)
+def test_every_method_gives_the_same_tokens(families, tmp_path, family):
+    """The windows move on while drafts are rejected, and must be as if those had never been."""
+    target, draft = families / family, tmp_path / "draft"
+    make(draft, SMALL[family], TOKENS, noise=0.1)
+    prompts = [TOKENS[:length] for length in (2, 35, 70)]
+    # With a tied table and no penalty, a random model only repeats its last token.
+    common = {"max_tokens": 70, "ignore_eos": True, "logprobs": 1, "presence_penalty": 9}
+    params = [SamplingParams(temperature=0.4 * seed, seed=seed, **common) for seed in range(3)]
+    answers = {}
+    for method in METHODS:
+        with lockstep_llm(target, draft=draft, speculation=method) as llm:
+            answers[method] = llm.generate(prompts, params)
+        assert list(map(essence, answers[method])) == list(map(essence, answers["off"]))
+        if method not in ("off", "lookup"):
+            assert_accepted_and_rejected(answers[method])
+
+
+def test_learnt_positions_end_with_the_context(families):
+    with LLM(families / "gpt2", draft=families / "gpt2", speculation="chain") as llm:
+        [answer] = llm.generate([(TOKENS * 7)[:1000]], SamplingParams(ignore_eos=True))
+    assert (len(answer.token_ids), answer.finish_reason) == (24, "length")
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_the_text_model_is_taken_from_a_gemma_that_reads_images(families, tmp_path, prefix):
+    def nest(tensors):
+        for name in list(tensors):
+            tensors[prefix + name.removeprefix("model.")] = tensors.pop(name)
+        tensors["vision_tower.norm.weight"] = np.ones(3, np.float32)
+
+    folder = shutil.copytree(families / "gemma3", tmp_path / "copy")
+    write_json(folder / "config.json", {"model_type": "gemma3", "text_config": SMALL["gemma3"]})
+    edit_tensors(folder, nest)
+    np.testing.assert_array_equal(
+        one_pass(load_model(folder), TOKENS), one_pass(load_model(families / "gemma3"), TOKENS)
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "value"),
+    [
+        ("gemma3", "final_logit_softcapping", 30.0),
+        ("gemma3", "use_bidirectional_attention", True),
+        ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+        ("gpt2", "activation_function", "relu"),
+        ("qwen3", "architectures", ["Qwen3ForSequenceClassification"]),
+    ],
+)
+def test_a_familys_setting_that_is_not_implemented_is_refused(
+    families, tmp_path, family, name, value
+):
+    folder = shutil.copytree(families / family, tmp_path / "copy")
+    edit_json(folder / "config.json", **{name: value})
+    with pytest.raises(ForedraftError, match=name):
+        LLM(folder)

@@ -1,0 +1,178 @@
+"""GGUF files give what the checkpoints that they were made from give."""
+
+import logging
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Kind
+from support.checkpoints import VOCABULARY, edit_tensors, random_checkpoint
+from support.engines import assert_accepted_and_rejected, essence, load_model
+from support.families import SMALL, TOKENS
+from support.gguf_files import convert, random_blocks, write
+from support.kernels import one_pass, read_out, relative_error
+from transformers import AutoModelForCausalLM
+
+from foredraft import LLM, ForedraftError, SamplingParams
+from foredraft._model.source import open_source
+from foredraft._text.tokenizer import Tokenizer
+
+HELLO = [{"role": "user", "content": "XYZ é😀"}]
+PARAMS = SamplingParams(temperature=1, seed=0, max_tokens=40, logprobs=1)
+
+
+@pytest.fixture(scope="module")
+def blocky(tmp_path_factory):
+    """Its rows are whole blocks of any type, and its table is longer than its vocabulary."""
+    sizes = {
+        "hidden_size": 256,
+        "intermediate_size": 256,
+        "head_dim": 16,
+        "vocab_size": VOCABULARY + 9,
+    }
+    return random_checkpoint(tmp_path_factory.mktemp("blocky"), **sizes)
+
+
+@pytest.mark.parametrize("family", ["llama2", "llama3", "qwen3"])
+def test_a_family_matches_transformers(families, tmp_path, family):
+    folder, extra = families / family, {}
+    if family == "llama3":
+        scaled = AutoModelForCausalLM.from_pretrained(folder).model.rotary_emb.inv_freq.numpy()
+        plain = SMALL[family]["rope_theta"] ** -(np.arange(len(scaled)) / len(scaled))
+        extra = {"rope_freqs.weight": ((plain / scaled).astype(np.float32), Kind.F32)}
+    model = load_model(convert(folder, tmp_path / "m.gguf", extra=extra))
+    assert relative_error(one_pass(model, TOKENS), np.load(folder / "logits.npy")) < 0.003
+
+
+def test_qwen2_keeps_its_biases_and_its_yarn(tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    folder = random_checkpoint(tmp_path, model_type="qwen2", architectures=None, rope_scaling=yarn)
+    keys = {"type": "yarn", "factor": 4.0, "original_context_length": 64}
+    path = convert(
+        folder,
+        tmp_path / "m.gguf",
+        metadata={f"qwen2.rope.scaling.{k}": v for k, v in keys.items()},
+    )
+    np.testing.assert_array_equal(
+        one_pass(load_model(path), TOKENS), one_pass(load_model(folder), TOKENS)
+    )
+
+
+@pytest.mark.parametrize("kind", [Kind.F16, Kind.BF16, Kind.Q8_0, Kind.Q4_0, Kind.Q4_1], ids=str)
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_the_common_types_repack_without_loss(blocky, tmp_path, kind, quantize):
+    model = load_model(convert(blocky, tmp_path / "m.gguf", kind), quantize)
+    exact = read_out(model._device, load_model(blocky)._weights.matrices["1.key"])
+    stored = gguf.dequantize(gguf.quantize(np.ascontiguousarray(exact), kind), kind)
+    is_rounded_again = quantize and kind in (Kind.F16, Kind.BF16)
+    kept = read_out(model._device, model._weights.matrices["1.key"])
+    assert np.array_equal(kept, stored) != bool(is_rounded_again)
+    assert relative_error(kept, stored) < 0.01
+
+
+def test_a_mixture_of_types_runs_and_says_which_it_converts(blocky, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "foredraft")
+    rng, kinds = np.random.default_rng(0), {"up": Kind.Q4_K, "down": Kind.Q6_K}
+    blocks = {name: random_blocks(rng, kind, (256, 256)) for name, kind in kinds.items()}
+    extra = {f"blk.0.ffn_{name}.weight": (blocks[name], kind) for name, kind in kinds.items()}
+    model = load_model(convert(blocky, tmp_path / "m.gguf", extra=extra))
+    assert caplog.text.rstrip().endswith("that are Q6_K as int8")
+    assert [model._weights.matrices[f"0.{name}"].format.name for name in kinds] == [
+        "int4_offset",
+        "int8",
+    ]
+
+    plain = random_checkpoint(
+        tmp_path / "plain",
+        hidden_size=256,
+        intermediate_size=256,
+        head_dim=16,
+        vocab_size=VOCABULARY + 9,
+    )
+    values = {
+        f"model.layers.0.mlp.{name}_proj.weight": gguf.dequantize(blocks[name], kind)
+        for name, kind in kinds.items()
+    }
+    edit_tensors(plain, lambda tensors: tensors.update(values))
+    assert relative_error(one_pass(model, TOKENS), one_pass(load_model(plain), TOKENS)) < 0.03
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+def test_a_file_chats_as_its_checkpoint_does_with_either_as_the_draft(
+    target, draft, tmp_path, parts
+):
+    with LLM(target, speculation="off") as llm:
+        [expected] = llm.chat(HELLO, PARAMS)
+    file = convert(target, tmp_path / "target.gguf", Kind.BF16, parts=parts)
+    small = convert(draft, tmp_path / "draft.gguf", Kind.F16, parts=parts)
+    for pair in ((file, draft, "tree"), (target, small, "ssd")):
+        with LLM(pair[0], draft=pair[1], speculation=pair[2]) as llm:
+            [answer] = llm.chat(HELLO, PARAMS)
+        assert (essence(answer), answer.prompt_token_ids) == (
+            essence(expected),
+            expected.prompt_token_ids,
+        )
+        assert_accepted_and_rejected([answer])
+
+
+def test_a_padded_list_of_tokens_is_the_same_tokenizer(blocky, tmp_path):
+    ours, theirs = (
+        Tokenizer(open_source(str(each))) for each in (convert(blocky, tmp_path / "m.gguf"), blocky)
+    )
+    assert (ours.fingerprint, ours.encode("XYZ<end>")) == (
+        theirs.fingerprint,
+        theirs.encode("XYZ<end>"),
+    )
+
+
+def test_any_part_opens_a_split_file_and_a_missing_one_is_named(target, tmp_path):
+    first = convert(target, tmp_path / "m.gguf", parts=3)
+    second = tmp_path / "m-00002-of-00003.gguf"
+    assert open_source(str(second)).tensors == open_source(str(first)).tensors
+    second.unlink()
+    with pytest.raises(ForedraftError, match=second.name):
+        LLM(first)
+    with pytest.raises(ForedraftError, match="one of 3 parts"):
+        LLM(first.rename(tmp_path / "renamed.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("llama.expert_count", 8),
+        ("llama.attention.sliding_window", 64),
+        ("llama.rope.dimension_count", 6),
+        ("tokenizer.ggml.pre", "unheard-of"),
+        ("tokenizer.ggml.token_type", [1]),
+        ("tokenizer.ggml.tokens", None),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(target, tmp_path, key, value):
+    with pytest.raises(ForedraftError, match=key.partition(".")[2]):
+        LLM(convert(target, tmp_path / "m.gguf", metadata={key: value}))
+
+
+def test_another_architecture_or_another_kind_of_file_is_refused(target, tmp_path):
+    with pytest.raises(ForedraftError, match="mamba"):
+        LLM(write(tmp_path / "m.gguf", "mamba", {}))
+    with pytest.raises(ForedraftError, match="give its folder"):
+        LLM(target / "model.safetensors")
+
+
+def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(tmp_path):
+    scores = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -2.0, "bc": -1.0, "▁a": -3.0}
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *scores]
+    metadata = {
+        "model": "llama",
+        "tokens": tokens,
+        "scores": [0.0] * 259 + list(scores.values()),
+        "token_type": [2, 3, 3] + [6] * 256 + [1] * len(scores),
+        "bos_token_id": 1,
+    }
+    path = write(
+        tmp_path / "m.gguf", "llama", {f"tokenizer.ggml.{k}": v for k, v in metadata.items()}
+    )
+    tokenizer = Tokenizer(open_source(str(path)))
+    encoded = tokenizer.encode("abc abé")
+    assert [tokens[each] for each in encoded] == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode(encoded) == "abc abé"

@@ -1,0 +1,98 @@
+"""Writes checkpoints as GGUF files, with the gguf package, in the way of llama.cpp's converter."""
+
+import json
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Kind
+from safetensors.numpy import load_file
+
+# Where a block has its halves, and a size for them that gives weights of about 0.1.
+_HALVES = {
+    Kind.Q8_0: (0, [1e-3]),
+    Kind.Q4_0: (0, [2e-2]),
+    Kind.Q4_1: (0, [2e-2, -0.15]),
+    Kind.Q4_K: (0, [4e-4, 3e-3]),
+    Kind.Q6_K: (208, [5e-5]),
+}
+
+
+def random_blocks(rng, kind, shape):
+    numbers, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (shape[0], shape[1] // numbers, size), np.uint8)
+    start, sizes = _HALVES[kind]
+    halves = (sizes * rng.uniform(0.5, 1.5, (*blocks.shape[:2], 1))).astype(np.float16)
+    blocks[..., start : start + 2 * len(sizes)] = halves.view(np.uint8)
+    return blocks.reshape(shape[0], -1)
+
+
+def tokenizer_metadata(folder, style="gpt-2", size=0):
+    content = json.loads((folder / "tokenizer.json").read_text())
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    vocabulary, added = content["model"]["vocab"], content["added_tokens"]
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    kinds = {each["id"]: 3 if each["special"] else 4 for each in added}
+    padding = range(len(tokens), size)
+    merges = content["model"]["merges"]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": style,
+        "tokenizer.ggml.tokens": tokens + [f"[PAD{at}]" for at in padding],
+        "tokenizer.ggml.token_type": [kinds.get(at, 1) for at in range(len(tokens))]
+        + [5] * len(padding),
+        "tokenizer.ggml.merges": [m if isinstance(m, str) else " ".join(m) for m in merges],
+        "tokenizer.ggml.bos_token_id": vocabulary[config["bos_token"]],
+        "tokenizer.ggml.eos_token_id": vocabulary[config["eos_token"]],
+        "tokenizer.ggml.add_bos_token": content["post_processor"] is not None,
+        "tokenizer.chat_template": config["chat_template"],
+    }
+
+
+def write(path, architecture, metadata, tensors=None, parts=1):
+    """`tensors` maps names to (data, type). Gives the first part's path."""
+    tensors = tensors or {}
+    writer = gguf.GGUFWriter(
+        path, architecture, split_max_tensors=-(-len(tensors) // parts) * (parts > 1)
+    )
+    for key, value in metadata.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path if parts == 1 else path.with_name(f"{path.stem}-00001-of-{parts:05}.gguf")
+
+
+def convert(folder, path, kind=Kind.F32, *, parts=1, metadata=None, extra=None):
+    config = json.loads((folder / "config.json").read_text())
+    family, layers, heads = (
+        config[key] for key in ("model_type", "num_hidden_layers", "num_attention_heads")
+    )
+    head_size = config.get("head_dim") or config["hidden_size"] // heads
+    settings = {
+        "block_count": layers,
+        "context_length": config["max_position_embeddings"],
+        "embedding_length": config["hidden_size"],
+        "feed_forward_length": config["intermediate_size"],
+        "attention.head_count": heads,
+        "attention.head_count_kv": config["num_key_value_heads"],
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "rope.freq_base": config.get("rope_parameters", config)["rope_theta"],
+    }
+    [architecture] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family]
+    names, tensors = gguf.get_tensor_name_map(architecture, layers), {}
+    for name, stored in load_file(folder / "model.safetensors").items():
+        values = stored.astype(np.float32)
+        if family == "llama" and ("q_proj" in name or "k_proj" in name):
+            halves = values.reshape(-1, 2, head_size // 2, *values.shape[1:])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        own = kind if values.ndim == 2 else Kind.F32
+        tensors[names.get_name(name, (".weight", ".bias"))] = gguf.quantize(values, own), own
+    fields = {f"{family}.{key}": value for key, value in settings.items()}
+    fields |= tokenizer_metadata(folder, size=config["vocab_size"]) | (metadata or {})
+    return write(path, family, fields, tensors | (extra or {}), parts)
