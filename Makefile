@@ -3,7 +3,7 @@ BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard csrc/*.* csrc/*/*.*)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
 
-.PHONY: demo test test-install check format
+.PHONY: demo test test-install test-arm test-sanitized check format
 
 demo: .venv/installed
 	$(BIN)/foredraft generate HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" --quantize int8
@@ -13,6 +13,12 @@ test: .venv/installed-dev
 
 test-install: .venv/installed-dev
 	$(BIN)/pytest -m packaging
+
+test-arm: .venv/installed-dev
+	tests/builds/arm
+
+test-sanitized: .venv/installed-dev
+	tests/builds/sanitized
 
 check: .venv/installed-dev
 	$(BIN)/ruff check
