@@ -15,7 +15,7 @@ from foredraft._text.messages import Message, normalise
 
 _NOT_SPACE = re.compile(r"\S")
 _NEXT_ITEM = re.compile(r"[^\s,]")
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_JSON_START = re.compile(r'\s*([\[{]\s*)+"')
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,10 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         try:
             value, end = decoder.raw_decode(text, next_value.start())
         except (ValueError, RecursionError) as error:
-            line += text.count("\n", counted, next_value.start())
+            in_array = isinstance(error, json.JSONDecodeError) and next_value[0] == "["
+            line += text.count(
+                "\n", counted, getattr(error, "pos", 0) if in_array else next_value.start()
+            )
             raise OptionError(f"{path}, line {line}: not valid JSON: {error}") from None
         is_array = isinstance(value, list) and not _is_conversation(value)
         at = next_value.start() + is_array
@@ -99,8 +102,9 @@ def _record(place: str, value: Any) -> PromptRecord:
         fields = {"messages": value}
     if not isinstance(fields, dict) or len(fields.keys() & {"prompt", "messages", "turns"}) != 1:
         raise OptionError(f"{place}: a record needs exactly one of prompt, messages and turns")
-    if "messages" in fields:
-        content = checked(f"{place}: messages", fields["messages"], list[dict[str, Any]])
+    if "messages" in fields or _is_conversation(fields.get("prompt")):
+        messages = fields.get("messages", fields.get("prompt"))
+        content = checked(f"{place}: messages", messages, list[dict[str, Any]])
         try:
             normalise(content, knows_developer=True)
         except OptionError as error:
@@ -111,5 +115,5 @@ def _record(place: str, value: Any) -> PromptRecord:
         content = checked(f"{place}: prompt", fields["prompt"], str)
     if not content:
         raise OptionError(f"{place}: the prompt is empty")
-    question_id = str(fields["question_id"]) if "question_id" in fields else None
+    question_id = None if fields.get("question_id") is None else str(fields["question_id"])
     return PromptRecord(place, content, question_id, str(fields.get("category", "all")))

@@ -28,9 +28,16 @@ def test_a_list_of_messages_is_one_conversation_and_joined_files_are_read(tmp_pa
     assert [len(record.messages) for record in read_prompts(tmp_path / "prompts")] == [2, 2]
 
 
-def test_a_json_array_is_read(tmp_path):
-    (tmp_path / "prompts.json").write_text('[\n "a",\n {"prompt": "b"}\n]')
-    assert [record.content for record in read_prompts(tmp_path / "prompts.json")] == ["a", "b"]
+@pytest.mark.parametrize("name", ["prompts.json", "prompts.txt"])
+def test_a_json_array_is_read(tmp_path, name):
+    (tmp_path / name).write_text(
+        '[\n "a",\n {"prompt": [{"role": "user", "content": "b"}], "question_id": null}\n]'
+    )
+    records = read_prompts(tmp_path / name)
+    assert [(r.messages[0]["content"], r.question_id) for r in records] == [
+        ("a", None),
+        ("b", None),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -39,6 +46,7 @@ def test_a_json_array_is_read(tmp_path):
         (b"\n", "no prompts"),
         (b'"a"\n{"prompt": ', "line 2: not valid JSON"),
         (b'"a"\n\n{"text": "a"}', "line 3: a record needs"),
+        (b'[\n"a",\nb\n]', "line 3: not valid JSON"),
         (b'{"turns": []}', "line 1: the prompt is empty"),
         (b'{"prompt": 4}', "line 1: prompt"),
         (b'"caf\xe9"', "line 1: not UTF-8"),

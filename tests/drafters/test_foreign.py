@@ -11,7 +11,13 @@ from support.checkpoints import (
     random_checkpoint,
     reciting_checkpoint,
 )
-from support.engines import assert_accepted_and_rejected, engine_of, essence, holds_no_pages
+from support.engines import (
+    assert_accepted_and_rejected,
+    drafted_tokens,
+    engine_of,
+    essence,
+    holds_no_pages,
+)
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation
 from foredraft._model.source import open_source
@@ -57,15 +63,7 @@ def test_guesses_are_cut_afresh_into_the_targets_tokens(tmp_path):
 
 def test_its_drafts_keep_to_a_grammar(target, foreign):
     with LLM(target, draft=foreign, speculation=Speculation("chain", draft_tokens=4)) as llm:
-        drafter, drafted = engine_of(llm).drafter, set()
-        propose = drafter.propose
-
-        def spy(contexts, prices):
-            drafts = propose(contexts, prices)
-            drafted.update(token for each in drafts for token in each.tokens)
-            return drafts
-
-        drafter.propose = spy
+        drafted = drafted_tokens(llm)
         llm.generate("x", SamplingParams(regex="[A-Wa-z]{99}"))
         assert llm._service.tokenizer.decode(list(drafted)).isalpha()
 

@@ -12,6 +12,7 @@ from support.checkpoints import EOS, VOCABULARY, ids, random_checkpoint
 from support.engines import (
     METHODS,
     assert_accepted_and_rejected,
+    drafted_tokens,
     engine_of,
     essence,
     lockstep_llm,
@@ -74,15 +75,7 @@ def test_every_method_gives_the_same_answers_preempted_or_not(
 )
 def test_drafts_keep_to_the_grammar(target, draft, speculation):
     with lockstep_llm(target, draft=draft, speculation=speculation) as llm:
-        drafter, drafted = engine_of(llm).drafter, set()
-        propose = drafter.propose
-
-        def spy(contexts, prices):
-            drafts = propose(contexts, prices)
-            drafted.update(token for each in drafts for token in each.tokens)
-            return drafts
-
-        drafter.propose = spy
+        drafted = drafted_tokens(llm)
         params = SamplingParams(regex="[abc]{60}", temperature=1, seed=0)
         [answer] = llm.generate("ax by cz", params)
     assert set() < drafted - {EOS} <= set(ids("abc"))

@@ -115,6 +115,14 @@ def test_a_file_chats_as_its_checkpoint_does_with_either_as_the_draft(
         assert_accepted_and_rejected([answer])
 
 
+def test_linear_scaling_is_read_by_its_old_name_too(target, tmp_path):
+    old = convert(target, tmp_path / "m.gguf", Kind.BF16, metadata={"llama.rope.scale_linear": 4.0})
+    scaled = random_checkpoint(tmp_path, dtype="bf16", rope_scaling={"type": "linear", "factor": 4})
+    np.testing.assert_array_equal(
+        one_pass(load_model(old), TOKENS), one_pass(load_model(scaled), TOKENS)
+    )
+
+
 def test_a_padded_list_of_tokens_is_the_same_tokenizer(blocky, tmp_path):
     ours, theirs = (
         Tokenizer(open_source(str(each))) for each in (convert(blocky, tmp_path / "m.gguf"), blocky)
@@ -140,6 +148,7 @@ def test_any_part_opens_a_split_file_and_a_missing_one_is_named(target, tmp_path
     ("key", "value"),
     [
         ("llama.expert_count", 8),
+        ("llama.rope.scaling.yarn_attn_factor", 0.9),
         ("llama.attention.sliding_window", 64),
         ("llama.rope.dimension_count", 6),
         ("tokenizer.ggml.pre", "unheard-of"),

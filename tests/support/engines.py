@@ -27,6 +27,20 @@ def engine_of(llm):
     return llm._service._runner._engine
 
 
+def drafted_tokens(llm):
+    """A set that gathers every token drafted from now on."""
+    drafter, drafted = engine_of(llm).drafter, set()
+    propose = drafter.propose
+
+    def spy(contexts, prices):
+        drafts = propose(contexts, prices)
+        drafted.update(token for each in drafts for token in each.tokens)
+        return drafts
+
+    drafter.propose = spy
+    return drafted
+
+
 def holds_no_pages(owner):
     return owner.pool.free_pages == owner.pool.page_count
 

@@ -9,7 +9,7 @@ from foredraft._model.hub import HubName
 _SIBLINGS = (
     ("smollm2-(360m|1.7b)", "HuggingFaceTB/SmolLM2-135M{}", "", "-Instruct"),
     (r"(meta-)?llama-3(\.[123])?-(3|8|70|405)b", "meta-llama/Llama-3.2-1B{}", "", "-Instruct"),
-    ("llama-2-(7|13|70)b", "TinyLlama/TinyLlama{}", "_v1.1", "-1.1B-Chat-v1.0"),
+    ("llama-2-(7|13|70)b", "TinyLlama/TinyLlama-1.1B-Chat-v1.0", "", ""),
     ("qwen2-(1.5|7|72)b", "Qwen/Qwen2-0.5B{}", "", "-Instruct"),
     ("qwen2.5-(1.5|3|7|14|32|72)b", "Qwen/Qwen2.5-0.5B{}", "", "-Instruct"),
     ("qwen2.5-coder-(1.5|3|7|14|32)b", "Qwen/Qwen2.5-Coder-0.5B{}", "", "-Instruct"),
@@ -22,7 +22,7 @@ _SIBLINGS = (
 
 def small_sibling(hub_name: str) -> str | None:
     name = HubName.of(hub_name).repository.rpartition("/")[2].lower()
-    is_tuned = re.search(r"-(instruct|chat|it)\b", name)
+    is_tuned = re.search(r"[-_](instruct|chat|it)(?![a-z])", name)
     for pattern, sibling, base, tuned in _SIBLINGS:
         if re.match(rf"([a-z-]+_)?{pattern}", name):  # Some conversions begin with the owner.
             return sibling.format(tuned if is_tuned else base)

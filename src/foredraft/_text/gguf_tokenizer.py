@@ -23,7 +23,10 @@ _PATTERNS = {
     "qwen2": rf"{_WORD}|\p{{N}}|{_SIGNS}[\r\n]*|{_BLANKS}",
     "tekken": rf"{_CASED_WORD}|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANKS}",
 }
-_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
+_ALIASES = {
+    **dict.fromkeys(("llama3", "llama-v3", "smaug-bpe", "falcon3", "pixtral"), "llama-bpe"),
+    "deepseek-r1-qwen": "qwen2",
+}
 _STYLES = (*_PATTERNS, "smollm", "gpt-2")
 
 
