@@ -13,7 +13,7 @@ from foredraft import LLM, SamplingParams
 from foredraft._backends.native.model import NativeBackend
 from foredraft._core.records import Sampling
 from foredraft._drafters.calibration import Calibration, Evidence, Odds
-from foredraft._drafters.draft_model import DraftModel
+from foredraft._drafters.draft_model import DraftModel, finish
 from foredraft._drafters.guide import TREE_BRANCHES, Guide, Style
 from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.source import open_source
@@ -49,8 +49,7 @@ def replay(draft: DraftModel, texts: Sequence[tuple[list[int], list[int], Sampli
         guide = Guide(prompt, sampling, draft, style, calibration)
         assert guide.tree
         path = guide.tree.path(answer[:-1])
-        for _ in draft.score({guide.tree: path}):
-            pass
+        finish(draft.score({guide.tree: path}))
         agreed += [next(iter(n.chances)) == token for n, token in zip(path, answer, strict=True)]
         guide.follow(answer)
         guide.release()

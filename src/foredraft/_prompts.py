@@ -13,6 +13,7 @@ from foredraft._options import SamplingParams, checked
 from foredraft._results import Piece
 from foredraft._text.messages import Message, normalise
 
+_DECODER = json.JSONDecoder()
 _NOT_SPACE = re.compile(r"\S")
 _NEXT_ITEM = re.compile(r"[^\s,]")
 _JSON_START = re.compile(r'\s*([\[{]\s*)+"')
@@ -73,23 +74,29 @@ def read_prompts(path: Path) -> list[PromptRecord]:
 
 def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
     """Each record with the line on which it starts, whether it stands alone or in an array."""
-    decoder, end, line, counted = json.JSONDecoder(), 0, 1, 0
+    end, line, counted = 0, 1, 0
     while next_value := _NOT_SPACE.search(text, end):
+        start = next_value.start()
         try:
-            value, end = decoder.raw_decode(text, next_value.start())
+            value, end = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            in_array = isinstance(error, json.JSONDecodeError) and next_value[0] == "["
-            line += text.count(
-                "\n", counted, getattr(error, "pos", 0) if in_array else next_value.start()
-            )
+            if isinstance(error, json.JSONDecodeError) and text[start] == "[":
+                start = error.pos
+            line += text.count("\n", counted, start)
             raise OptionError(f"{path}, line {line}: not valid JSON: {error}") from None
         is_array = isinstance(value, list) and not _is_conversation(value)
-        at = next_value.start() + is_array
-        for _ in value if is_array else [value]:
-            start = next(_NEXT_ITEM.finditer(text, at)).start()
-            line, counted = line + text.count("\n", counted, start), start
-            item, at = decoder.raw_decode(text, start)
-            yield line, item
+        for at, record in _items(text, start, value) if is_array else [(start, value)]:
+            line, counted = line + text.count("\n", counted, at), at
+            yield line, record
+
+
+def _items(text: str, start: int, array: list[Any]) -> Iterator[tuple[int, Any]]:
+    """Finds where each item begins, which the decoder does not say."""
+    end = start + 1
+    for item in array:
+        start = next(_NEXT_ITEM.finditer(text, end)).start()
+        _, end = _DECODER.raw_decode(text, start)
+        yield start, item
 
 
 def _is_conversation(value: object) -> bool:

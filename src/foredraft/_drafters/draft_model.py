@@ -17,11 +17,15 @@ Work = Generator[None, None, None]
 RANKED_TOKENS = 32  # Also the support of q under the ratio rule.
 
 
+def finish(work: Work) -> None:
+    for _ in work:
+        pass
+
+
 class DraftModel:
     def __init__(self, model: Model, kept_tokens: int = 0) -> None:
         self._model = model
         self.pool = PagePool(model.page_count, model.page_size, kept_tokens)
-        self.vocabulary = model.vocabulary
         self.max_context = model.max_context
         self.passes = CostEstimator(guess_seconds=1e-5)  # Cheap, until it has been tried.
 

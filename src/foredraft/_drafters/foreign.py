@@ -13,7 +13,7 @@ from foredraft._core.costs import Load
 from foredraft._core.interfaces import Drafter
 from foredraft._core.records import ROOT, Context, Draft, Prices, Sampling
 from foredraft._drafters.calibration import Odds, model_evidence
-from foredraft._drafters.draft_model import DraftModel
+from foredraft._drafters.draft_model import DraftModel, finish
 from foredraft._drafters.tree import Node
 from foredraft._text.grammar import Cursor, Grammars
 from foredraft._text.spelling import Spelling
@@ -34,7 +34,7 @@ class _Reading:
     """One sequence, as the draft model reads it."""
 
     def __init__(self, model: DraftModel, words: Translation, cursor: Cursor | None) -> None:
-        sampling = Sampling(vocabulary=min(model.vocabulary, words.draft.size), prompt_length=1)
+        sampling = Sampling(vocabulary=words.draft.size, prompt_length=1)
         self.tree = model.plant([words.first_token], sampling, "shared-noise")
         self.cursor = cursor
         self.length = 0  # In the target's tokens.
@@ -122,8 +122,7 @@ class ForeignDrafter:
         while tips := self._worth_a_step(tips, prices):
             for reading in tips:
                 reading.tree.cut_backlog()
-            for _ in self.model.score({each.tree: [node] for each, (node, *_) in tips.items()}):
-                pass
+            finish(self.model.score({each.tree: [node] for each, (node, *_) in tips.items()}))
             extended = {}
             for reading, (node, chance, rows) in tips.items():
                 if node.ranking and node.chances:

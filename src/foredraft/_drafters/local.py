@@ -6,7 +6,7 @@ from functools import partial
 from foredraft._core.costs import Load
 from foredraft._core.records import Context, Draft, Prices
 from foredraft._drafters.calibration import Calibration
-from foredraft._drafters.draft_model import DraftModel, Work
+from foredraft._drafters.draft_model import DraftModel, finish
 from foredraft._drafters.growth import Growth, Tip, grow, worth_a_step
 from foredraft._drafters.guide import Guide, Style
 from foredraft._drafters.tree import DraftTree
@@ -37,7 +37,7 @@ class LocalDrafter:
             self._read_prompts(self.model, idle, prices)
         growths = self._growths(guides, budgets, prices)
         if self.model and any(budgets):
-            _finish(grow(self.model, growths, partial(_choose, self.model, prices)))
+            finish(grow(self.model, growths, partial(_choose, self.model, prices)))
             self._try_now_and_then(self.model, guides, prices)
         return [draft for growth in growths for draft in growth.drafts]
 
@@ -80,7 +80,7 @@ class LocalDrafter:
         if trees:
             step = prices.second * model.passes.cost.seconds(Load(prices.sequences, 0, 0))
             if (self.calibration.agreement.value - prices.rows[0]) * prices.sequences > step:
-                _finish(model.score({tree: [tree.root] for tree in trees}))
+                finish(model.score({tree: [tree.root] for tree in trees}))
 
     def _try_now_and_then(self, model: DraftModel, guides: list[Guide], prices: Prices) -> None:
         """An idle draft model cannot show that it has become right, so it is given some guesses."""
@@ -98,7 +98,7 @@ class LocalDrafter:
         if self._trial_rounds:
             self._trial_rounds -= 1
             tree.cut_backlog()
-            _finish(model.score({tree: [tree.root]}))
+            finish(model.score({tree: [tree.root]}))
 
 
 def _choose(model: DraftModel, prices: Prices, tips: list[Tip]) -> list[Tip]:
@@ -119,8 +119,3 @@ def _choose(model: DraftModel, prices: Prices, tips: list[Tip]) -> list[Tip]:
 
 def _live_trees(guides: list[Guide]) -> list[DraftTree]:
     return [guide.tree for guide in guides if guide.tree and not guide.tree.is_felled]
-
-
-def _finish(work: Work) -> None:
-    for _ in work:
-        pass

@@ -72,7 +72,7 @@ def _match_tensors(description: Description, stored: Tensors, names: Names, mode
 
 
 def _is_block_matrix(tensor: StoredTensor) -> bool:
-    return len(tensor.shape) == 2 and encodings.is_readable(tensor.dtype)
+    return len(tensor.shape) == 2 and encodings.can_dequantize(tensor.dtype)
 
 
 def _end_tokens(config: dict[str, Any], model: str) -> frozenset[int]:

@@ -9,8 +9,6 @@ Bytes = NDArray[np.uint8]
 
 PLAIN_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
 
-_Q4_K_BYTES = 144  # For eight blocks of 32.
-
 
 def row_bytes(dtype: str, count: int) -> int:
     if dtype in PLAIN_BYTES:
@@ -26,9 +24,7 @@ def block_size(dtype: str) -> tuple[int, int]:
     return gguf.GGML_QUANT_SIZES[_gguf_type(dtype)]
 
 
-def is_readable(dtype: str) -> bool:
-    if dtype in PLAIN_BYTES:
-        return True
+def can_dequantize(dtype: str) -> bool:
     try:
         to_floats(dtype, np.zeros((1, block_size(dtype)[1]), np.uint8))
     except (KeyError, NotImplementedError):
@@ -51,7 +47,7 @@ def q4_k_as_q4_1(rows: Bytes) -> Bytes:
     """The levels stay as they are. Each block's scale and offset are rounded to halves."""
     from gguf.quants import Q4_K
 
-    groups = rows.reshape(-1, _Q4_K_BYTES)
+    groups = rows.reshape(-1, block_size("q4_k")[1])  # Each has eight blocks of 32.
     units = groups[:, :4].view("<f2").astype(np.float32)
     scales, minimums = Q4_K.get_scale_min(groups[:, 4:16])
     blocks = np.empty((len(groups), 8), [("scale", "<f2"), ("offset", "<f2"), ("levels", "<u8", 2)])
