@@ -26,9 +26,8 @@ def peer():
 
         def do_POST(self):
             server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.reply(
-                "".join(f"data: {json.dumps(c)}\n\n" for c in server.chunks) + "data: [DONE]"
-            )
+            chunks = server.chunks if len(server.bodies) <= server.patience else []
+            self.reply("".join(f"data: {json.dumps(c)}\n\n" for c in chunks) + "data: [DONE]")
 
         def reply(self, text):
             self.send_response(200 if self.path.startswith("/v1/") else 404)
@@ -36,7 +35,7 @@ def peer():
             self.wfile.write(text.encode())
 
     with http_server(Handler) as server:
-        server.bodies, server.chunks = [], CHUNKS
+        server.bodies, server.chunks, server.patience = [], CHUNKS, 99
         yield server
 
 
@@ -111,6 +110,12 @@ def test_a_peer_that_fails_is_named(target, peer):
     assert_refused(foredraft(*command), peer.url, "no usage")
     peer.stop()
     assert_refused(foredraft(*command), peer.url)
+
+
+def test_a_race_that_is_cut_short_reports_the_finished_prompts(target, peer):
+    peer.patience = 3  # The warm-up, and two prompts.
+    done = foredraft("bench", target, "--methods", "", "--peer", f"other={peer.url}", "--json")
+    assert (done.returncode, json.loads(done.stdout)["prompts"]) == (2, 2)
 
 
 def test_a_model_without_a_template_runs_raw(copy, peer):
