@@ -3,13 +3,17 @@ BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard csrc/*.* csrc/*/*.*)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
 
-.PHONY: demo test test-install test-arm test-sanitized check format
+.PHONY: demo test test-gpu test-install test-arm test-sanitized check format
 
 demo: .venv/installed
 	$(BIN)/foredraft generate HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" --quantize int8
 
 test: .venv/installed-dev
 	$(BIN)/pytest -m "not packaging"
+
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest --gpu -m gpu tests/backends tests/engine/test_distribution.py
+	$(BIN)/python benchmarks/gpu.py
 
 test-install: .venv/installed-dev
 	$(BIN)/pytest -m packaging

@@ -86,7 +86,7 @@ def main() -> None:
         for seed, answer in enumerate(answers)
     ]
     for quantize in ("int8", "int4"):
-        draft = DraftModel(NativeBackend(2).load(checkpoint, quantize, 8192))
+        draft = DraftModel(NativeBackend.start(2, quantize).load(checkpoint, 8192))
         print(f"{quantize}: {replay(draft, texts)}")
 
 

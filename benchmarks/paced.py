@@ -19,6 +19,7 @@ from typing import Any
 from proxy import Proxy
 
 from foredraft import LLM, SamplingParams, Speculation, Stats
+from foredraft._backends.place import Place
 from foredraft._bench.race import total
 from foredraft._cli.bench import select
 from foredraft._core.interfaces import Logits, Model
@@ -81,7 +82,7 @@ class Pacer:
 
 def serve(pacer: Pacer, pipe: Connection) -> None:
     with Listener("tcp://127.0.0.1:0", None) as listener:
-        server = build_server(listener, DRAFT, "int8", None, None, None)
+        server = build_server(listener, DRAFT, Place(quantize="int8"), None, None, None)
         pacer.apply(server._model._model)
         pipe.send(listener.address)
         server.serve_forever()

@@ -24,8 +24,9 @@ def main() -> None:
     args = parser.parse_args()
 
     checkpoint = read_checkpoint(open_source(args.model))
-    backend = NativeBackend(args.threads)
-    model = backend.load(checkpoint, args.quantize, args.context + max(args.rows))
+    model = NativeBackend.start(args.threads, args.quantize).load(
+        checkpoint, args.context + max(args.rows)
+    )
     pages = list(range(model.page_count))
 
     def seconds(start: int, rows: int, wanted: int) -> float:
@@ -38,7 +39,7 @@ def main() -> None:
         seconds(start, min(PREFILL_ROWS, args.context - start), 0)
         for start in range(0, args.context, PREFILL_ROWS)
     )
-    print(f"{backend.instruction_set}, prefill {args.context / prefill:.0f} tokens/s")
+    print(f"prefill {args.context / prefill:.0f} tokens/s")
     # The sizes take turns, so that drift in the machine's speed falls on all alike.
     turns = [[seconds(args.context, rows, rows) for rows in args.rows] for _ in range(args.repeats)]
     medians = [statistics.median(times) for times in zip(*turns, strict=True)]

@@ -18,6 +18,20 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Run the tests that need a CUDA device.")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):  # Or device="auto" would take it, here and in commands.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not item.config.getoption("--gpu"):
+        pytest.skip("needs a CUDA device: make test-gpu")
+
+
 class SteadyPlanner(AdaptivePlanner):
     def prices(self, lengths, prefill_rows):
         rows = [

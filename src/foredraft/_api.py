@@ -11,6 +11,7 @@ from foredraft._engine.job import Event
 from foredraft._engine.request import Request
 from foredraft._errors import OptionError
 from foredraft._options import (
+    BackendName,
     Count,
     EngineOptions,
     Method,
@@ -46,6 +47,12 @@ class LLM:
         speculation: Method | Speculation = "auto",
         quantize: Quantization | None = None,
         draft_quantize: Quantization | Literal["auto"] | None = "auto",
+        device: str = "auto",
+        draft_device: str = "auto",
+        backend: BackendName = "auto",
+        draft_backend: BackendName = "auto",
+        tensor_parallel: int = 1,
+        cuda_graphs: bool = True,
         threads: int | None = None,
         draft_threads: int | None = None,
         max_context: int | None = None,
@@ -60,6 +67,12 @@ class LLM:
             draft=checked("draft", draft, str | None),
             quantize=quantize,
             draft_quantize=draft_quantize,
+            device=device,
+            draft_device=draft_device,
+            backend=backend,
+            draft_backend=draft_backend,
+            tensor_parallel=tensor_parallel,
+            cuda_graphs=cuda_graphs,
             threads=threads,
             draft_threads=draft_threads,
             max_context=max_context,

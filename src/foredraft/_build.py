@@ -1,16 +1,15 @@
 """Turns options into objects. This is the only place that knows which method is in use."""
 
-import json
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from functools import cache, partial
+
+import msgspec
 
 from foredraft import _machine, _resources
-from foredraft._backends.native.model import NativeBackend
-from foredraft._backends.native.weights import packed_bytes
+from foredraft._backends.place import Backend, Place, open_backend, size_cache, weight_bytes
 from foredraft._core.interfaces import Drafter
 from foredraft._core.timeline import NoTimeline, Timeline
 from foredraft._drafters.draft_model import DraftModel
@@ -32,7 +31,8 @@ from foredraft._errors import ForedraftError, OptionError
 from foredraft._model.checkpoint import Checkpoint, read_checkpoint
 from foredraft._model.siblings import small_sibling
 from foredraft._model.source import is_on_disk, open_source
-from foredraft._options import EngineOptions, Method, Quantization, Speculation
+from foredraft._options import EngineOptions, Method, Speculation
+from foredraft._placement import Placer
 from foredraft._text.grammar import Grammars
 from foredraft._text.spelling import Spelling
 from foredraft._text.tokenizer import Tokenizer
@@ -40,7 +40,6 @@ from foredraft._trace import TraceFile
 
 _log = logging.getLogger("foredraft")
 
-_FASTEST_DRAFT_FORMAT: Quantization = "int8"
 LOCAL_PATIENCE = Patience(welcome=300.0)
 REMOTE_PATIENCE = Patience(welcome=5.0)
 
@@ -62,7 +61,7 @@ class Parts:
 @dataclass(frozen=True)
 class _LocalDraft:
     checkpoint: Checkpoint
-    location: Path
+    place: Place
     tokenizer: Tokenizer
     is_foreign: bool  # Whether its tokenizer is another than the target's.
 
@@ -70,10 +69,6 @@ class _LocalDraft:
 def build(model: str, speculation: Speculation, options: EngineOptions) -> Parts:
     with ExitStack() as cleanup:
         return _Builder(model, speculation, options, cleanup).build()
-
-
-def draft_format(options: EngineOptions) -> Quantization | None:
-    return _FASTEST_DRAFT_FORMAT if options.draft_quantize == "auto" else options.draft_quantize
 
 
 class _Builder:
@@ -87,8 +82,9 @@ class _Builder:
         self._target = read_checkpoint(source)
         self._tokenizer = Tokenizer(source)
         self._grammars = Grammars(self._tokenizer)
+        self._placer = Placer(options)
+        self._place = self._placer.place_target(self._target)
         self._draft = None if speculation.method in ("off", "lookup") else self._find_draft()
-        self._draft_format = draft_format(options)
         self._method = self._choose_method()
         self._warn_of_unused_options()
         if self._method != "ssd" and self._is_draft_too_large():
@@ -98,15 +94,10 @@ class _Builder:
                 self._draft, self._method = None, "lookup"
         self._draft_tokens = speculation.draft_tokens or _LONGEST_DRAFT[self._method]
 
-        cores = _machine.usable_cores()
-        threads, self._draft_threads = options.threads or cores, 0
-        if self._has_local_worker:
-            threads, self._draft_threads = _resources.divide_cores(
-                cores, options.threads, options.draft_threads
-            )
-        if (busy := threads + self._draft_threads) > cores:
+        self._threads, self._draft_threads = self._divide_cores()
+        if (busy := self._threads + self._draft_threads) > (cores := _machine.usable_cores()):
             _log.info("%d threads will share %d cores, which is slower", busy, cores)
-        self._backend = NativeBackend(threads)
+        self._backend = open_backend(self._place, self._threads)
         self._cache_tokens, self._max_context = self._size_cache()
         self._kept_tokens = _resources.kept_tokens(
             self._cache_tokens, self._max_context, options.prefix_cache_tokens
@@ -119,7 +110,8 @@ class _Builder:
             self._cleanup.callback(trace.close)
         drafter = self._drafter(timeline)
         self._cleanup.callback(drafter.close)
-        model = self._backend.load(self._target, self._options.quantize, self._cache_tokens)
+        model = self._backend.load(self._target, self._cache_tokens)
+        self._cleanup.callback(model.halt)
         if isinstance(drafter, SsdDrafter):  # It has been loading beside the target.
             drafter.connection.await_welcome()
 
@@ -131,15 +123,12 @@ class _Builder:
             self._max_context,
             self._target.end_tokens | self._tokenizer.end_tokens,
             self._target.defaults,
+            cache(partial(_tell_of_rounding, self._place)),
         )
         is_fixed = self._speculation.draft_tokens or self._method == "off"
         planner = (FixedPlanner if is_fixed else AdaptivePlanner)(self._draft_tokens)
         engine = Engine(model, drafter, rule, planner, timeline, self._kept_tokens)
         return Parts(engine, requests, self._cleanup.pop_all().close)
-
-    @property
-    def _has_local_worker(self) -> bool:
-        return self._method == "ssd" and isinstance(self._draft, _LocalDraft)
 
     def _find_draft(self) -> _LocalDraft | str | None:
         """A checkpoint, a worker's address, or nothing."""
@@ -173,7 +162,10 @@ class _Builder:
             )
         if is_foreign:
             _log.info("%s has another tokenizer, so it drafts through text", name)
-        return _LocalDraft(read_checkpoint(source), source.location, tokenizer, is_foreign)
+        checkpoint = read_checkpoint(source)
+        apart = self._speculation.method in ("auto", "ssd") and not is_foreign
+        place = self._placer.place_draft(checkpoint, may_work_apart=apart)
+        return _LocalDraft(checkpoint, place, tokenizer, is_foreign)
 
     def _choose_method(self) -> Method:
         method, is_remote = self._speculation.method, isinstance(self._draft, str)
@@ -182,7 +174,7 @@ class _Builder:
                 return "lookup"
             if isinstance(self._draft, _LocalDraft) and self._draft.is_foreign:
                 return "chain"
-            if is_remote or self._options.draft_threads:  # The drafter has hardware of its own.
+            if self._has_own_hardware(self._draft):
                 return "ssd"
             return "chain" if self._speculation.acceptance == "ratio" else "tree"
         if method in ("chain", "tree", "ssd") and not self._draft:
@@ -191,17 +183,40 @@ class _Builder:
             raise OptionError("a worker serves the method 'ssd'; use that, or a local draft model")
         return method
 
+    def _has_own_hardware(self, draft: _LocalDraft | str) -> bool:
+        if isinstance(draft, str) or (draft.place.is_cpu and self._options.draft_threads):
+            return True
+        return draft.place.devices[0] not in self._place.devices
+
     def _is_draft_too_large(self) -> bool:
         if not isinstance(self._draft, _LocalDraft):
             return False
-        draft = packed_bytes(self._draft.checkpoint, self._draft_format)
-        return draft > _LARGEST_USEFUL_DRAFT * packed_bytes(self._target, self._options.quantize)
+        draft = weight_bytes(self._draft.checkpoint, self._draft.place)
+        return draft > _LARGEST_USEFUL_DRAFT * weight_bytes(self._target, self._place)
+
+    def _divide_cores(self) -> tuple[int, int]:
+        """The verifier's threads, and a local worker's."""
+        options, cores = self._options, _machine.usable_cores()
+        if not (self._method == "ssd" and isinstance(self._draft, _LocalDraft)):
+            return options.threads or cores, 0
+        # A model on a GPU needs one core, to feed it.
+        threads = options.threads or (None if self._place.is_cpu else len(self._place.devices))
+        draft_threads = options.draft_threads or (None if self._draft.place.is_cpu else 1)
+        return _resources.divide_cores(cores, threads, draft_threads)
 
     def _warn_of_unused_options(self) -> None:
+        places = [self._place]
+        if isinstance(self._draft, _LocalDraft):
+            places.append(self._draft.place)
+        has_draft, has_worker = len(places) > 1, len(places) > 1 and self._method == "ssd"
         for name, is_used in (
             ("draft", self._draft is not None or self._options.draft is None),
-            ("draft_quantize", isinstance(self._draft, _LocalDraft)),
-            ("draft_threads", self._has_local_worker),
+            ("draft_quantize", has_draft),
+            ("draft_device", has_draft),
+            ("draft_backend", has_draft),
+            ("threads", places[0].is_cpu or (places[-1].is_cpu and not has_worker)),
+            ("draft_threads", has_worker and places[-1].is_cpu),
+            ("cuda_graphs", any(each.devices[0].startswith("cuda") for each in places)),
             ("draft_key", isinstance(self._draft, str)),
         ):
             if not is_used and getattr(self._options, name) != getattr(EngineOptions, name):
@@ -213,11 +228,10 @@ class _Builder:
         if (options.max_context or 0) > longest:
             raise OptionError(f"max_context cannot exceed the model's own, {longest}")
         context = options.max_context or longest
-        models = [self._backend.footprint(self._target, options.quantize)]
+        models = self._backend.footprints(self._target)
         if isinstance(self._draft, _LocalDraft):
-            models.append(self._backend.footprint(self._draft.checkpoint, self._draft_format))
-        available = _machine.available_memory()
-        tokens = _resources.cache_tokens(models, context, options.kv_cache_tokens, available)
+            models += self._draft_backend(self._draft).footprints(self._draft.checkpoint)
+        tokens = size_cache(models, context, options.kv_cache_tokens)
         if tokens < context and options.max_context:
             raise OptionError(
                 f"max_context is {context}, but the cache holds {tokens} tokens; "
@@ -234,8 +248,9 @@ class _Builder:
         if self._draft is None:
             return lookup if self._method == "lookup" else NoDrafter()
         if self._method != "ssd" and isinstance(self._draft, _LocalDraft):
-            checkpoint = self._draft.checkpoint
-            loaded = self._backend.load(checkpoint, self._draft_format, self._cache_tokens)
+            loaded = self._draft_backend(self._draft).load(
+                self._draft.checkpoint, self._cache_tokens
+            )
             model = DraftModel(loaded, self._kept_tokens)
             if self._draft.is_foreign:
                 partner = lookup if joins_lookup else NoDrafter()
@@ -260,6 +275,9 @@ class _Builder:
         )
         return SsdDrafter(connection, settings, lookup, BackupChooser(speculation.backup), timeline)
 
+    def _draft_backend(self, draft: _LocalDraft) -> Backend:
+        return open_backend(draft.place, self._threads, beside=self._backend)
+
     def _translation(self, draft: _LocalDraft) -> Translation:
         return Translation(
             Spelling(self._grammars.table(()), self._target.description.vocabulary),
@@ -276,12 +294,17 @@ class _Builder:
             return Connection(f"the worker at {draft}", connect, hello, REMOTE_PATIENCE)
         # Branches take entries too, beyond those of the committed text.
         branches = (self._speculation.outcomes or 64) * (self._draft_tokens + 1)
-        worker = [str(draft.location), self._draft_format, self._draft_threads]
-        arguments = [
-            "-m",
-            "foredraft._worker",
-            json.dumps([*worker, self._cache_tokens + branches, self._kept_tokens]),
-        ]
+        worker = str(draft.checkpoint.location), draft.place, self._draft_threads
+        settings = msgspec.json.encode([*worker, self._cache_tokens + branches, self._kept_tokens])
+        arguments = ["-m", "foredraft._worker", settings.decode()]
         return Connection(
             "the draft worker", partial(ProcessLink, arguments), hello, LOCAL_PATIENCE
+        )
+
+
+def _tell_of_rounding(place: Place) -> None:
+    if place.backend == "torch":
+        _log.warning(
+            "On the torch back end a seed fixes the noise but not the rounding, "
+            "so a text may differ between runs"
         )

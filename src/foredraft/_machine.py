@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use."""
+"""The cores, memory and GPUs that this process may really use."""
 
 import os
 import subprocess
@@ -11,6 +11,7 @@ _CPUS = Path("/sys/devices/system/cpu")
 _PERFORMANCE_CPUS = Path("/sys/devices/cpu_core/cpus")
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
+_GPU_DRIVERS = [Path("/dev/nvidiactl"), Path("/dev/dxg")]  # The second is WSL's.
 
 
 def usable_cores() -> int:
@@ -36,6 +37,12 @@ def available_memory() -> int:
             used = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             headrooms.append(int(limit) - int(used.get(usage, 0)))
     return max(0, min(headrooms))
+
+
+def may_have_cuda() -> bool:
+    """Asking PyTorch takes seconds, which a machine without a GPU should be spared."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(path.exists() for path in _GPU_DRIVERS)
 
 
 def _cpu_quotas() -> list[int]:

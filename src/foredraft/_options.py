@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
@@ -19,6 +20,7 @@ MAX_OUTCOMES = 256
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
 Threads = Annotated[int, Meta(ge=1, le=1024)]
+Ranks = Annotated[int, Meta(ge=1, le=64)]
 Temperature = Annotated[float, Meta(ge=0, le=1e30)]
 TopP = Annotated[float, Meta(gt=0, le=1)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -34,6 +36,7 @@ Acceptance = Literal["shared-noise", "ratio"]
 FanOut = Literal["adaptive", "geometric", "uniform"]
 Backup = Literal["auto", "draft", "lookup"]
 Quantization = Literal["int8", "int4"]
+BackendName = Literal["auto", "native", "torch"]
 
 
 def _doc(description: str) -> Meta:
@@ -148,6 +151,12 @@ class EngineOptions:
     draft_quantize: Annotated[
         Literal["auto", Quantization] | None, _doc("The draft model's; none is as stored.")
     ] = "auto"
+    device: Annotated[str, _doc("The target's: auto, cpu, cuda:N or mps.")] = "auto"
+    draft_device: Annotated[str, _doc("The draft model's.")] = "auto"
+    backend: Annotated[BackendName, _doc("auto is native on a CPU, and torch on a GPU.")] = "auto"
+    draft_backend: Annotated[BackendName, _doc("The same for the draft model.")] = "auto"
+    tensor_parallel: Annotated[Ranks, _doc("Ranks to shard the target over, on torch.")] = 1
+    cuda_graphs: Annotated[bool, _doc("Replay passes as CUDA graphs.")] = True
     threads: Annotated[Threads | None, _doc("The verifier's threads.")] = None
     draft_threads: Annotated[Threads | None, _doc("The SSD worker's threads.")] = None
     max_context: Annotated[Size | None, _doc("The longest sequence, prompt included.")] = None
@@ -162,6 +171,13 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         _validate(self)
+        for name in ("device", "draft_device"):
+            if not re.fullmatch(
+                r"auto|cpu|mps|cuda(:(0|[1-9][0-9]{0,3}))?", value := getattr(self, name)
+            ):
+                raise OptionError(
+                    f"{name} cannot be {reprlib.repr(value)}: expected auto, cpu, cuda:N or mps"
+                )
 
 
 def checked(name: str, value: Any, annotation: Any) -> Any:

@@ -5,35 +5,47 @@ from dataclasses import dataclass
 from foredraft._core.records import MAX_BATCH
 from foredraft._errors import ForedraftError, OptionError
 
-_WORKING_BYTES = 128 << 20  # Activations and logits.
 _SHORTEST_CONTEXT = 256  # With less room than this, a model does not usefully fit.
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """What a model, or one shard of it, takes of a device's memory."""
+
     name: str
     weight_bytes: int
     bytes_per_token: int
+    device: str = "cpu"
+    working_bytes: int = 128 << 20  # Activations and logits.
+
+
+def fitting_tokens(models: list[Footprint], available_bytes: int) -> int:
+    """The largest cache for which models on one device leave room."""
+    taken = sum(model.weight_bytes + model.working_bytes for model in models)
+    return (available_bytes - taken) // sum(model.bytes_per_token for model in models)
 
 
 def cache_tokens(
     models: list[Footprint], context: int, asked: int | None, available_bytes: int
 ) -> int:
-    """The size of the cache. Its pages take memory only once used, so it can be generous."""
-    weights = sum(model.weight_bytes for model in models)
-    per_token = sum(model.bytes_per_token for model in models)
-    fitting = (available_bytes - weights - _WORKING_BYTES) // per_token
+    """The size of the cache, for models on one device. It leaves half the room for others."""
+    fitting, device = fitting_tokens(models, available_bytes), models[0].device
+    memory = "memory" if device == "cpu" else f"memory on {device}"
     if fitting < min(context, _SHORTEST_CONTEXT):
+        weights = sum(model.weight_bytes for model in models)
+        remedy = "quantize to int8 or int4" if device == "cpu" else "use more devices or the CPU"
         raise ForedraftError(
-            f"{' with '.join(model.name for model in models)} needs {_gigabytes(weights)} for "
-            f"weights and more for its cache, but {_gigabytes(available_bytes)} of memory is "
-            "available; quantize to int8 or int4, or choose a smaller model"
+            f"{' with '.join(dict.fromkeys(model.name for model in models))} needs "
+            f"{_gigabytes(weights)} for weights and more for its cache, but "
+            f"{_gigabytes(available_bytes)} of {memory} is available; {remedy}, or choose a "
+            "smaller model"
         )
     if asked is None:
         return min(MAX_BATCH * context, max(fitting // 2, min(fitting, context)))
     if asked > fitting:
+        needed = asked * sum(model.bytes_per_token for model in models)
         raise OptionError(
-            f"a cache of {asked} tokens needs {_gigabytes(asked * per_token)}, but memory has room "
+            f"a cache of {asked} tokens needs {_gigabytes(needed)}, but {memory} has room "
             f"for {fitting} tokens; lower kv_cache_tokens"
         )
     return asked

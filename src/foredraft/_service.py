@@ -10,6 +10,7 @@ from foredraft._engine.job import Event, Job
 from foredraft._engine.output import Output
 from foredraft._engine.request import Request
 from foredraft._engine.runner import Runner, Status
+from foredraft._errors import ForedraftError
 from foredraft._options import EngineOptions, Speculation
 from foredraft._text.messages import Message
 from foredraft._text.tools import Toolbox
@@ -54,6 +55,10 @@ class Service:
 
     def status(self) -> Status:
         return self._runner.status()
+
+    def check_health(self) -> None:
+        if fault := self.status().fault:
+            raise ForedraftError(fault)
 
     def close(self) -> None:
         self._runner.close()

@@ -1,57 +1,46 @@
 """Builds a draft worker. Run as a module, this is the process that an engine starts for itself."""
 
-import json
-import os
-import shutil
 import sys
-import threading
-import time
 from pathlib import Path
 
+import msgspec
+
 from foredraft import _machine, _resources
-from foredraft._backends.native.model import NativeBackend
+from foredraft._backends.place import Place, open_backend, size_cache
 from foredraft._drafters.draft_model import DraftModel
 from foredraft._drafters.ssd.server import Listener, Server
 from foredraft._errors import ForedraftError
 from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.source import open_source
-from foredraft._options import Quantization
+from foredraft._process import exit_with_parent
 from foredraft._text.tokenizer import Tokenizer
+
+Arguments = tuple[str, Place, int, int, int]  # Those of build_server, after the listener.
 
 
 def build_server(
     listener: Listener,
     model: str,
-    quantize: Quantization | None,
+    place: Place,
     threads: int | None,
     kv_cache_tokens: int | None,
     prefix_cache_tokens: int | None,
 ) -> Server:
     source = open_source(model)
     checkpoint, tokenizer = read_checkpoint(source), Tokenizer(source)
-    backend = NativeBackend(threads or _machine.usable_cores())
-    context, footprint = checkpoint.description.max_context, backend.footprint(checkpoint, quantize)
-    tokens = _resources.cache_tokens(
-        [footprint], context, kv_cache_tokens, _machine.available_memory()
-    )
+    backend = open_backend(place, threads or _machine.usable_cores())
+    context = checkpoint.description.max_context
+    tokens = size_cache(backend.footprints(checkpoint), context, kv_cache_tokens)
     kept_tokens = _resources.kept_tokens(tokens, context, prefix_cache_tokens)
-    draft = DraftModel(backend.load(checkpoint, quantize, tokens), kept_tokens)
+    draft = DraftModel(backend.load(checkpoint, tokens), kept_tokens)
     return Server(listener.socket, draft, model, tokenizer)
 
 
-def _exit_with(parent: int, address: str) -> None:
-    """A parent that is killed cleans nothing up, so its worker does."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    shutil.rmtree(Path(address.removeprefix("ipc://")).parent, ignore_errors=True)
-    os._exit(0)
-
-
 def _main(arguments: str, address: str, parent: str) -> None:
-    threading.Thread(target=_exit_with, args=(int(parent), address), daemon=True).start()
+    exit_with_parent(int(parent), Path(address.removeprefix("ipc://")).parent)
     try:
         with Listener(address, keys=None) as listener:
-            build_server(listener, *json.loads(arguments)).serve_forever()
+            build_server(listener, *msgspec.json.decode(arguments, type=Arguments)).serve_forever()
     except ForedraftError as error:
         sys.exit(str(error))
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
+from support.backends import running, ways
 from support.checkpoints import random_checkpoint
 from support.engines import assert_accepted_and_rejected, load_model, lockstep_llm
 
@@ -46,7 +47,7 @@ def enumerated(folder, top_k):
     return chances
 
 
-def sample(pair, speculation, top_k=SIZE, link=None):
+def sample(pair, speculation, top_k=SIZE, **options):
     """The completions, and the p-value of their fit."""
     params = [
         SamplingParams(
@@ -54,7 +55,7 @@ def sample(pair, speculation, top_k=SIZE, link=None):
         )
         for seed in range(SAMPLES)
     ]
-    with lockstep_llm(pair[0], draft=pair[1], speculation=speculation, link=link) as llm:
+    with lockstep_llm(pair[0], draft=pair[1], speculation=speculation, **options) as llm:
         completions = llm.generate([PROMPT] * SAMPLES, params)
     counts, chances = Counter(tuple(c.token_ids) for c in completions), enumerated(pair[0], top_k)
     assert all(chances[text] > 0 for text in counts)
@@ -106,6 +107,24 @@ def test_the_ratio_rule_keeps_the_distribution_under_ssd(pair, settings, passes)
     assert_accepted_and_rejected(completions)
     assert sum(completion.stats.outcome_hits for completion in completions) > SAMPLES / 10
     assert sum(completion.stats.outcome_misses for completion in completions) > SAMPLES / 10
+
+
+@pytest.mark.parametrize("way", ways("torch", "cuda"))
+@pytest.mark.parametrize(
+    ("speculation", "top_k"),
+    [
+        (Speculation("off"), SIZE),
+        (Speculation("auto"), 2),
+        (Speculation("chain", draft_tokens=2, acceptance="ratio"), 2),
+        (Speculation("ssd", draft_tokens=2, outcomes=2, acceptance="ratio", downweight=0.3), SIZE),
+    ],
+)
+def test_the_torch_back_end_keeps_the_distribution(pair, way, speculation, top_k):
+    with running(way) as options:
+        completions, fit = sample(pair, speculation, top_k, **options)
+    assert fit > 1e-4
+    if speculation.method != "off":
+        assert_accepted_and_rejected(completions)
 
 
 def test_the_test_fails_if_q_is_not_what_was_sampled(pair, monkeypatch):

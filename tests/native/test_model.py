@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.batches import BAD_SEGMENTS
 from support.checkpoints import VOCABULARY, random_checkpoint
 from support.engines import load_model
 from support.families import SMALL, TOKENS
@@ -91,21 +92,7 @@ def test_a_trees_nodes_get_the_bits_of_plain_decoding(models, seed):
     np.testing.assert_array_equal(after[0], one_pass(plain, text)[-1])
 
 
-@pytest.mark.parametrize(
-    ("segment", "problem"),
-    [
-        (Segment([0], 0, [VOCABULARY]), "token out of range"),
-        (Segment([0], 0, [-1]), "token out of range"),
-        (Segment([64], 0, [1]), "page out of range"),
-        (Segment([-1], 0, [1]), "page out of range"),
-        (Segment([0], 32, [1]), "past its pages"),
-        (Segment([0], -1, [1]), "past its pages"),
-        (Segment([0], 0, []), "no tokens"),
-        (Segment([0], 0, [1], wanted=2), "more rows"),
-        (Segment([0], 4, [1], parents=[4]), "before its child"),
-        (Segment([0], 0, [1], parents=[0, 0, 0]), "before its child"),
-    ],
-)
+@pytest.mark.parametrize(("segment", "problem"), BAD_SEGMENTS)
 def test_a_bad_batch_raises_and_leaves_the_model_usable(target, segment, problem):
     model = load_model(target, threads=2)
     before = one_pass(model, [5, 6])

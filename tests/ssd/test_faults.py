@@ -18,6 +18,7 @@ from support.commands import COMMAND
 from support.engines import engine_of, essence, eventually, holds_no_pages
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation, _build
+from foredraft._backends.place import Place
 from foredraft._drafters.ssd import link as link_module
 from foredraft._drafters.ssd.connection import Patience
 from foredraft._drafters.ssd.server import Listener
@@ -38,7 +39,7 @@ def remote(draft):
             server.turn()
 
     with Listener("tcp://127.0.0.1:0", None) as listener:
-        server = build_server(listener, str(draft), None, 1, 4096, None)
+        server = build_server(listener, str(draft), Place(), 1, 4096, None)
         thread = threading.Thread(target=serve)
         thread.start()
         with closing(Proxy(int(listener.address.rpartition(":")[2]))) as proxy:

@@ -7,6 +7,7 @@ import zmq
 from msgspec.structs import replace
 from support.engines import eventually, holds_no_pages
 
+from foredraft._backends.place import Place
 from foredraft._core.records import Draft, Sampling
 from foredraft._drafters.ssd import server as server_module
 from foredraft._drafters.ssd import wire
@@ -45,7 +46,7 @@ def server(draft, monkeypatch):
         return engine
 
     with Listener("tcp://127.0.0.1:0", None) as listener:
-        server = build_server(listener, str(draft), None, 1, 4096, None)
+        server = build_server(listener, str(draft), Place(), 1, 4096, None)
         server.connect, server.hello = connect, wire.Hello(server._tokenizer, SETTINGS)
         yield server
         context.destroy(linger=0)

@@ -1,12 +1,13 @@
 """Ways into the engine, and stand-ins for its parts."""
 
-import json
 import time
 from collections import deque
 from unittest import mock
 
+import msgspec
+
 from foredraft import LLM, _build
-from foredraft._backends.native.model import NativeBackend
+from foredraft._backends.place import Place, open_backend
 from foredraft._drafters.draft_model import DraftModel
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.speculator import Speculator
@@ -14,13 +15,14 @@ from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.source import open_source
 from foredraft._text.grammar import Grammars
 from foredraft._text.tokenizer import Tokenizer
+from foredraft._worker import Arguments
 
 METHODS = ["off", "lookup", "chain", "tree", "ssd", "auto"]
 
 
-def load_model(folder, quantize=None, threads=1, cache_tokens=2048):
+def load_model(folder, quantize=None, threads=1, cache_tokens=2048, place=None):
     checkpoint = read_checkpoint(open_source(str(folder)))
-    return NativeBackend(threads).load(checkpoint, quantize, cache_tokens)
+    return open_backend(place or Place(quantize=quantize), threads).load(checkpoint, cache_tokens)
 
 
 def engine_of(llm):
@@ -67,9 +69,11 @@ class LockstepLink:
     """A worker with no process and no clock. It gets `passes` passes for each round, or all."""
 
     def __init__(self, arguments, passes=None, tamper=lambda message: [message]):
-        folder, quantize, _, cache_tokens, kept_tokens = json.loads(arguments[-1])
+        folder, place, _, cache_tokens, kept_tokens = msgspec.json.decode(
+            arguments[-1], type=Arguments
+        )
         self.model = DraftModel(
-            load_model(folder, quantize, cache_tokens=cache_tokens), kept_tokens
+            load_model(folder, cache_tokens=cache_tokens, place=place), kept_tokens
         )
         self.grammars = Grammars(Tokenizer(open_source(folder)))
         self.sent = []

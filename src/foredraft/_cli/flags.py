@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import Field, fields
 from typing import Annotated, Any, TypeVar
 
+import msgspec
 import typer
 from msgspec import inspect as types
 
@@ -56,10 +57,14 @@ def parse_setting(text: str, names: Collection[str]) -> Given:
     name = name.replace("-", "_")
     if name not in names or not value:
         raise OptionError(f"{text!r} is not name=value with one of {', '.join(names)}")
+    kind = _flag_type(types.type_info(_FIELDS[name].type))
     try:
-        return given({name: _flag_type(types.type_info(_FIELDS[name].type))(value)})
+        return given(
+            {name: msgspec.convert(value, bool, strict=False) if kind is bool else kind(value)}
+        )
     except ValueError:
-        raise OptionError(f"{name} cannot be {value!r}: expected a number") from None
+        expected = "true or false" if kind is bool else "a number"
+        raise OptionError(f"{name} cannot be {value!r}: expected {expected}") from None
 
 
 def pick(options: Given, declaration: type) -> Given:
@@ -73,6 +78,8 @@ def open_llm(model: str, options: Given) -> LLM:
 
 def _parameter(field: Field[Any]) -> inspect.Parameter:
     flag = "--speculation" if field.name == "method" else "--" + field.name.replace("_", "-")
+    if field.default is True:
+        flag += f"/--no-{flag[2:]}"
     description = field.type.__metadata__[-1].description  # type: ignore[union-attr]
     if field.default:
         description += f" [default: {field.default}]"

@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from foredraft._build import draft_format
 from foredraft._cli import flags
 from foredraft._drafters.ssd import sockets
 from foredraft._drafters.ssd.keys import read_keys, write_keys
@@ -26,6 +25,9 @@ def draft_worker(
         bool, typer.Option("--insecure", help="Listen beyond loopback without keys.")
     ] = False,
     quantize: Annotated[str, typer.Option(metavar="auto|int8|int4|none")] = "auto",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda:N or mps.")] = "auto",
+    backend: Annotated[str, typer.Option(metavar="auto|native|torch")] = "auto",
+    cuda_graphs: Annotated[bool, typer.Option(help="Replay passes as CUDA graphs.")] = True,
     threads: Annotated[int | None, typer.Option(help="Unset, all usable cores.")] = None,
     kv_cache_tokens: Annotated[int | None, typer.Option(help="Unset, by free memory.")] = None,
     prefix_cache_tokens: Annotated[int | None, typer.Option(help="0 shares nothing.")] = None,
@@ -33,10 +35,15 @@ def draft_worker(
     """Draft for engines on other hosts. A worker sees their prompts and answers."""
     # Imported here, so that the other commands start without asyncio.
     from foredraft._drafters.ssd.server import Listener
+    from foredraft._model.checkpoint import read_checkpoint
+    from foredraft._model.source import open_source
+    from foredraft._placement import Placer
     from foredraft._worker import build_server
 
     options = EngineOptions(
-        **flags.given({"draft_quantize": quantize}),
+        **flags.given({"draft_quantize": quantize, "draft_backend": backend}),
+        draft_device=device,
+        cuda_graphs=cuda_graphs,
         threads=threads,
         kv_cache_tokens=kv_cache_tokens,
         prefix_cache_tokens=prefix_cache_tokens,
@@ -45,9 +52,10 @@ def draft_worker(
     check_exposure(address, has_key=key is not None, insecure=insecure)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with Listener(address, None if key is None else read_keys(key, "worker")) as listener:
-        server = build_server(
-            listener, model, draft_format(options), threads, kv_cache_tokens, prefix_cache_tokens
+        place = Placer(options).place_draft(
+            read_checkpoint(open_source(model)), may_work_apart=True
         )
+        server = build_server(listener, model, place, threads, kv_cache_tokens, prefix_cache_tokens)
         _log.info("Listening on %s", listener.address)
         server.serve_forever()
 

@@ -11,13 +11,13 @@ from foredraft._results import TokenLogprob
 
 
 class Logits(Protocol):
-    """The wanted rows of one pass, in order. They stay with the back end."""
+    """The wanted rows of one pass, in order. They stay with the back end, until the next."""
 
     def rank(self, queries: Sequence[Query], count: int, *, noisy: bool = True) -> list[Ranking]:
         """With shared noise, the first token of a ranking is an exact sample."""
 
-    def probabilities(self, query: Query) -> NDArray[np.float32]:
-        """The distribution of that sample, for a positive temperature."""
+    def probabilities(self, queries: Sequence[Query]) -> list[NDArray[np.float32]]:
+        """The distribution of each such sample, for a positive temperature."""
 
     def logprobs(self, picks: Sequence[tuple[int, int]], count: int) -> list[TokenLogprob]:
         """Scores each (row, token), with `count` alternatives."""
@@ -30,6 +30,10 @@ class Model(Protocol):
     max_context: int
     page_size: int
     page_count: int
+
+    @property
+    def fault(self) -> str | None:
+        """Why it will never run again, as when a rank has died."""
 
     def run(self, batch: Batch) -> Logits: ...
 

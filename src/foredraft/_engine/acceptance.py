@@ -57,12 +57,12 @@ def ratio_rule(logits: Logits, trials: Sequence[Trial]) -> list[Verdict]:
 def _test_chain(logits: Logits, trial: Trial) -> Verdict:
     """Keeps x with probability min(1, p/q), else draws from max(p - q, 0): Leviathan et al."""
     draft, random = trial.draft, trial.random
-    for node, token in enumerate(draft.tokens):
-        p = logits.probabilities(trial.queries[node])
+    *tested, last = logits.probabilities(trial.queries)
+    for node, (token, p) in enumerate(zip(draft.tokens, tested, strict=True)):
         q = draft.proposals[node] if draft.proposals else Proposal((token,), (1.0,))
         if random.random() * q.probabilities[q.tokens.index(token)] >= p[token]:
             return _draw(node, _residual(p, q), random)
-    return _draw(len(draft.tokens), logits.probabilities(trial.queries[-1]), random)
+    return _draw(len(draft.tokens), last, random)
 
 
 def _residual(p: NDArray[np.float32], q: Proposal) -> NDArray[np.floating]:

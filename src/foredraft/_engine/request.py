@@ -49,11 +49,14 @@ class RequestMaker:
     max_context: int
     end_tokens: frozenset[int]
     defaults: SamplingParams
+    on_seed: Callable[[], None]
 
     def make(
         self, prompt: list[int], params: SamplingParams, toolbox: Toolbox | None = None
     ) -> Request:
         self._check(prompt, params)
+        if params.seed is not None:
+            self.on_seed()
         stop_strings = tuple(params.stop or ())
         stop_tokens = frozenset(params.stop_token_ids or ())
         # Special tokens never reach the text, so as stop strings they must be matched by id.

@@ -23,6 +23,7 @@ class Status(NamedTuple):
     pages: int
     held_pages: int
     idle_pages: int  # They hold a prefix, and no request holds them.
+    fault: str | None  # Why no request can ever succeed again.
 
 
 class Runner:
@@ -51,9 +52,10 @@ class Runner:
         with self._lock:
             if self._closed:
                 raise ClosedError
-            scheduler, pool = self._engine.scheduler, self._engine.pool
+            scheduler, pool, model = self._engine.scheduler, self._engine.pool, self._engine.model
         jobs = len(scheduler.running), len(scheduler.waiting), scheduler.preemptions
-        return Status(*jobs, pool.page_count, pool.page_count - pool.free_pages, pool.idle_pages)
+        pages = pool.page_count, pool.page_count - pool.free_pages, pool.idle_pages
+        return Status(*jobs, *pages, model.fault)
 
     def close(self) -> None:
         if os.getpid() != self._process:

@@ -1,6 +1,7 @@
 """A checkpoint: its description, its defaults for generation, and where its weights lie."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from foredraft._errors import ForedraftError, OptionError
@@ -18,6 +19,7 @@ from foredraft._options import Count, SamplingParams, checked
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
+    location: Path  # By which another process can open it, with no download.
     description: Description
     tensors: Tensors  # By the names in Description.tensors.
     end_tokens: frozenset[int]
@@ -42,6 +44,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
             description = replace(description, tied_output=False)
     return Checkpoint(
         source.name,
+        source.location,
         description,
         _match_tensors(description, stored, names, source.name),
         _end_tokens(config, source.name) | _end_tokens(generation, source.name),

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,11 @@ class StoredTensor:
 
     def read_floats(self) -> NDArray[np.float32]:
         return encodings.to_floats(self.dtype, np.concatenate(list(self.pieces()))).ravel()
+
+    def rows(self, span: range) -> Self:
+        """Of a matrix."""
+        offset = self.offset + span.start * self.row_bytes
+        return replace(self, offset=offset, shape=(len(span), self.shape[1]))
 
     def seen_as(self, view: type[_View], **fields: Any) -> _View:
         return view(**vars(self) | fields)
@@ -92,6 +97,9 @@ class Transposed(StoredTensor):
         *inputs, columns = whole.shape
         first, end = columns * part // parts, columns * (part + 1) // parts
         return whole.seen_as(cls, shape=(end - first, *inputs), whole=whole, first=first)
+
+    def rows(self, span: range) -> Self:
+        return replace(self, first=self.first + span.start, shape=(len(span), self.shape[1]))
 
     def pieces(self) -> Iterator[Bytes]:
         stored = np.concatenate(list(self.whole.pieces()))

@@ -67,7 +67,7 @@ def make_app(host: Host, api_key: bytes | None) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        host.service.status()  # It raises once the engine has stopped.
+        host.service.check_health()
         return json_response({"status": "ok"})
 
     app.include_router(guarded)

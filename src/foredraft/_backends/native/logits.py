@@ -23,8 +23,8 @@ class NativeLogits:
         )
         return [Ranking(*fields) for fields in ranked]
 
-    def probabilities(self, query: Query) -> NDArray[np.float32]:
-        return self._device.probabilities(self.rows, _translate(query))
+    def probabilities(self, queries: Sequence[Query]) -> list[NDArray[np.float32]]:
+        return [self._device.probabilities(self.rows, _translate(query)) for query in queries]
 
     def logprobs(self, picks: Sequence[tuple[int, int]], count: int) -> list[TokenLogprob]:
         scored = self._device.logprobs(self.rows, picks, count)

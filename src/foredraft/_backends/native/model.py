@@ -18,6 +18,7 @@ from foredraft._resources import Footprint
 
 class NativeModel:
     page_size = _native.PAGE_SIZE
+    fault = None
 
     def __init__(
         self, device: _native.Device, shape: Description, weights: Weights, cache_tokens: int
@@ -42,27 +43,31 @@ class NativeModel:
 
 
 class NativeBackend:
-    """Its models take turns on one pool of threads: two pools would spin on each other's cores."""
-
-    def __init__(self, threads: int) -> None:
-        self.instruction_set = _instruction_set()
+    def __init__(self, threads: int, quantize: Quantization | None, device: _native.Device) -> None:
         self._threads = threads
+        self._quantize = quantize
+        self._device = device
+
+    @classmethod
+    def start(cls, threads: int, quantize: Quantization | None) -> "NativeBackend":
         try:
-            self._device = _native.Device(self.instruction_set, threads)
+            return cls(threads, quantize, _native.Device(_instruction_set(), threads))
         except RuntimeError as error:
             raise ForedraftError(f"cannot start {threads} threads: {error}") from None
 
-    def footprint(self, checkpoint: Checkpoint, quantize: Quantization | None) -> Footprint:
-        loader = WeightLoader(checkpoint, quantize, self.instruction_set)
+    def beside(self, quantize: Quantization | None) -> "NativeBackend":
+        """One that takes turns on the same threads: two pools would spin on each other's cores."""
+        return NativeBackend(self._threads, quantize, self._device)
+
+    def footprints(self, checkpoint: Checkpoint) -> list[Footprint]:
+        loader = WeightLoader(checkpoint, self._quantize, _instruction_set())
         shape = checkpoint.description
         page = _native.Cache.page_bytes(shape.layers, shape.kv_heads, shape.head_size)
-        weight_bytes = 0 if loader.is_loaded else packed_bytes(checkpoint, quantize)
-        return Footprint(checkpoint.name, weight_bytes, page // _native.PAGE_SIZE)
+        weight_bytes = 0 if loader.is_loaded else packed_bytes(checkpoint, self._quantize)
+        return [Footprint(checkpoint.name, weight_bytes, page // _native.PAGE_SIZE)]
 
-    def load(
-        self, checkpoint: Checkpoint, quantize: Quantization | None, cache_tokens: int
-    ) -> NativeModel:
-        loader = WeightLoader(checkpoint, quantize, self.instruction_set)
+    def load(self, checkpoint: Checkpoint, cache_tokens: int) -> NativeModel:
+        loader = WeightLoader(checkpoint, self._quantize, _instruction_set())
         try:
             weights = loader.load(self._device, self._threads)
             return NativeModel(self._device, checkpoint.description, weights, cache_tokens)

@@ -4,8 +4,6 @@ import contextlib
 import math
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,6 +16,7 @@ from zmq.utils.monitor import recv_monitor_message
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.keys import Keys
 from foredraft._drafters.ssd.sockets import Socket, open_socket
+from foredraft._process import Child
 
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -107,18 +106,9 @@ class ProcessLink:
         folder = Path(tempfile.mkdtemp(prefix="foredraft-", dir=None if is_short else "/tmp"))
         undo.callback(shutil.rmtree, folder, ignore_errors=True)
         address = f"ipc://{folder}/socket"
-        self._errors = undo.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self.process = subprocess.Popen(
-            # -P and PYTHONPATH give it this process's modules, and none from the current folder.
-            [sys.executable, "-P", *arguments, address, str(os.getpid())],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=self._errors,
-            process_group=0,  # Ctrl-C is for the parent to act on.
-        )
-        undo.callback(self.process.wait)
-        undo.callback(self.process.kill)
+        self._child = Child([*arguments, address])
+        undo.callback(self._child.close)
+        self.process = self._child.process
         self._link = SocketLink(address)
         undo.callback(self._link.close)
 
@@ -130,7 +120,7 @@ class ProcessLink:
         while True:
             # A process that dies before it listens causes no event on the socket.
             if self.process.poll() is not None:
-                raise LinkError(f"has exited: {self._last_words()}")
+                raise LinkError(f"has exited: {self._child.last_words()}")
             left = max(0, deadline - monotonic())
             message = self._link.receive(min(left, _PROCESS_CHECK_SECONDS))
             if message or left <= _PROCESS_CHECK_SECONDS:
@@ -138,8 +128,3 @@ class ProcessLink:
 
     def close(self) -> None:
         self._undo.close()
-
-    def _last_words(self) -> str:
-        self._errors.seek(0)
-        lines = self._errors.read().decode(errors="replace").strip().splitlines()
-        return lines[-1] if lines else f"status {self.process.returncode}"

@@ -1,0 +1,54 @@
+"""The operations that need neither a cache nor a shard. Inference and training share them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from foredraft._model.description import Activation
+
+
+class Arithmetic(ABC):
+    """Implements most of Ops, on [row, width] tensors."""
+
+    def __init__(self, positions: Tensor, dtype: torch.dtype) -> None:
+        self._positions = positions
+        self._dtype = dtype
+
+    @abstractmethod
+    def vector(self, name: str) -> Tensor: ...
+
+    @abstractmethod
+    def constant(self, values: Sequence[float]) -> Tensor: ...
+
+    def norm(self, x: Tensor, weight: str, epsilon: float, *, centred: bool) -> Tensor:
+        gain = self.vector(weight)
+        normalise = functional.layer_norm if centred else functional.rms_norm
+        return normalise(x.unflatten(1, (-1, len(gain))), gain.shape, gain, eps=epsilon).flatten(1)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def shift(self, x: Tensor, bias: str) -> Tensor:
+        return x + self.vector(bias)
+
+    def add(self, x: Tensor, other: Tensor) -> Tensor:
+        return x + other
+
+    def angles(self, frequencies: Sequence[float]) -> Tensor:
+        """As the factors of a head's two halves and of their opposites: [2, row, 1, 2, pair]."""
+        turned = self._positions[:, None, None] * self.constant(frequencies)
+        cos, sin = turned.cos(), turned.sin()
+        return torch.stack((torch.stack((cos, cos), 2), torch.stack((-sin, sin), 2))).to(
+            self._dtype
+        )
+
+    def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
+        halves = x.unflatten(1, (-1, *angles.shape[-2:]))
+        return torch.addcmul(halves * angles[0], halves.flip(2), angles[1]).flatten(1)
+
+    def activate(self, kind: Activation, x: Tensor, up: Tensor | None = None) -> Tensor:
+        active = functional.silu(x) if kind == "silu" else functional.gelu(x, approximate="tanh")
+        return active if up is None else active * up

@@ -1,0 +1,51 @@
+"""Finding devices, and crossing between them and the host."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def accelerators() -> list[str]:
+    names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return names if torch.cuda.is_available() else ["mps"] * torch.backends.mps.is_available()
+
+
+def free_memory(accelerator: str) -> int:
+    if accelerator == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(accelerator)[0]
+
+
+@contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    """Both settings belong to the thread, and a model may be called from any."""
+    with torch.inference_mode(), torch.cuda.device(device) if _is_cuda(device) else nullcontext():
+        yield
+
+
+def staged(array: NDArray[Any], device: torch.device) -> Tensor:
+    """On the host, in memory from which the device can copy without anyone waiting."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if _is_cuda(device) else tensor
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    return staged(array, device).to(device, non_blocking=_is_cuda(device))
+
+
+def fetch(*tensors: Tensor) -> list[NDArray[Any]]:
+    """The only place where the host waits for the device: once, however many tensors there are."""
+    device = tensors[0].device
+    copies = [tensor.to("cpu", non_blocking=_is_cuda(device)) for tensor in tensors]
+    if _is_cuda(device):
+        torch.cuda.current_stream(device).synchronize()
+    return [copy.numpy() for copy in copies]
+
+
+def _is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"

@@ -1,0 +1,126 @@
+"""Loads checkpoints, or shards of them, into models that run on PyTorch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from foredraft._backends.torch import frame
+from foredraft._backends.torch.attention import Cache
+from foredraft._backends.torch.devices import fetch, working_on
+from foredraft._backends.torch.frame import Extent, Frame
+from foredraft._backends.torch.launch import GraphLauncher, Launcher
+from foredraft._backends.torch.logits import TorchLogits
+from foredraft._backends.torch.ops import TorchOps
+from foredraft._backends.torch.shard import Shard, footprint, tell_of_conversions
+from foredraft._backends.torch.weights import Weights, is_loaded, shared_weights
+from foredraft._core.records import Batch, Segment
+from foredraft._errors import ForedraftError
+from foredraft._model.checkpoint import Checkpoint
+from foredraft._model.transformer import forward
+from foredraft._resources import Footprint
+
+# The extents of one request's rounds, which are made ready at load.
+_USUAL_ROWS = (16, 32, 64)
+_USUAL_KEYS = (256, 512, 1024, 2048, 4096)
+
+
+class TorchModel:
+    page_size = frame.PAGE_SIZE
+
+    def __init__(
+        self, weights: Weights, cache_tokens: int, launcher: Launcher, *, pads: bool
+    ) -> None:
+        """If it `pads`, every pass has one of a few extents."""
+        self._shape = weights.shard.model
+        self.vocabulary = self._shape.vocabulary
+        self.max_context = self._shape.max_context
+        self.page_count = -(-cache_tokens // self.page_size)
+        self.fault: str | None = None
+        self.launcher = launcher
+        self._weights = weights
+        self._pads = pads
+        self._is_halted = False
+        with self._working():
+            self._cache = Cache(weights.shard, self.page_count, weights.dtype, weights.device)
+            self._warm_up()
+
+    def run(self, batch: Batch) -> TorchLogits:
+        self._check_running()
+        for segment in batch:
+            frame.check(segment, self.vocabulary, self.page_count)
+        wanted, extent = sum(segment.wanted for segment in batch), Extent.of(batch)
+        with self._working():
+            laid_out = frame.lay_out(batch, extent.bucket() if self._pads else extent)
+            logits = self.launcher.launch(self.forward, laid_out)
+            if not wanted:  # No question will wait for this pass, and its caller is timing it.
+                fetch(logits[0, :1].float())
+            return TorchLogits(logits[:wanted])
+
+    def forward(self, laid_out: Frame[Tensor]) -> Tensor:
+        ops = TorchOps(self._weights, self._cache, laid_out, self._check_running)
+        return forward(ops, self._shape)
+
+    def move(self, pages: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
+        with self._working():
+            self._cache.move(pages, moves)
+
+    def halt(self) -> None:
+        self._is_halted = True
+
+    def _warm_up(self) -> None:
+        """Reads the weights, and keeps what is slow the first time out of the planner's timings."""
+        batch, longest = (
+            [Segment([0], 0, [0])],
+            min(self.max_context, self.page_count * self.page_size),
+        )
+        extents = [Extent.of(batch)]
+        if self._pads:
+            spans = [keys for keys in _USUAL_KEYS if keys < 2 * max(longest, _USUAL_KEYS[0])]
+            extents = [Extent(rows, rows, 1, rows, keys) for rows in _USUAL_ROWS for keys in spans]
+        for extent in extents:
+            self.launcher.prepare(self.forward, frame.lay_out(batch, extent))
+
+    def _check_running(self) -> None:
+        if self._is_halted:
+            raise RuntimeError("the model has been halted")
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        device = self._weights.device
+        try:
+            with working_on(device):
+                yield
+        except torch.OutOfMemoryError:
+            raise ForedraftError(
+                f"{device} has run out of memory; lower kv_cache_tokens, or free some of it"
+            ) from None
+        except torch.AcceleratorError as error:  # The device stays unusable until the process ends.
+            self.fault = f"{device} has failed: {str(error).splitlines()[0]}"
+            raise ForedraftError(self.fault) from error
+
+
+class TorchBackend:
+    def __init__(self, device: str, threads: int, *, cuda_graphs: bool = True) -> None:
+        self._device = torch.device(device)
+        self._threads = threads
+        self._replays = cuda_graphs and self._device.type == "cuda"
+
+    def footprints(self, checkpoint: Checkpoint) -> list[Footprint]:
+        shard = Shard(checkpoint.description)
+        is_shared = is_loaded(checkpoint, shard, self._device)
+        return [footprint(checkpoint, shard, str(self._device), is_shared=is_shared)]
+
+    def load(self, checkpoint: Checkpoint, cache_tokens: int) -> TorchModel:
+        tell_of_conversions(checkpoint)
+        return self.load_shard(checkpoint, Shard(checkpoint.description), cache_tokens)
+
+    def load_shard(self, checkpoint: Checkpoint, shard: Shard, cache_tokens: int) -> TorchModel:
+        device, is_cpu = self._device, self._device.type == "cpu"
+        if is_cpu:
+            torch.set_num_threads(self._threads)
+        launcher = (GraphLauncher if self._replays else Launcher)(device)
+        weights = shared_weights(checkpoint, shard, device)
+        # On a CPU every padded row costs time, and there is no graph to replay.
+        return TorchModel(weights, cache_tokens, launcher, pads=not is_cpu)

@@ -1,0 +1,72 @@
+"""The transformer's operations on one rank's shard. None of them waits for the device."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, distributed
+from torch.nn import functional
+
+from foredraft._backends.torch.arithmetic import Arithmetic
+from foredraft._backends.torch.attention import Attention, Cache
+from foredraft._backends.torch.frame import Frame, Indices
+from foredraft._backends.torch.shard import VOCABULARY_TABLES, Shard, is_split_by_input
+from foredraft._backends.torch.weights import Weights
+
+
+class TorchOps(Arithmetic):
+    """Implements Ops, for one pass."""
+
+    def __init__(
+        self, weights: Weights, cache: Cache, frame: Frame[Tensor], check: Callable[[], None]
+    ) -> None:
+        self._at = Indices(*frame.indices.split(frame.extent.lengths))
+        super().__init__(self._at.positions, weights.dtype)
+        self._weights = weights
+        self._shard = weights.shard
+        self._attend = Attention(cache, frame, self._at)
+        self._check = check
+
+    def vector(self, name: str) -> Tensor:
+        return self._weights.tensor(name)
+
+    def constant(self, values: Sequence[float]) -> Tensor:
+        return self._weights.constant(tuple(values))
+
+    def embed(self, table: str, *, by_position: bool = False) -> Tensor:
+        rows = self._weights.tensor(table)
+        if by_position or self._shard.ranks == 1:
+            return rows.index_select(0, self._at.positions if by_position else self._at.tokens)
+        ids = self._at.tokens - self._shard.tokens.start
+        own = ids.clamp(0, len(rows) - 1)
+        return _summed(torch.where((own == ids)[:, None], rows.index_select(0, own), 0))
+
+    def linear(self, x: Tensor, *weights: str, residual: Tensor | None = None) -> list[Tensor]:
+        product = self._weights.product(weights)
+        out = product.apply(x)
+        if self._shard.ranks > 1 and weights[0] in VOCABULARY_TABLES:
+            return [_joined(out, self._shard)]
+        if self._shard.ranks > 1 and is_split_by_input(weights[0]):
+            out = _summed(out)
+        return list((out if residual is None else out.add_(residual)).split(product.widths, 1))
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, layer: int, scale: float, window: int | None
+    ) -> Tensor:
+        self._check()  # A pass on a CPU can be long, so it may be stopped at any layer.
+        return self._attend(q, k, v, layer, scale, window)
+
+    def keep_wanted(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self._at.wanted)
+
+
+def _summed(part: Tensor) -> Tensor:
+    distributed.all_reduce(part)
+    return part
+
+
+def _joined(logits: Tensor, shard: Shard) -> Tensor:
+    widths = [len(Shard(shard.model, rank, shard.ranks).tokens) for rank in range(shard.ranks)]
+    padded = functional.pad(logits, (0, max(widths) - logits.shape[1]))
+    parts = [torch.empty_like(padded) for _ in widths]
+    distributed.all_gather(parts, padded)
+    return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)

@@ -1,0 +1,136 @@
+"""Which device and back end each model gets, and what is said of it."""
+
+import logging
+
+import psutil
+import pytest
+from support.checkpoints import random_checkpoint
+from support.engines import assert_accepted_and_rejected, engine_of, lockstep_llm
+from support.families import TOKENS
+
+from foredraft import LLM, ForedraftError, SamplingParams, Speculation, _extras, _machine
+from foredraft._backends import place
+from foredraft._backends.torch import shard
+from foredraft._bench.race import total
+from foredraft._model.checkpoint import read_checkpoint
+from foredraft._model.source import open_source
+from foredraft._options import EngineOptions
+from foredraft._placement import Placer
+
+ONE = shard._WORKING_BYTES["accelerator"] + 10**7  # Room for one tiny model.
+TWO = 2 * ONE
+
+
+@pytest.fixture
+def choose(target, monkeypatch, caplog):
+    """Places a pair on made-up GPUs that have these free bytes."""
+    checkpoint = read_checkpoint(open_source(str(target)))
+    caplog.set_level(logging.INFO)
+
+    def choose(free, apart=True, **options):
+        memory = {f"cuda:{index}": size for index, size in enumerate(free)}
+        monkeypatch.setattr(_machine, "may_have_cuda", lambda: bool(free))
+        monkeypatch.setattr(place, "accelerators", lambda: list(memory))
+        monkeypatch.setattr(place, "free_memory", memory.__getitem__)
+        placer = Placer(EngineOptions(**options))
+        first = placer.place_target(checkpoint)
+        return str(first), str(placer.place_draft(checkpoint, may_work_apart=apart))
+
+    return choose
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "expected", "words"),
+    [
+        ([], {}, ("cpu (native)", "cpu (native)"), ""),
+        ([], {"backend": "torch"}, ("cpu (torch)", "cpu (native)"), "on cpu (torch)"),
+        ([TWO], {}, ("cuda:0 (torch)", "cuda:0 (torch)"), "on cuda:0"),
+        ([TWO, TWO], {}, ("cuda:0 (torch)", "cuda:1 (torch)"), "on cuda:1"),
+        ([TWO, TWO], {"apart": False}, ("cuda:0 (torch)", "cuda:0 (torch)"), ""),
+        ([ONE], {}, ("cuda:0 (torch)", "cpu (native)"), "no GPU has room"),
+        ([0, TWO], {}, ("cuda:1 (torch)", "cuda:1 (torch)"), ""),
+        ([0], {}, ("cpu (native)", "cpu (native)"), "no GPU has room"),
+        ([TWO], {"quantize": "int8"}, ("cpu (native)", "cpu (native)"), "cannot keep quantized"),
+        ([TWO], {"draft_quantize": "int4"}, ("cuda:0 (torch)", "cpu (native)"), ""),
+        ([TWO], {"draft_device": "cpu"}, ("cuda:0 (torch)", "cpu (native)"), ""),
+        ([TWO], {"device": "cpu", "draft_device": "cuda"}, ("cpu (native)", "cuda:0 (torch)"), ""),
+        ([TWO] * 3, {"tensor_parallel": 2}, ("cuda:0, cuda:1 (torch)", "cuda:2 (torch)"), ""),
+        ([], {"tensor_parallel": 2}, ("cpu, cpu (torch)", "cpu (native)"), ""),
+    ],
+)
+def test_auto_picks_and_says_what(choose, caplog, free, options, expected, words):
+    assert choose(free, **options) == expected
+    assert words in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "problem"),
+    [
+        ([], {"device": "cuda"}, "finds no GPU"),
+        ([TWO], {"draft_device": "cuda:1"}, "draft_device is cuda:1, but PyTorch finds cuda:0"),
+        ([TWO], {"device": "gpu"}, "expected auto, cpu"),
+        ([TWO], {"device": "cuda:0", "backend": "native"}, "runs on the CPU"),
+        ([TWO], {"device": "cuda:0", "quantize": "int8"}, "cannot keep int8 weights packed"),
+        ([], {"draft_backend": "torch", "draft_quantize": "int4"}, "leave draft_quantize out"),
+        ([], {"tensor_parallel": 2, "backend": "native"}, "needs the torch back end"),
+        ([TWO], {"tensor_parallel": 2}, "the GPUs at hand are cuda:0"),
+    ],
+)
+def test_what_cannot_run_is_refused(choose, free, options, problem):
+    with pytest.raises(ForedraftError, match=problem):
+        choose(free, **options)
+
+
+def test_a_missing_extra_is_named(choose, monkeypatch, caplog):
+    monkeypatch.setattr(_extras, "find_spec", lambda name: None)
+    assert choose([TWO]) == ("cpu (native)", "cpu (native)")
+    assert "foredraft[torch]" in caplog.text
+    with pytest.raises(ForedraftError, match=r"foredraft\[torch\]"):
+        choose([], backend="torch")
+
+
+@pytest.mark.parametrize(("backend", "warnings"), [("torch", 1), ("native", 0)])
+def test_a_seed_is_said_once_not_to_fix_the_text(target, caplog, backend, warnings):
+    with LLM(target, backend=backend) as llm:
+        llm.generate("a", SamplingParams(max_tokens=1))
+        assert "a seed fixes" not in caplog.text
+        llm.generate(["a", "b"], SamplingParams(max_tokens=1, seed=1))
+    assert caplog.text.count("a seed fixes the noise but not the rounding") == warnings
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_mixed_pair_keeps_its_hit_rate(target, draft, device):
+    params = [
+        SamplingParams(temperature=1, seed=s, max_tokens=100, ignore_eos=True) for s in range(16)
+    ]
+    speculation, stats = Speculation("ssd", draft_tokens=3, outcomes=6, backup="draft"), []
+    for options in ({"backend": "native"}, {"backend": "torch", "device": device}):
+        with lockstep_llm(
+            target, draft=draft, draft_device="cpu", speculation=speculation, **options
+        ) as llm:
+            stats.append(total([each.stats for each in llm.generate([TOKENS[:9]] * 16, params)]))
+    native, mixed = stats
+    assert native.hit_rate > 0.4
+    assert mixed.hit_rate == pytest.approx(native.hit_rate, abs=0.05)
+    assert mixed.acceptance_rate == pytest.approx(native.acceptance_rate, abs=0.05)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_worker_process_can_run_on_torch(tmp_path, draft, device):
+    target, params = random_checkpoint(tmp_path), SamplingParams(max_tokens=60, ignore_eos=True)
+    options = {"draft": draft, "draft_backend": "torch", "draft_device": device, "device": "cpu"}
+    with LLM(target, speculation="ssd", **options) as llm, LLM(target, device="cpu") as plain:
+        answers = llm.generate("hello", params)
+        assert answers[0].token_ids == plain.generate("hello", params)[0].token_ids
+    assert_accepted_and_rejected(answers)
+
+
+@pytest.mark.gpu
+def test_a_cpu_drafter_works_beside_a_gpu_and_takes_none_of_its_memory(target, draft):
+    with LLM(target, draft=draft, draft_device="cpu") as llm:
+        [answer] = llm.generate("hello", SamplingParams(max_tokens=60, ignore_eos=True))
+        worker = psutil.Process(engine_of(llm).drafter.connection.link.process.pid)
+        libraries = " ".join(each.path for each in worker.memory_maps())
+    assert "libcuda" not in libraries
+    assert "_native" in libraries
+    assert answer.stats.outcome_hits
