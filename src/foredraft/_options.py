@@ -16,6 +16,7 @@ from foredraft._errors import OptionError
 
 MAX_DRAFT_TOKENS = 64
 MAX_OUTCOMES = 256
+WORDS_FOR_NONE = ("draft", "quantize", "draft_quantize")  # On a command line, these may be "none".
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -180,10 +181,10 @@ class EngineOptions:
                 )
 
 
-def checked(name: str, value: Any, annotation: Any) -> Any:
+def checked(name: str, value: Any, annotation: Any, *, strict: bool = True) -> Any:
     """A copy of `value` as the annotated type, or an error that names the option."""
     try:
-        return msgspec.convert(_plain(value), annotation)
+        return msgspec.convert(_plain(value), annotation, strict=strict)
     except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
         problem = str(error).replace("`", "").replace("null", "None")
         if problem.startswith("Invalid enum") and choices(annotation):
@@ -191,6 +192,12 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
         raise OptionError(
             f"{name} cannot be {reprlib.repr(value)}: {problem[0].lower()}{problem[1:]}"
         ) from None
+
+
+def from_word(name: str, word: str, annotation: Any) -> Any:
+    """An option's value from a command line."""
+    value = None if name in WORDS_FOR_NONE and word.lower() == "none" else word
+    return checked(name, value, annotation, strict=False)
 
 
 def json_object(name: str, value: str | Mapping[str, Any]) -> dict[str, Any]:

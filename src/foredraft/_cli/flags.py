@@ -5,13 +5,19 @@ from collections.abc import Callable, Collection
 from dataclasses import Field, fields
 from typing import Annotated, Any, TypeVar
 
-import msgspec
 import typer
 from msgspec import inspect as types
 
 from foredraft._api import LLM
 from foredraft._errors import OptionError
-from foredraft._options import EngineOptions, SamplingParams, Speculation, choices
+from foredraft._options import (
+    WORDS_FOR_NONE,
+    EngineOptions,
+    SamplingParams,
+    Speculation,
+    choices,
+    from_word,
+)
 
 ModelArgument = Annotated[
     str, typer.Argument(help="A hub name, a checkpoint folder or a GGUF file.")
@@ -25,7 +31,6 @@ _FIELDS = {
     for field in fields(options)
 }
 _SCALARS = {types.IntType: int, types.FloatType: float, types.BoolType: bool}
-_WORDS_FOR_NONE = ("draft", "quantize", "draft_quantize")
 
 
 def names_of(*declarations: type) -> list[str]:
@@ -57,14 +62,7 @@ def parse_setting(text: str, names: Collection[str]) -> Given:
     name = name.replace("-", "_")
     if name not in names or not value:
         raise OptionError(f"{text!r} is not name=value with one of {', '.join(names)}")
-    kind = _flag_type(types.type_info(_FIELDS[name].type))
-    try:
-        return given(
-            {name: msgspec.convert(value, bool, strict=False) if kind is bool else kind(value)}
-        )
-    except ValueError:
-        expected = "true or false" if kind is bool else "a number"
-        raise OptionError(f"{name} cannot be {value!r}: expected {expected}") from None
+    return {name: from_word(name, value, _FIELDS[name].type)}
 
 
 def pick(options: Given, declaration: type) -> Given:
@@ -105,7 +103,7 @@ def _flag_type(declared: types.Type) -> Any:
 
 
 def _value(name: str, flag: Any) -> Any:
-    if name in _WORDS_FOR_NONE and flag.lower() == "none":
+    if name in WORDS_FOR_NONE and flag.lower() == "none":
         return None
     if name != "logit_bias":
         return flag

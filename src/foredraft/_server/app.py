@@ -1,7 +1,5 @@
 """The routes, and what stands before them."""
 
-import hashlib
-import hmac
 import logging
 import time
 from importlib.metadata import version
@@ -14,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foredraft._errors import ForedraftError
+from foredraft._server.api_key import KeyCheck
 from foredraft._server.chat import ChatOrder
 from foredraft._server.completions import TextOrder
 from foredraft._server.errors import ApiError, Json, json_response
@@ -30,7 +29,7 @@ _CLIENT_LEFT = 499  # As nginx logs it.
 def make_app(host: Host, api_key: bytes | None) -> FastAPI:
     # No pages of documentation: they would load scripts from other hosts.
     app = FastAPI(title="foredraft", version=version("foredraft"), docs_url=None, redoc_url=None)
-    guarded = APIRouter(dependencies=[Depends(_KeyCheck(api_key))] if api_key else [])
+    guarded = APIRouter(dependencies=[Depends(KeyCheck(api_key))] if api_key else [])
     (chat_schema, text_schema), components = msgspec.json.schema_components(
         [ChatOrder, TextOrder], ref_template="#/components/schemas/{name}"
     )
@@ -86,23 +85,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return ApiError.of(error).response()
 
 
-class _KeyCheck:
-    def __init__(self, key: bytes) -> None:
-        # Digests are compared, so that the time does not tell the key's length either.
-        self._digest = hashlib.sha256(key).digest()
-
-    async def __call__(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        given = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        if not (hmac.compare_digest(given, self._digest) and scheme.lower() == "bearer"):
-            raise ApiError(
-                401,
-                "the API key is missing or wrong; send it as Authorization: Bearer KEY",
-                code="invalid_api_key",
-                headers={"WWW-Authenticate": "Bearer"},
-            )
-
-
 class _Tally:
     """Counts and logs each request by its route, and so by nothing that a client wrote."""
 
@@ -111,6 +93,9 @@ class _Tally:
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
         began, status = time.perf_counter(), _CLIENT_LEFT
 
         async def send_and_note(message: Message) -> None:

@@ -1,0 +1,37 @@
+"""The key that clients must send."""
+
+import hashlib
+import hmac
+import os
+
+from fastapi import Request
+
+from foredraft._errors import OptionError
+from foredraft._server.errors import ApiError
+
+_KEY_VARIABLE = "FOREDRAFT_API_KEY"
+
+
+def read_key(given: str | None) -> bytes | None:
+    """An empty one is most likely a variable that was never set, and must not open the server."""
+    key = os.environ.get(_KEY_VARIABLE) if given is None else given
+    if key is not None and not key.strip():
+        raise OptionError(f"the API key is empty; give one, or unset --api-key and {_KEY_VARIABLE}")
+    return None if key is None else os.fsencode(key.strip())
+
+
+class KeyCheck:
+    def __init__(self, key: bytes) -> None:
+        # Digests are compared, so that the time does not tell the key's length either.
+        self._digest = hashlib.sha256(key).digest()
+
+    async def __call__(self, request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        given = hashlib.sha256(key.strip().encode("latin-1")).digest()
+        if not (hmac.compare_digest(given, self._digest) and scheme.lower() == "bearer"):
+            raise ApiError(
+                401,
+                "the API key is missing or wrong; send it as Authorization: Bearer KEY",
+                code="invalid_api_key",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
