@@ -12,7 +12,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -m "not packaging"
 
 test-gpu: .venv/installed-dev
-	$(BIN)/pytest --gpu -m gpu tests/backends tests/engine/test_distribution.py
+	$(BIN)/pytest --gpu -m gpu tests/backends tests/distill tests/engine/test_distribution.py
 	$(BIN)/python benchmarks/gpu.py
 
 test-install: .venv/installed-dev

@@ -3,7 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BufferedReader, TextIOWrapper
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,9 @@ from foredraft._options import SamplingParams, checked
 from foredraft._results import Piece
 from foredraft._text.messages import Message, normalise
 
+_BLOCK_LINES = 1000
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_ANSWER_FIELDS = ("answer", "completion", "response")
 _DECODER = json.JSONDecoder()
 _NOT_SPACE = re.compile(r"\S")
 _NEXT_ITEM = re.compile(r"[^\s,]")
@@ -25,56 +31,91 @@ class PromptRecord:
     content: str | list[Message]
     question_id: str | None = None
     category: str = "all"
+    answer: str | None = None
 
     @property
     def messages(self) -> list[Message]:
         content = self.content
         return [{"role": "user", "content": content}] if isinstance(content, str) else content
 
+    @property
+    def text(self) -> str:
+        if not isinstance(self.content, str):
+            raise OptionError("--raw takes plain prompts, and this one has messages")
+        return self.content
+
     def stream(self, llm: LLM, params: SamplingParams, *, raw: bool) -> Iterator[Piece]:
         """Checks the prompt at once. The answer starts at the first `next`."""
+        with self.blamed():
+            return llm.stream(self.text, params) if raw else llm.stream_chat(self.messages, params)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Adds this record's place to a refusal."""
         try:
-            if not raw:
-                return llm.stream_chat(self.messages, params)
-            if not isinstance(self.content, str):
-                raise OptionError("--raw takes plain prompts, and this one has messages")
-            return llm.stream(self.content, params)
+            yield
         except OptionError as error:
-            raise OptionError(f"{self.place}: {error}") if self.place else error from None
+            raise type(error)(f"{self.place}: {error}") if self.place else error from None
 
 
-def decode_text(data: bytes, origin: str) -> str:
+def read_lines(file: BufferedReader, origin: str) -> Iterator[str]:
     """Text as editors and shells save it: with or without a byte-order mark, and any line ends."""
+    number, encoding = 1, json.detect_encoding(file.peek(4)[:4])
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise OptionError(f"{origin}, line {line}: not UTF-8 or UTF-16; save it as UTF-8") from None
-    if "\0" in text:
-        raise OptionError(f"{origin} is not UTF-8 or UTF-16 text; save it as UTF-8")
-    # Files that were joined have a mark at the start of each.
-    return re.sub("(\r\n|\r|\n)\ufeff?", "\n", text)
+        for line in TextIOWrapper(file, encoding, "surrogateescape"):
+            if "\0" in line:
+                raise OptionError(f"{origin} is not UTF-8 or UTF-16 text; save it as UTF-8")
+            line.encode()  # Finds the bytes that were escaped.
+            yield line.removeprefix(
+                "\ufeff"
+            )  # Files that were joined have one at the start of each.
+            number += 1
+    except UnicodeError:
+        raise OptionError(
+            f"{origin}, line {number}: not UTF-8 or UTF-16; save it as UTF-8"
+        ) from None
 
 
 def read_prompts(path: Path) -> list[PromptRecord]:
+    return list(stream_prompts(path))
+
+
+def stream_prompts(path: Path) -> Iterator[PromptRecord]:
     """A record is a string, or has `prompt`, `messages` or, as in Spec-Bench, `turns`."""
     try:
-        text = decode_text(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            records = _records(read_lines(file, str(path)), path)
+            if not (first := next(records, None)):
+                raise OptionError(f"{path} holds no prompts")
+            yield first
+            yield from records
     except OSError as error:
         raise OptionError(f"cannot read {path}: {error.strerror}") from None
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
-        records = [_record(f"{path}, line {n}", value) for n, value in _json_values(text, path)]
-    else:
-        lines = enumerate(text.split("\n"), 1)
-        records = [PromptRecord(f"{path}, line {n}", line) for n, line in lines if line.strip()]
-    if not records:
-        raise OptionError(f"{path} holds no prompts")
-    return records
 
 
-def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+def _records(lines: Iterator[str], path: Path) -> Iterator[PromptRecord]:
+    """Holds a block of lines at a time, and more only where a JSON value runs past its end."""
+    block, first = list(islice(lines, _BLOCK_LINES)), 1
+    if not (path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match("".join(block))):
+        for number, line in enumerate(chain(block, lines), 1):
+            if line.strip():
+                yield PromptRecord(f"{path}, line {number}", line.removesuffix("\n"))
+        return
+    while block:
+        try:
+            values = list(_json_values("".join(block), path, first))
+        except OptionError:
+            if not (more := list(islice(lines, len(block)))):
+                raise
+            block += more
+            continue
+        yield from (_record(f"{path}, line {number}", value) for number, value in values)
+        block, first = list(islice(lines, _BLOCK_LINES)), first + len(block)
+
+
+def _json_values(text: str, path: Path, line: int) -> Iterator[tuple[int, Any]]:
     """Each record with the line on which it starts, whether it stands alone or in an array."""
-    end, line, counted = 0, 1, 0
+    end = counted = 0
     while next_value := _NOT_SPACE.search(text, end):
         start = next_value.start()
         try:
@@ -83,7 +124,8 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
             if isinstance(error, json.JSONDecodeError) and text[start] == "[":
                 start = error.pos
             line += text.count("\n", counted, start)
-            raise OptionError(f"{path}, line {line}: not valid JSON: {error}") from None
+            problem = getattr(error, "msg", error)
+            raise OptionError(f"{path}, line {line}: not valid JSON: {problem}") from None
         is_array = isinstance(value, list) and not _is_conversation(value)
         for at, record in _items(text, start, value) if is_array else [(start, value)]:
             line, counted = line + text.count("\n", counted, at), at
@@ -123,4 +165,5 @@ def _record(place: str, value: Any) -> PromptRecord:
     if not content:
         raise OptionError(f"{place}: the prompt is empty")
     question_id = None if fields.get("question_id") is None else str(fields["question_id"])
-    return PromptRecord(place, content, question_id, str(fields.get("category", "all")))
+    answer = next((fields[name] for name in _ANSWER_FIELDS if type(fields.get(name)) is str), None)
+    return PromptRecord(place, content, question_id, str(fields.get("category", "all")), answer)

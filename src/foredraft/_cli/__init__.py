@@ -7,6 +7,7 @@ import typer
 
 from foredraft._cli.bench import bench
 from foredraft._cli.chat import chat
+from foredraft._cli.distill import distill
 from foredraft._cli.generate import generate
 from foredraft._cli.serve import serve
 from foredraft._cli.worker import draft_keys, draft_worker
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, chat, serve, bench, draft_worker, draft_keys):
+for command in (generate, chat, serve, bench, distill, draft_worker, draft_keys):
     app.command()(command)
 
 

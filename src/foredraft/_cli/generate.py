@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import asdict
+from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +15,7 @@ from foredraft._cli import display, flags
 from foredraft._core.records import MAX_BATCH
 from foredraft._errors import ForedraftError, OptionError
 from foredraft._options import EngineOptions, SamplingParams, Speculation
-from foredraft._prompts import PromptRecord, decode_text, read_prompts
+from foredraft._prompts import PromptRecord, read_lines, read_prompts
 from foredraft._results import Completion, Piece
 
 
@@ -81,7 +82,8 @@ def _records(prompt: str | None, prompts: Path | None) -> list[PromptRecord]:
     if prompt is None and sys.stdin:
         if sys.stdin.isatty():
             print("Type a prompt, then press Ctrl-D.", file=sys.stderr)
-        prompt = decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
+        piped = BufferedReader(BytesIO(sys.stdin.buffer.read()))
+        prompt = "".join(read_lines(piped, "standard input")).removesuffix("\n")
     if not prompt:
         raise OptionError("the prompt is empty; give one after the model, or on standard input")
     return [PromptRecord("", prompt)]

@@ -1,0 +1,61 @@
+"""foredraft distill"""
+
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from foredraft._cli import display, flags
+from foredraft._errors import OptionError
+from foredraft._extras import require_extra
+from foredraft._options import EngineOptions
+
+if TYPE_CHECKING:
+    from foredraft._distill.folder import Report
+
+_TARGET_OPTIONS = ["quantize", "device", "backend", "tensor_parallel", "threads", "kv_cache_tokens"]
+
+
+@flags.with_flags(_TARGET_OPTIONS)
+def distill(
+    model: flags.ModelArgument,
+    prompts: Annotated[Path, typer.Option(help="Like the ones that the draft will meet.")],
+    out: Annotated[Path, typer.Option(help="A new folder, or that of a job to resume.")],
+    draft: Annotated[str, typer.Option(help="The model to start from.")] = "auto",
+    minutes: Annotated[float, typer.Option(help="For the whole job, over all its runs.")] = 30,
+    max_tokens: Annotated[int, typer.Option(min=1, max=512, help="Of each answer.")] = 128,
+    raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
+    seed: Annotated[int, typer.Option(help="For the order of the examples.")] = 0,
+    **option_flags: Any,
+) -> None:
+    """Fit a draft model to this target and these prompts."""
+    started = monotonic()
+    if not 0 < minutes <= 1e6:
+        raise OptionError(f"--minutes cannot be {minutes}: expected a positive number")
+    options = EngineOptions(draft=draft, **flags.given(option_flags))
+    require_extra("torch", "foredraft distill")
+    from foredraft._distill import job
+
+    report = job.distill(
+        job.Order(model, prompts, out, minutes, max_tokens, raw, seed, options, started)
+    )
+    display.write(_wording(report, out))
+
+
+def _wording(report: "Report", out: Path) -> str:
+    before, after = report.acceptance
+    speed = "not measured, for lack of time"
+    if report.tokens_per_second:
+        old, new = report.tokens_per_second
+        speed = f"{old:.1f} -> {new:.1f} tokens/s ({new / old:.2f}x)"
+    verdict = f"Use it with --draft {out}"
+    if after <= before:
+        verdict = (
+            f"Nothing improved, so {out} holds the draft unchanged. Try more prompts or minutes."
+        )
+    return (
+        f"{report.answers} answers, of which {report.held_out} were held out. On those:\n"
+        f"  greedy acceptance  {before:.1%} -> {after:.1%}, after {report.steps} steps\n"
+        f"  speed              {speed}\n{verdict}\n"
+    )

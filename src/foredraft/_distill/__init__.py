@@ -1,0 +1,1 @@
+"""Fits a draft model to a target's answers."""

@@ -1,0 +1,66 @@
+"""A job's time, over all its runs, and each stage's share of it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from foredraft._distill.folder import JobFolder
+
+_NOTE_EVERY_SECONDS = 5
+
+
+class Clock:
+    def __init__(self, folder: JobFolder, started: float) -> None:
+        self._folder = folder
+        self._origin = started - folder.manifest.seconds
+
+    @property
+    def seconds(self) -> float:
+        return monotonic() - self._origin
+
+    def note(self, *, now: bool = False) -> None:
+        """Stores the manifest with the time, so that a resumed job knows what is left."""
+        if now or self.seconds > self._folder.manifest.seconds + _NOTE_EVERY_SECONDS:
+            self._folder.manifest.seconds = self.seconds
+            self._folder.save_manifest()
+
+    @contextmanager
+    def stage(self, name: str, until: float) -> Iterator["Stage"]:
+        columns = (
+            TextColumn(name),
+            BarColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}"),
+        )
+        with Progress(
+            *columns,
+            console=Console(stderr=True),
+            auto_refresh=False,
+            disable=not sys.stderr.isatty(),
+        ) as bar:
+            yield Stage(self, until, bar)
+
+
+class Stage:
+    def __init__(self, clock: Clock, until: float, bar: Progress) -> None:
+        self._clock = clock
+        self._from, self._until = clock.seconds, until
+        self._bar, self._task = bar, bar.add_task("", total=1)
+
+    @property
+    def seconds_left(self) -> float:
+        return self._until - self._clock.seconds
+
+    @property
+    def share_gone(self) -> float:
+        return 1 - max(self.seconds_left, 0) / max(self._until - self._from, 1e-9)
+
+    def advance(self, share_done: float, status: str) -> None:
+        """A stage ends when its work does or its time, so the bar shows whichever is further on."""
+        done = max(share_done, self.share_gone)
+        self._bar.update(self._task, completed=done, description=status, refresh=True)
+        self._clock.note()

@@ -1,0 +1,149 @@
+"""Prompts into training examples: each with an answer, and the target's top logprobs along it."""
+
+import hashlib
+import heapq
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from foredraft._api import LLM
+from foredraft._distill.clock import Stage
+from foredraft._distill.folder import Recipe, save_tensors, stored_tensors
+from foredraft._errors import ContextError, OptionError
+from foredraft._options import SamplingParams
+from foredraft._prompts import PromptRecord
+from foredraft._text.tokenizer import Tokenizer
+
+_log = logging.getLogger("foredraft")
+
+FEWEST_PROMPTS = 20
+_MOST_PROMPTS = 20_000  # Of a larger file, a sample is used, so that memory does not grow with it.
+_ALTERNATIVES = 16
+_IN_FLIGHT = 32
+_LAST_CALL = 0.95  # Past this share of the stage, an answer that was begun might not be finished.
+
+
+class Example(NamedTuple):
+    tokens: Tensor  # The prompt, then the answer.
+    top_tokens: Tensor  # [answer's token, alternative], best first.
+    top_logprobs: Tensor
+
+    @classmethod
+    def load(cls, path: Path) -> "Example":
+        with stored_tensors(path, type(None)) as (file, _):
+            return cls(*map(file.get_tensor, cls._fields))
+
+
+def sample(records: Iterable[PromptRecord]) -> tuple[list[PromptRecord], str]:
+    """Distinct prompts in the order of their hashes, which mixes a sorted file; their digest."""
+    heap: list[tuple[int, PromptRecord]] = []
+    keys: set[int] = set()
+    for record in map(_split_off_answer, records):
+        if (key := _hash(record.messages)) not in keys:
+            keys.add(key)
+            heapq.heappush(heap, (key, record))
+            if len(heap) > _MOST_PROMPTS:
+                keys.remove(heapq.heappop(heap)[0])
+    if len(heap) < FEWEST_PROMPTS:
+        raise OptionError(
+            f"there are {len(heap)} different prompts, and distilling needs {FEWEST_PROMPTS}; "
+            "a few hundred do much better"
+        )
+    heap.sort()
+    return [record for _, record in heap], f"{_hash([(key, r.answer) for key, r in heap]):032x}"
+
+
+def is_held_out(number: int) -> bool:
+    return number % 10 == 0 and number < 1000
+
+
+def answered(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+
+
+def encoder(tokenizer: Tokenizer, recipe: Recipe) -> Callable[[PromptRecord], list[int]]:
+    def encode(record: PromptRecord) -> list[int]:
+        with record.blamed():
+            if recipe.raw:
+                return tokenizer.encode(record.text)
+            return tokenizer.encode_rendered(tokenizer.template.render(record.messages, None, []))
+
+    return encode
+
+
+def answer_all(
+    llm: LLM,
+    tokenizer: Tokenizer,
+    recipe: Recipe,
+    records: list[PromptRecord],
+    folder: Path,
+    stage: Stage,
+) -> None:
+    """Stores the examples that `folder` lacks, for as long as the stage lasts. Closes the LLM."""
+    done, encode = set(answered(folder)), encoder(tokenizer, recipe)
+
+    def answer(number: int) -> None:
+        record = records[number]
+        given = tokenizer.encode_rendered(record.answer or "")[: recipe.max_tokens]
+        try:
+            example = _example(llm, encode(record), given, recipe.max_tokens)
+        except ContextError as error:
+            _log.warning("Leaving out %s: %s", record.place, error)
+        else:
+            save_tensors(folder / str(number), example._asdict())
+
+    waiting = (number for number in range(len(records)) if number not in done)
+    with ThreadPoolExecutor(_IN_FLIGHT) as pool, llm:  # Closing it ends the pool's requests.
+        for count, _ in enumerate(_run_in_time(pool, answer, waiting, stage), len(done) + 1):
+            stage.advance(count / len(records), f"{count} answers")
+
+
+def _run_in_time(
+    pool: ThreadPoolExecutor, task: Callable[[int], None], numbers: Iterator[int], stage: Stage
+) -> Iterator[None]:
+    running: set[Future[None]] = set()
+    while stage.seconds_left > 0:
+        while len(running) < _IN_FLIGHT and stage.share_gone < _LAST_CALL:
+            if (number := next(numbers, None)) is None:
+                break
+            running.add(pool.submit(task, number))
+        if not running:
+            return
+        finished, running = wait(running, stage.seconds_left, FIRST_COMPLETED)
+        for each in finished:
+            yield each.result()
+
+
+def _example(llm: LLM, prompt: list[int], given: list[int], max_tokens: int) -> Example:
+    if given:
+        [scored] = llm.generate(
+            [prompt + given], SamplingParams(max_tokens=1, prompt_logprobs=_ALTERNATIVES)
+        )
+        logprobs = [each for each in (scored.prompt_logprobs or [])[len(prompt) :] if each]
+    else:
+        params = SamplingParams(temperature=0, max_tokens=max_tokens, logprobs=_ALTERNATIVES)
+        logprobs = llm.generate([prompt], params)[0].logprobs or []
+    return Example(
+        torch.tensor(prompt + [each.token_id for each in logprobs], dtype=torch.int32),
+        torch.tensor([list(each.top) for each in logprobs], dtype=torch.int32),
+        torch.tensor([list(each.top.values()) for each in logprobs], dtype=torch.float32),
+    )
+
+
+def _split_off_answer(record: PromptRecord) -> PromptRecord:
+    *earlier, last = record.messages
+    if not earlier or last["role"] != "assistant":
+        return record
+    answer = last.get("content")
+    return replace(record, content=earlier, answer=answer if isinstance(answer, str) else None)
+
+
+def _hash(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()[:16])

@@ -1,0 +1,61 @@
+"""Writes a trained draft as an ordinary checkpoint: the original's files, with new matrices."""
+
+import shutil
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from msgspec import Struct
+from safetensors.torch import load_file
+from torch import Tensor
+
+from foredraft._distill.folder import JobFolder, save_tensors, stored_tensors, write_atomically
+from foredraft._model.checkpoint import Checkpoint
+from foredraft._model.files import Files
+from foredraft._model.safetensors_files import list_tensors
+from foredraft._model.tensors import Transposed
+
+_COMPANIONS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+class Scores(Struct):
+    """Held-out acceptance. It lies in the model's own file, so the two can never disagree."""
+
+    before: float
+    best: float
+    steps: int  # That the best was trained for.
+
+    @classmethod
+    def of(cls, folder: JobFolder) -> "Scores":
+        with stored_tensors(folder.model, cls) as (_, scores):
+            return scores
+
+
+class Exporter:
+    def __init__(self, source: Files, checkpoint: Checkpoint, folder: JobFolder) -> None:
+        self._source, self._checkpoint, self._folder = source, checkpoint, folder
+        self._names = {
+            (each.path, each.offset): name for name, each in list_tensors(source).items()
+        }
+
+    @torch.no_grad()
+    def write(self, trained: Mapping[str, Tensor], scores: Scores) -> None:
+        for filename in _COMPANIONS:
+            if original := self._source.find(filename, download=False):
+                write_atomically(self._folder.path / filename, partial(shutil.copyfile, original))
+        files = map(load_file, {path for path, _ in self._names})
+        tensors = {name: tensor.clone() for file in files for name, tensor in file.items()}
+        for name, weight in trained.items():
+            stored = self._checkpoint.tensors[name]
+            place = tensors[self._names[stored.path, stored.offset]]
+            if isinstance(stored, Transposed):
+                place = place[:, stored.first : stored.first + len(weight)].T
+            place.copy_(weight)
+        save_tensors(self._folder.model, tensors, scores)

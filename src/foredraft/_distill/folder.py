@@ -1,0 +1,182 @@
+"""A job's folder: a checkpoint for others to load, and beside it the work to resume from.
+
+distill.json           what the job is, how long it has run, and in the end its report
+work/answers/N         the target's answer to the Nth prompt, with its top logprobs
+work/trainer           the weights and the optimizer, as of the last evaluation
+model.safetensors ...  the best draft so far
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from foredraft._errors import ForedraftError, OptionError
+
+FORMAT = 1
+
+_MANIFEST = "distill.json"
+_UNFINISHED = ".partial"
+_Notes = TypeVar("_Notes")
+
+
+class Recipe(Struct, frozen=True):
+    """What the stored work depends on."""
+
+    target: str
+    draft: str
+    prompts: str  # A digest.
+    quantize: str | None
+    max_tokens: int
+    raw: bool
+    seed: int
+
+
+class Report(Struct, frozen=True):
+    """Pairs are before and after, on the held-out prompts."""
+
+    answers: int
+    held_out: int
+    steps: int
+    acceptance: tuple[float, float]
+    tokens_per_second: tuple[float, float] | None  # None if there was no time to measure it.
+
+
+class Manifest(Struct):
+    format: int
+    recipe: Recipe
+    stage: Literal["answer", "train", "measure"] = "answer"
+    seconds: float = 0.0
+    load_seconds: float = 0.0  # The target's, which the last stage must leave time for.
+    report: Report | None = None
+
+
+class JobFolder:
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path = path
+        self.manifest = manifest
+        self.answers = path / "work" / "answers"
+        self.trainer = path / "work" / "trainer"
+        self.model = path / "model.safetensors"
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path, recipe: Recipe) -> Iterator["JobFolder"]:
+        """Starts a job in an empty folder, or resumes the same job."""
+        with _writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(path, os.O_RDONLY)
+        try:
+            _lock(descriptor, path)
+            folder = cls(path, _read_manifest(path, recipe))
+            folder.save_manifest()
+            yield folder
+        finally:
+            os.close(descriptor)
+
+    def save_manifest(self) -> None:
+        text = msgspec.json.format(msgspec.json.encode(self.manifest))
+        write_atomically(self.path / _MANIFEST, lambda path: path.write_bytes(text))
+
+    def require_room(self, needed: int) -> None:
+        held = sum(path.stat().st_size for path in (self.trainer, self.model) if path.exists())
+        if (free := shutil.disk_usage(self.path).free) < needed - held:
+            raise ForedraftError(
+                f"the disk of {self.path} has {free / 1e9:.1f} GB free, and training needs "
+                f"{(needed - held) / 1e9:.1f} GB; make room, or choose another --out"
+            )
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """Whenever this is cut short, `path` is either as it was or whole."""
+    unfinished = path.with_name(path.name + _UNFINISHED)
+    with _writing(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write(unfinished)
+            with unfinished.open("rb") as file:
+                os.fsync(file.fileno())
+            unfinished.replace(path)
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: object = None) -> None:
+    # transformers wants a "format", so the version has a name of its own.
+    metadata = {
+        "format": "pt",
+        "distill": str(FORMAT),
+        "notes": msgspec.json.encode(notes).decode(),
+    }
+    write_atomically(path, lambda unfinished: save_file(dict(tensors), unfinished, metadata))
+
+
+@contextmanager
+def stored_tensors(path: Path, notes: type[_Notes]) -> Iterator[tuple[Any, _Notes]]:
+    """The open file, and its notes."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            _check_format(metadata.get("distill"), path)
+            yield file, msgspec.json.decode(metadata.get("notes", ""), type=notes)
+    except (OSError, SafetensorError, msgspec.DecodeError) as error:
+        raise ForedraftError(
+            f"{path} cannot be read ({error}); restore it, or start again with another --out"
+        ) from None
+
+
+def _read_manifest(folder: Path, recipe: Recipe) -> Manifest:
+    path = folder / _MANIFEST
+    if all(each.name == _MANIFEST + _UNFINISHED for each in folder.iterdir()):
+        return Manifest(FORMAT, recipe)
+    try:
+        fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+        _check_format(fields["format"], path)
+        manifest = msgspec.convert(fields, Manifest)
+    except (OSError, KeyError, msgspec.DecodeError):
+        raise OptionError(
+            f"{folder} holds something other than a distillation; choose a new or empty --out"
+        ) from None
+    for name in Recipe.__struct_fields__:
+        if (stored := getattr(manifest.recipe, name)) != getattr(recipe, name):
+            other = "other prompts" if name == "prompts" else f"{name} set to {stored!r}"
+            raise OptionError(
+                f"{folder} holds a distillation with {other}; repeat its command to resume it, "
+                "or choose another --out"
+            )
+    return manifest
+
+
+def _check_format(version: object, path: Path) -> None:
+    if str(version) != str(FORMAT):
+        raise ForedraftError(
+            f"{path} has the format {version!r:.20}, and this foredraft reads {FORMAT}; "
+            "upgrade it, or choose another --out"
+        )
+
+
+def _lock(descriptor: int, path: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ForedraftError(f"another distillation is running in {path}") from None
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise ForedraftError(
+            f"cannot write {path}: {getattr(error, 'strerror', None) or error}; "
+            "once that is put right, the same command goes on from the work that was finished"
+        ) from None

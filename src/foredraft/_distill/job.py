@@ -1,0 +1,201 @@
+"""A distillation from start to end: answer, train, measure. A resumed job skips what is done."""
+
+import gc
+import logging
+import math
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from time import monotonic
+
+import torch
+
+from foredraft._api import LLM
+from foredraft._backends.place import free_memory
+from foredraft._bench.contenders import Local
+from foredraft._bench.race import race
+from foredraft._distill import examples
+from foredraft._distill.clock import Clock
+from foredraft._distill.export import Exporter, Scores
+from foredraft._distill.folder import JobFolder, Recipe, Report
+from foredraft._distill.student import Student, is_trained
+from foredraft._distill.trainer import Trainer
+from foredraft._errors import ForedraftError, OptionError
+from foredraft._machine import usable_cores
+from foredraft._model.checkpoint import read_checkpoint
+from foredraft._model.files import Files
+from foredraft._model.siblings import small_sibling
+from foredraft._model.source import is_on_disk, open_source
+from foredraft._options import EngineOptions, SamplingParams, user_path
+from foredraft._placement import Placer
+from foredraft._prompts import stream_prompts
+from foredraft._text.tokenizer import Tokenizer
+
+_log = logging.getLogger("foredraft")
+
+_ANSWERING_SHARE, _MEASURING_SHARE = 0.45, 0.05  # Of the time. Training has the rest.
+_TIMED_PROMPTS = 12
+_CPU_CACHE_TOKENS = 8192  # A larger batch is no faster there, and would only take memory.
+
+
+@dataclass(frozen=True)
+class Order:
+    target: str
+    prompts: Path
+    out: Path
+    minutes: float
+    max_tokens: int
+    raw: bool
+    seed: int
+    options: EngineOptions  # Its draft is the one to train.
+    started: float  # By the monotonic clock.
+
+
+def distill(order: Order) -> Report:
+    job = _Job(order)
+    with JobFolder.open(order.out, job.recipe) as folder:
+        return folder.manifest.report or job.run(folder)
+
+
+class _Job:
+    """Everything that can be refused is refused in __init__, before the folder is touched."""
+
+    def __init__(self, order: Order) -> None:
+        self._order, options = order, order.options
+        self._records, digest = examples.sample(stream_prompts(order.prompts))
+        self._draft_name = _draft_name(order)
+        target, draft = open_source(order.target), open_source(self._draft_name)
+        if not isinstance(draft, Files):
+            raise OptionError(
+                f"{draft.name} is a GGUF file; train the checkpoint that it came from"
+            )
+        self._source, self._draft = draft, read_checkpoint(draft)
+        self._tokenizer = Tokenizer(target)
+        if Tokenizer(draft).fingerprint != self._tokenizer.fingerprint:
+            raise OptionError(
+                f"the draft {draft.name} has another tokenizer than {target.name}; "
+                "choose one from the target's own family"
+            )
+        names = map(_lasting_name, (order.target, self._draft_name))
+        self.recipe = Recipe(
+            next(names),
+            next(names),
+            digest,
+            options.quantize,
+            order.max_tokens,
+            order.raw,
+            order.seed,
+        )
+        for _ in map(examples.encoder(self._tokenizer, self.recipe), self._records):
+            pass
+        if Placer(options).place_target(read_checkpoint(target)).is_cpu:
+            options = replace(options, kv_cache_tokens=options.kv_cache_tokens or _CPU_CACHE_TOKENS)
+        self._options = replace(options, draft=None, prefix_cache_tokens=0)
+
+    def run(self, folder: JobFolder) -> Report:
+        manifest, clock = folder.manifest, Clock(folder, self._order.started)
+        seconds = 60 * self._order.minutes
+        if manifest.stage != "measure":
+            device = self._training_device(folder)
+        if manifest.stage == "answer":
+            self._answer(folder, clock, until=_ANSWERING_SHARE * seconds)
+            manifest.stage = "train"
+            clock.note(now=True)
+        if manifest.stage == "train":
+            self._train(
+                folder, clock, device, (1 - _MEASURING_SHARE) * seconds - manifest.load_seconds
+            )
+            manifest.stage = "measure"
+            clock.note(now=True)
+        numbers, scores = examples.answered(folder.answers), Scores.of(folder)
+        held_out = list(filter(examples.is_held_out, numbers))
+        speeds = self._measure(folder, clock, held_out[:_TIMED_PROMPTS], until=seconds)
+        acceptance = scores.before, scores.best
+        manifest.report = Report(len(numbers), len(held_out), scores.steps, acceptance, speeds)
+        clock.note(now=True)
+        folder.trainer.unlink(missing_ok=True)
+        return manifest.report
+
+    def _training_device(self, folder: JobFolder) -> torch.device:
+        """Finds out before the first answer whether there is room to train."""
+        placer = Placer(EngineOptions(device=self._options.device, backend="torch"))
+        [device] = placer.place_target(self._draft).devices
+        stored = self._draft.tensors
+        trained = sum(math.prod(t.shape) for name, t in stored.items() if is_trained(name, t.shape))
+        # A weight and its two moments are stored, and a new file is written beside the old one.
+        folder.require_room(2 * (12 * trained + sum(each.size for each in stored.values())))
+        needed = 14 * trained + 6 * sum(math.prod(each.shape) for each in stored.values())
+        if needed > (free := free_memory(device)):
+            raise ForedraftError(
+                f"training {self._draft.name} needs over {needed / 1e9:.1f} GB, and {device} has "
+                f"{free / 1e9:.1f} GB free; choose a smaller draft"
+            )
+        return torch.device(device)
+
+    def _answer(self, folder: JobFolder, clock: Clock, until: float) -> None:
+        if done := len(examples.answered(folder.answers)):
+            _log.info("Resuming after %d answers", done)
+        began = monotonic()
+        llm = LLM(self._order.target, speculation="off", **asdict(self._options))
+        folder.manifest.load_seconds = monotonic() - began
+        with llm, clock.stage("Answering", until) as stage:
+            examples.answer_all(
+                llm, self._tokenizer, self.recipe, self._records, folder.answers, stage
+            )
+        numbers = examples.answered(folder.answers)
+        if len(numbers) < examples.FEWEST_PROMPTS or not any(map(examples.is_held_out, numbers)):
+            clock.note(now=True)
+            raise ForedraftError(
+                f"only {len(numbers)} prompts were answered, and distilling needs "
+                f"{examples.FEWEST_PROMPTS}; they are kept, so go on with more --minutes"
+            )
+        _log.info("%d prompts are answered", len(numbers))
+
+    def _train(self, folder: JobFolder, clock: Clock, device: torch.device, until: float) -> None:
+        torch.set_num_threads(self._options.threads or usable_cores())
+        exporter = Exporter(self._source, self._draft, folder)
+        try:
+            with clock.stage("Training", until) as stage:
+                Trainer(Student(self._draft, device), exporter, folder).run(stage)
+        except torch.OutOfMemoryError:
+            raise ForedraftError(
+                f"{device} ran out of memory in training; choose a smaller draft"
+            ) from None
+        gc.collect()  # The target is about to need the memory.
+
+    def _measure(
+        self, folder: JobFolder, clock: Clock, numbers: list[int], until: float
+    ) -> tuple[float, float] | None:
+        """Tokens a second with the old draft and the new, which take turns on held-out prompts."""
+        speeds, order = None, self._order
+        if clock.seconds + folder.manifest.load_seconds > until:
+            return None
+        with ExitStack() as stack:
+            contenders = {}
+            for draft in (self._draft_name, str(folder.path)):
+                llm = LLM(order.target, **asdict(replace(self._options, draft=draft)))
+                contenders[draft] = Local(stack.enter_context(llm), order.raw)
+            stage = stack.enter_context(clock.stage("Measuring", until))
+            params = SamplingParams(temperature=0, max_tokens=order.max_tokens)
+            standings = race(contenders, [self._records[number] for number in numbers], params)
+            for count, (old, new) in enumerate(standings, 1):
+                if old.tokens_per_second and new.tokens_per_second:
+                    speeds = old.tokens_per_second, new.tokens_per_second
+                stage.advance(count / len(numbers), f"{count} prompts")
+                if stage.share_gone * (count + 1.5) / count > 1:  # The next might not end in time.
+                    break
+        return speeds
+
+
+def _draft_name(order: Order) -> str:
+    name = order.options.draft
+    if name == "auto":
+        name = None if is_on_disk(order.target) else small_sibling(order.target)
+    if name is None:
+        raise OptionError(f"no draft model is known for {order.target}; name one with --draft")
+    return name
+
+
+def _lasting_name(model: str) -> str:
+    """The same from any working folder."""
+    return str(user_path(model).resolve()) if is_on_disk(model) else model

@@ -1,0 +1,23 @@
+"""How far a draft is from being accepted."""
+
+import torch
+from torch import Tensor
+
+_SHARP = 0.5  # A temperature between greedy decoding and plain sampling.
+_TINY = 1e-6
+
+
+def acceptance_loss(logits: Tensor, top_tokens: Tensor, top_logprobs: Tensor) -> Tensor:
+    """For each row, from the draft's logits and the target's likeliest tokens.
+
+    A drafted token is accepted with the chance sum(min(p, q)) (Leviathan et al., 2023), and the
+    first term is its negative logarithm. That says nothing of a token to which the draft gives too
+    much, or of the tail, so the second term is the cross-entropy, with the tail as one outcome.
+    """
+    sharp_p = (top_logprobs / _SHARP).log_softmax(1)
+    sharp_q = (logits / _SHARP).log_softmax(1).gather(1, top_tokens)
+    acceptance = torch.minimum(sharp_p, sharp_q).logsumexp(1)
+
+    p, log_q = top_logprobs.exp(), logits.log_softmax(1).gather(1, top_tokens)
+    tail_p, tail_q = (1 - p.sum(1)).clamp(min=0), (1 - log_q.exp().sum(1)).clamp(min=_TINY)
+    return -acceptance - (p * log_q).sum(1) - tail_p * tail_q.log()

@@ -1,0 +1,163 @@
+"""Trains the student on stored examples, and keeps the best of it by held-out acceptance."""
+
+import logging
+import random
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from time import monotonic
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from foredraft._distill import examples
+from foredraft._distill.clock import Stage
+from foredraft._distill.examples import Example
+from foredraft._distill.export import Exporter, Scores
+from foredraft._distill.folder import JobFolder, save_tensors, stored_tensors
+from foredraft._distill.loss import acceptance_loss
+from foredraft._distill.student import Student
+
+_log = logging.getLogger("foredraft")
+
+_EPOCHS = 4  # Unless time runs out first.
+_STEP_ROWS = 1024  # Also the longest text. The memory for a step follows from it.
+_STEP_EXAMPLES = 4
+_STEP_SIZE = 1.5e-3  # Of a matrix's root mean square, which differs tenfold between families.
+_WARM_UP_STEPS = 8
+_EVALUATIONS = 4
+_LONGEST_UNSAVED_SECONDS = 300
+
+
+class Position(Struct):
+    steps: int = 0
+    examples: int = 0  # Trained on, over all epochs.
+    progress: float = 0.0  # Through the schedule, from 0 to 1.
+
+
+class Trainer:
+    def __init__(self, student: Student, exporter: Exporter, folder: JobFolder) -> None:
+        self._student, self._exporter, self._folder = student, exporter, folder
+        numbers = examples.answered(folder.answers)
+        self._held_out = [number for number in numbers if examples.is_held_out(number)]
+        self._training = [number for number in numbers if not examples.is_held_out(number)]
+        groups = [
+            {"params": [weight], "peak": _STEP_SIZE * float(weight.detach().square().mean().sqrt())}
+            for weight in student.trained.values()
+        ]
+        self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)
+        self._at = self._restore() if folder.trainer.exists() else Position()
+
+    def run(self, stage: Stage) -> None:
+        at, began = self._at, monotonic()
+        if not self._folder.model.exists():
+            acceptance = self._evaluate()
+            self._exporter.write({}, Scores(before=acceptance, best=acceptance, steps=0))
+            _log.info("Held-out acceptance before training: %.1f%%", 100 * acceptance)
+        # A step and the last evaluation must fit in the stage too.
+        closing, total = 1.5 * (monotonic() - began), _EPOCHS * len(self._training)
+        saved_progress, saved_time = at.progress, monotonic()
+        for batch in self._batches(islice(self._order(), at.examples, None)):
+            if at.progress >= 1 or stage.seconds_left <= closing:
+                break
+            began = monotonic()
+            self._step(batch)
+            seconds = monotonic() - began
+            at.steps, at.examples = at.steps + 1, at.examples + len(batch)
+            # The schedule ends with the examples or with the time, whichever will come first.
+            by_examples = len(batch) / (total - at.examples + len(batch))
+            by_time = seconds / max(stage.seconds_left - closing + seconds, seconds)
+            at.progress += (1 - at.progress) * max(by_examples, by_time)
+            stage.advance(at.progress, f"{at.steps} steps")
+            is_due = int(at.progress * _EVALUATIONS) > int(saved_progress * _EVALUATIONS)
+            if is_due or monotonic() > saved_time + _LONGEST_UNSAVED_SECONDS:
+                began = monotonic()
+                self._take_stock()
+                saved_progress, saved_time = at.progress, monotonic()
+                closing = saved_time - began + seconds
+        if at.progress > saved_progress:
+            self._take_stock()
+
+    def _order(self) -> Iterator[int]:
+        shuffler = random.Random(self._folder.manifest.recipe.seed)
+        for _ in range(_EPOCHS):
+            yield from shuffler.sample(self._training, len(self._training))
+
+    def _batches(self, numbers: Iterator[int]) -> Iterator[list[Example]]:
+        batch: list[Example] = []
+        for number in numbers:
+            example = self._fitted(self._folder.answers / str(number))
+            rows = sum(len(each.tokens) for each in (*batch, example))
+            if rows > _STEP_ROWS or len(batch) == _STEP_EXAMPLES:
+                yield batch
+                batch = []
+            batch.append(example)
+        if batch:
+            yield batch
+
+    def _fitted(self, path: Path) -> Example:
+        """The end of a long text, and within the draft's table, which may be the shorter."""
+        tokens, top_tokens, top_logprobs = Example.load(path)
+        shape = self._student.shape
+        tokens = tokens[-min(_STEP_ROWS, shape.max_context) :]
+        top_tokens, top_logprobs = top_tokens[1 - len(tokens) :], top_logprobs[1 - len(tokens) :]
+        is_known = top_tokens < shape.vocabulary
+        return Example(
+            tokens.where(tokens < shape.vocabulary, 0).long(),
+            top_tokens.where(is_known, 0).long(),
+            top_logprobs.where(is_known, -1e4),
+        )
+
+    def _predict(self, batch: Sequence[Example]) -> tuple[Tensor, Tensor, Tensor]:
+        texts, top_tokens, top_logprobs = zip(*batch, strict=True)
+        logits = self._student.logits([text[:-1] for text in texts], list(map(len, top_tokens)))
+        return (
+            logits,
+            torch.cat(top_tokens).to(logits.device),
+            torch.cat(top_logprobs).to(logits.device),
+        )
+
+    def _step(self, batch: Sequence[Example]) -> None:
+        rate = min(1, (self._at.steps + 1) / _WARM_UP_STEPS) * (1 - self._at.progress)
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate * group["peak"]
+        acceptance_loss(*self._predict(batch)).mean().backward()
+        if torch.nn.utils.clip_grad_norm_(self._student.trained.values(), 1).isfinite():
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    @torch.no_grad()
+    def _evaluate(self) -> float:
+        """How often the draft's first choice is the target's, along the held-out answers."""
+        agreed = tested = 0
+        for batch in self._batches(iter(self._held_out)):
+            logits, top_tokens, _ = self._predict(batch)
+            agreed += int((logits.argmax(1) == top_tokens[:, 0]).sum())
+            tested += len(logits)
+        return agreed / tested
+
+    def _take_stock(self) -> None:
+        acceptance, scores = self._evaluate(), Scores.of(self._folder)
+        if acceptance > scores.best:
+            self._exporter.write(
+                self._student.trained, Scores(scores.before, acceptance, self._at.steps)
+            )
+        tensors = {name: weight.detach() for name, weight in self._student.trained.items()}
+        for name, weight in self._student.trained.items():
+            tensors |= {f"{name}/{key}": x for key, x in self._optimizer.state[weight].items()}
+        save_tensors(self._folder.trainer, tensors, self._at)
+        _log.info("Held-out acceptance after %d steps: %.1f%%", self._at.steps, 100 * acceptance)
+
+    @torch.no_grad()
+    def _restore(self) -> Position:
+        with stored_tensors(self._folder.trainer, Position) as (file, position):
+            for key in file.keys():  # noqa: SIM118
+                name, _, part = key.partition("/")
+                weight, stored = self._student.trained[name], file.get_tensor(key)
+                if part:
+                    self._optimizer.state[weight][part] = stored.to(weight.device, copy=True)
+                else:
+                    weight.copy_(stored)
+        _log.info("Resuming after %d steps", position.steps)
+        return position
