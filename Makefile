@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/foredraft generate HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" --quantize int8
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not packaging"
+	$(BIN)/pytest -m "not packaging" --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest --gpu -m gpu tests/backends tests/distill tests/engine/test_distribution.py

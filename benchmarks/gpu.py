@@ -10,9 +10,7 @@ python benchmarks/gpu.py
 import argparse
 import json
 import math
-import statistics
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -24,8 +22,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._backends.place import Place, open_backend
 from foredraft._bench.contenders import Local
+from foredraft._bench.probes import fill_cache, pass_costs
 from foredraft._bench.race import race
-from foredraft._core.records import PREFILL_ROWS, Query, Sampling, Segment
 from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.config import describe, family_of
 from foredraft._model.source import open_source
@@ -75,18 +73,9 @@ def write_model(folder: Path, config: dict[str, Any], noise: float) -> Path:
 def time_passes(folder: Path, *, cuda_graphs: bool) -> str:
     backend = open_backend(Place("torch", ("cuda:0",), cuda_graphs=cuda_graphs), 1)
     model = backend.load(read_checkpoint(open_source(str(folder))), 2 * CONTEXT)
-    pages, sampling = range(model.page_count), Sampling(vocabulary=VOCABULARY, prompt_length=1)
-
-    def seconds(start: int, rows: int) -> float:
-        began = time.perf_counter()
-        logits = model.run([Segment(pages, start, range(start, start + rows), wanted=rows)])
-        logits.rank([Query(row, sampling, start) for row in range(rows)], 1)
-        return time.perf_counter() - began
-
-    for start in range(0, CONTEXT, PREFILL_ROWS):
-        seconds(start, PREFILL_ROWS)
-    medians = [statistics.median(seconds(CONTEXT, rows) for _ in range(30)) for rows in ROWS]
-    return " ".join(f"{median * 1000:7.2f}" for median in medians)
+    fill_cache(model, CONTEXT)
+    costs = pass_costs(model, CONTEXT, ROWS, repeats=30)
+    return " ".join(f"{seconds * 1000:7.2f}" for seconds in costs.values())
 
 
 def compare_methods(target: Path, draft: Path, prompts: int) -> None:

@@ -23,9 +23,8 @@ from tokenizers import Tokenizer
 
 from foredraft import LLM, Completion, SamplingParams
 from foredraft._bench.race import total
-from foredraft._cli.bench import select
 from foredraft._model.hub import Repository
-from foredraft._prompts import read_prompts
+from foredraft._prompts import read_prompts, select
 from foredraft._text.messages import Message
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -4,11 +4,9 @@ python benchmarks/pass_cost.py HuggingFaceTB/SmolLM2-1.7B-Instruct --quantize in
 """
 
 import argparse
-import statistics
-import time
 
 from foredraft._backends.native.model import NativeBackend
-from foredraft._core.records import PREFILL_ROWS, Segment
+from foredraft._bench.probes import fill_cache, pass_costs
 from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.source import open_source
 
@@ -27,24 +25,10 @@ def main() -> None:
     model = NativeBackend.start(args.threads, args.quantize).load(
         checkpoint, args.context + max(args.rows)
     )
-    pages = list(range(model.page_count))
-
-    def seconds(start: int, rows: int, wanted: int) -> float:
-        segment = Segment(pages, start, list(range(start, start + rows)), wanted=wanted)
-        began = time.perf_counter()
-        model.run([segment])
-        return time.perf_counter() - began
-
-    prefill = sum(
-        seconds(start, min(PREFILL_ROWS, args.context - start), 0)
-        for start in range(0, args.context, PREFILL_ROWS)
-    )
-    print(f"prefill {args.context / prefill:.0f} tokens/s")
-    # The sizes take turns, so that drift in the machine's speed falls on all alike.
-    turns = [[seconds(args.context, rows, rows) for rows in args.rows] for _ in range(args.repeats)]
-    medians = [statistics.median(times) for times in zip(*turns, strict=True)]
-    for rows, median in zip(args.rows, medians, strict=True):
-        print(f"{rows:3} rows {median * 1000:7.2f} ms {median / medians[0]:5.2f}x")
+    print(f"prefill {args.context / fill_cache(model, args.context):.0f} tokens/s")
+    costs = pass_costs(model, args.context, args.rows, args.repeats)
+    for rows, seconds in costs.items():
+        print(f"{rows:3} rows {seconds * 1000:7.2f} ms {seconds / costs[args.rows[0]]:5.2f}x")
 
 
 if __name__ == "__main__":

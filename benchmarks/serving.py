@@ -14,8 +14,7 @@ from hard_cases import TARGET, long_question
 
 from foredraft import SamplingParams
 from foredraft._bench.contenders import Peer
-from foredraft._cli.bench import select
-from foredraft._prompts import PromptRecord, read_prompts
+from foredraft._prompts import PromptRecord, read_prompts, select
 
 PARAMS = SamplingParams(max_tokens=128, temperature=0, seed=0)
 

@@ -8,7 +8,7 @@ import pytest
 from support.checkpoints import random_checkpoint
 from support.families import write_small
 
-from foredraft import _build, _native
+from foredraft import _build, _native, _plan
 from foredraft._core.records import Prices
 from foredraft._engine.planner import AdaptivePlanner
 
@@ -46,7 +46,7 @@ def steady_prices():
     """Tiny drafts are as costly as their targets, and a seeded test must not follow the clock."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_build, "AdaptivePlanner", SteadyPlanner)
-        patch.setattr(_build, "_LARGEST_USEFUL_DRAFT", math.inf)
+        patch.setattr(_plan, "_LARGEST_USEFUL_DRAFT", math.inf)
         yield
 
 

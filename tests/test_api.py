@@ -9,7 +9,7 @@ import pytest
 from support.checkpoints import BOS, VOCABULARY, edit_json, ids
 from support.engines import engine_of
 
-from foredraft import LLM, ForedraftError, SamplingParams, Speculation, Stats, _build, _machine
+from foredraft import LLM, ForedraftError, SamplingParams, Speculation, Stats, _machine, _plan
 from foredraft._drafters.ssd.client import SsdDrafter
 
 BRIEF = SamplingParams(max_tokens=8, ignore_eos=True)
@@ -199,20 +199,19 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(target, monkeypa
 
 def test_auto_takes_a_known_sibling_or_else_looks_up(target, draft, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "foredraft")
-    monkeypatch.setattr(_build, "is_on_disk", lambda name: False)
     for sibling, has_model, words in (
         (str(draft), True, f"Drafting with {draft}"),
         (str(tmp_path), False, "without a draft model"),
         (None, False, "No draft model is known"),
     ):
-        monkeypatch.setattr(_build, "small_sibling", lambda name, sibling=sibling: sibling)
+        monkeypatch.setattr(_plan, "small_sibling", lambda name, sibling=sibling: sibling)
         with LLM(target) as llm:
             assert bool(engine_of(llm).drafter.model) == has_model
         assert words in caplog.text
 
 
 def test_auto_rules_out_a_draft_that_is_too_large(target, draft, monkeypatch, caplog):
-    monkeypatch.setattr(_build, "_LARGEST_USEFUL_DRAFT", 2 / 3)
+    monkeypatch.setattr(_plan, "_LARGEST_USEFUL_DRAFT", 2 / 3)
     for speculation, quantize, has_model in (
         ("auto", None, True),
         ("tree", "int8", True),

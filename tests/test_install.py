@@ -1,30 +1,107 @@
 """The package works away from the checkout, with its declared dependencies alone."""
 
+import json
 import subprocess
 import sys
+import tarfile
+import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from support import commands
+from support.commands import assert_refused, draft_worker, foredraft, served
+from support.gguf_files import convert
 
 pytestmark = pytest.mark.packaging
 
 CHECKOUT = Path(__file__).parent.parent
+PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_runs_without_torch(route, target, draft, tmp_path):
-    def run(*command):
-        return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE).stdout
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    """The source distribution, and a wheel that was built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, CHECKOUT], check=True)
+    return {"sdist": next(folder.glob("*.tar.gz")), "wheel": next(folder.glob("*.whl"))}
 
-    programs = tmp_path / "venv" / "bin"
-    run(sys.executable, "-m", "venv", programs.parent)
-    package = f"git+{CHECKOUT.as_uri()}"
-    if route == "wheel":
-        build_dir = f"--config-settings=build-dir={tmp_path / 'build'}"
-        run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", build_dir, CHECKOUT)
-        [package] = tmp_path.glob("foredraft-*.whl")
-    run(programs / "pip", "install", "--quiet", package)
 
-    assert b"torch" not in run(programs / "pip", "list")
-    command = [programs / "foredraft", "bench", target, "--draft", draft, "--max-tokens", "9"]
-    assert run(*command, "--methods", "off,chain,ssd").count(b"6/6") == 3
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Makes a new environment, whose command the helpers then run."""
+
+    def install(*requirements):
+        programs = tmp_path / "venv" / "bin"
+        subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
+        subprocess.run([programs / "pip", "install", "--quiet", *requirements], check=True)
+        assert b"torch" not in subprocess.check_output([programs / "pip", "list"])
+        monkeypatch.setattr(commands, "COMMAND", [programs / "foredraft"])
+
+    monkeypatch.chdir(tmp_path)
+    return install
+
+
+def assert_every_command_runs(target, draft):
+    assert foredraft("--version").stdout == f"foredraft {PROJECT['version']}\n"
+    brief = ["--draft", draft, "--regex", "[a-z]{9}"]
+    text = foredraft("generate", target, "Hi", *brief).stdout
+    assert len(text) == len("abcdefghi\n")
+    assert foredraft("chat", target, *brief, stdin=b"Hi\n").stdout == text
+    with draft_worker(draft) as worker, served(target, "--draft", worker.address) as server:
+        reply = server.client.chat.completions.create(
+            model="tiny",
+            messages=[{"role": "user", "content": "Hi"}],
+            temperature=0,
+            extra_body={"regex": "[a-z]{9}"},
+        )
+        assert reply.choices[0].message.content + "\n" == text
+        assert commands.metric(server, "drafted_total") > 0
+        options = ["--methods", "off,chain,ssd", "--peer", f"own={server.url}", "--json"]
+        done = foredraft("bench", target, "--draft", draft, "--max-tokens", 9, *options)
+    assert [json.loads(line)["equal_texts"] for line in done.stdout.splitlines()] == [6] * 4
+
+
+def test_the_distributions_hold_everything(dist):
+    listed = subprocess.check_output(["git", "ls-files"], cwd=CHECKOUT, text=True).split()
+    with tarfile.open(dist["sdist"]) as archive:
+        assert {name.partition("/")[2] for name in archive.getnames()} == {*listed, "PKG-INFO"}
+    with zipfile.ZipFile(dist["wheel"]) as archive:
+        names = {name for name in archive.namelist() if ".dist-info/" not in name}
+    sources = {name.removeprefix("src/") for name in listed if name.startswith("src/")}
+    assert sources >= {"foredraft/py.typed", "foredraft/_native.pyi"}
+    [compiled] = names ^ sources
+    assert compiled.startswith("foredraft/_native.")
+
+
+@pytest.mark.parametrize("route", ["wheel", "sdist", "git"])
+def test_an_installed_copy_runs_and_names_the_extras_that_it_lacks(
+    route, dist, install, target, draft
+):
+    install(dist.get(route, f"git+{CHECKOUT.as_uri()}"))
+    assert_every_command_runs(target, draft)
+    assert_refused(foredraft("generate", target, "Hi", "--device", "cuda"), "foredraft[torch]")
+    assert_refused(foredraft("distill", target, "--prompts", "p", "--out", "o"), "foredraft[torch]")
+    assert_refused(foredraft("bench", target, "--report", "report.html"), "foredraft[report]")
+    script = "from foredraft.ray import application; application({})"
+    done = subprocess.run(["venv/bin/python", "-c", script], capture_output=True, text=True)
+    assert "foredraft[ray]" in done.stderr
+
+
+def test_the_oldest_dependencies_that_are_allowed_work(dist, install, target, draft):
+    declared = map(
+        Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["report"]
+    )
+    oldest = [
+        f"{each.name}=={next(bound.version for bound in each.specifier if bound.operator == '>=')}"
+        for each in declared
+    ]
+    install(dist["wheel"], *oldest)
+    assert_every_command_runs(target, draft)
+    for done in (
+        foredraft("bench", target, "--draft", draft, "--max-tokens", 9, "--report", "report.html"),
+        foredraft("generate", convert(draft, Path("draft.gguf")), "Hi", "--max-tokens", 3),
+        foredraft("generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "Hi", "--max-tokens", 3),
+    ):
+        assert done.returncode == 0, done.stderr

@@ -1,6 +1,7 @@
-"""Language model inference that drafts ahead. The names here are the whole public interface."""
+"""Language model inference that drafts ahead. With foredraft.ray, this is the public interface."""
 
-from foredraft._api import LLM
+from typing import TYPE_CHECKING
+
 from foredraft._errors import ForedraftError
 from foredraft._options import SamplingParams, Speculation
 from foredraft._results import Completion, Piece, Stats, TokenLogprob, ToolCall
@@ -16,3 +17,17 @@ __all__ = [
     "TokenLogprob",
     "ToolCall",
 ]
+
+if TYPE_CHECKING:
+    from foredraft._api import LLM
+else:
+    # The engine takes most of a second to import, which `foredraft --help` should not wait for.
+    def __getattr__(name: str) -> object:
+        if name != "LLM":
+            raise AttributeError(f"module 'foredraft' has no attribute {name!r}")
+        from foredraft._api import LLM
+
+        return LLM
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -7,6 +7,7 @@ from os import PathLike
 from queue import SimpleQueue
 from typing import Any, Literal, Self
 
+from foredraft._checking import checked
 from foredraft._engine.job import Event
 from foredraft._engine.request import Request
 from foredraft._errors import OptionError
@@ -18,7 +19,6 @@ from foredraft._options import (
     Quantization,
     SamplingParams,
     Speculation,
-    checked,
 )
 from foredraft._results import Completion, Piece
 from foredraft._service import Service

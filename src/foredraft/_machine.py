@@ -1,6 +1,8 @@
 """The cores, memory and GPUs that this process may really use."""
 
 import os
+import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -37,6 +39,11 @@ def available_memory() -> int:
             used = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             headrooms.append(int(limit) - int(used.get(usage, 0)))
     return max(0, min(headrooms))
+
+
+def processor_name() -> str:
+    named = re.search(r"^model name\s*: (.+)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return named[1] if named else platform.processor() or platform.machine()
 
 
 def may_have_cuda() -> bool:

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from io import BufferedReader, TextIOWrapper
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from foredraft._api import LLM
+from foredraft._checking import checked
 from foredraft._errors import OptionError
-from foredraft._options import SamplingParams, checked
+from foredraft._options import SamplingParams
 from foredraft._results import Piece
 from foredraft._text.messages import Message, normalise
+
+if TYPE_CHECKING:
+    from foredraft._api import LLM
 
 _BLOCK_LINES = 1000
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -44,7 +47,7 @@ class PromptRecord:
             raise OptionError("--raw takes plain prompts, and this one has messages")
         return self.content
 
-    def stream(self, llm: LLM, params: SamplingParams, *, raw: bool) -> Iterator[Piece]:
+    def stream(self, llm: "LLM", params: SamplingParams, *, raw: bool) -> Iterator[Piece]:
         """Checks the prompt at once. The answer starts at the first `next`."""
         with self.blamed():
             return llm.stream(self.text, params) if raw else llm.stream_chat(self.messages, params)
@@ -58,7 +61,7 @@ class PromptRecord:
             raise type(error)(f"{self.place}: {error}") if self.place else error from None
 
 
-def read_lines(file: BufferedReader, origin: str) -> Iterator[str]:
+def read_lines(file: "BufferedReader[Any]", origin: str) -> Iterator[str]:
     """Text as editors and shells save it: with or without a byte-order mark, and any line ends."""
     number, encoding = 1, json.detect_encoding(file.peek(4)[:4])
     try:
@@ -66,9 +69,7 @@ def read_lines(file: BufferedReader, origin: str) -> Iterator[str]:
             if "\0" in line:
                 raise OptionError(f"{origin} is not UTF-8 or UTF-16 text; save it as UTF-8")
             line.encode()  # Finds the bytes that were escaped.
-            yield line.removeprefix(
-                "\ufeff"
-            )  # Files that were joined have one at the start of each.
+            yield line.removeprefix("\ufeff")  # Joined files have one at the start of each.
             number += 1
     except UnicodeError:
         raise OptionError(
@@ -78,6 +79,14 @@ def read_lines(file: BufferedReader, origin: str) -> Iterator[str]:
 
 def read_prompts(path: Path) -> list[PromptRecord]:
     return list(stream_prompts(path))
+
+
+def select(records: list[PromptRecord], question_ids: str) -> list[PromptRecord]:
+    """Those with these ids, which commas separate; or all, if there are none."""
+    wanted = set(map(str.strip, question_ids.split(","))) - {""}
+    if missing := wanted - {record.question_id for record in records}:
+        raise OptionError(f"no prompt has the question id {min(missing)}")
+    return [record for record in records if not wanted or record.question_id in wanted]
 
 
 def stream_prompts(path: Path) -> Iterator[PromptRecord]:

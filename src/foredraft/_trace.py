@@ -5,8 +5,8 @@ import logging
 from contextlib import suppress
 from time import perf_counter
 
+from foredraft._checking import user_path
 from foredraft._errors import ForedraftError
-from foredraft._options import user_path
 
 _log = logging.getLogger("foredraft")
 

@@ -8,7 +8,8 @@ import msgspec
 from foredraft import _machine, _resources
 from foredraft._backends.place import Place, open_backend, size_cache
 from foredraft._drafters.draft_model import DraftModel
-from foredraft._drafters.ssd.server import Listener, Server
+from foredraft._drafters.ssd.listener import Listener
+from foredraft._drafters.ssd.server import Server
 from foredraft._errors import ForedraftError
 from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.source import open_source

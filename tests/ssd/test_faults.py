@@ -21,7 +21,7 @@ from foredraft import LLM, ForedraftError, SamplingParams, Speculation, _build
 from foredraft._backends.place import Place
 from foredraft._drafters.ssd import link as link_module
 from foredraft._drafters.ssd.connection import Patience
-from foredraft._drafters.ssd.server import Listener
+from foredraft._drafters.ssd.listener import Listener
 from foredraft._worker import build_server
 
 IMPATIENT = Patience(60, reply=0.05, silence=0.3, first_retry=0.001, last_retry=0.001)

@@ -11,7 +11,7 @@ from foredraft._backends.place import Place
 from foredraft._core.records import Draft, Sampling
 from foredraft._drafters.ssd import server as server_module
 from foredraft._drafters.ssd import wire
-from foredraft._drafters.ssd.server import Listener
+from foredraft._drafters.ssd.listener import Listener
 from foredraft._worker import build_server
 
 SETTINGS = wire.Settings(

@@ -58,6 +58,14 @@ def weight_bytes(checkpoint: Checkpoint, place: Place) -> int:
     return shard.footprint(checkpoint, shard.Shard(checkpoint.description), "cpu").weight_bytes
 
 
+def hardware_name(place: Place) -> str:
+    if place.backend == "native":
+        return f"native kernels for {native.instruction_set()}"
+    from foredraft._backends.torch import devices
+
+    return devices.describe(place.devices[0])
+
+
 def accelerators() -> list[str]:
     from foredraft._backends.torch import devices
 

@@ -20,6 +20,7 @@ class Answer:
     text: str
     tokens: int
     stats: Stats  # A peer's has the two times alone.
+    rounds: tuple[int, ...] = ()  # The tokens that each gave. A peer does not say.
 
 
 class Contender(Protocol):
@@ -36,9 +37,10 @@ class Local:
         if self.temperature is not None:
             params = replace(params, temperature=self.temperature)
         # Streamed, as a peer's answer is.
-        *_, last = prompt.stream(self.llm, params, raw=self.raw)
-        assert last.completion
-        return Answer(last.completion.text, len(last.completion.token_ids), last.completion.stats)
+        pieces = list(prompt.stream(self.llm, params, raw=self.raw))
+        completion, rounds = pieces[-1].completion, tuple(len(p.token_ids) for p in pieces[1:])
+        assert completion
+        return Answer(completion.text, len(completion.token_ids), completion.stats, rounds)
 
 
 class Peer:

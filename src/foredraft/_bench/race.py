@@ -27,6 +27,10 @@ class Summary:
     prompts: int
     tokens: int
     tokens_per_second_by_category: dict[str, float | None]
+    answers: tuple[Answer, ...]
+
+    def figures(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "answers"}
 
 
 def race(
@@ -53,7 +57,7 @@ def total(stats: Sequence[Stats]) -> Stats:
     return Stats(**{f.name: sum(getattr(each, f.name) for each in stats) for f in fields(Stats)})
 
 
-def _speed(answers: Sequence[Answer]) -> float | None:
+def speed_of(answers: Sequence[Answer]) -> float | None:
     """Tokens after the first, over the time after the first, each summed over prompts."""
     seconds = sum(answer.stats.decode_seconds for answer in answers)
     return sum(max(answer.tokens - 1, 0) for answer in answers) / seconds if seconds else None
@@ -62,7 +66,7 @@ def _speed(answers: Sequence[Answer]) -> float | None:
 def _summarise(
     name: str, answers: list[Answer], baseline: list[Answer], categories: list[str]
 ) -> Summary:
-    speed, baseline_speed = _speed(answers), _speed(baseline)
+    speed, baseline_speed = speed_of(answers), speed_of(baseline)
     stats = total([answer.stats for answer in answers])
     return Summary(
         name=name,
@@ -76,7 +80,10 @@ def _summarise(
         prompts=len(answers),
         tokens=sum(answer.tokens for answer in answers),
         tokens_per_second_by_category={
-            category: _speed([a for a, c in zip(answers, categories, strict=True) if c == category])
+            category: speed_of(
+                [a for a, c in zip(answers, categories, strict=True) if c == category]
+            )
             for category in dict.fromkeys(categories)
         },
+        answers=tuple(answers),
     )

@@ -1,7 +1,8 @@
-"""The foredraft command."""
+"""The foredraft command. Each command imports the engine only once it runs, so help is quick."""
 
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
@@ -22,6 +23,26 @@ app = typer.Typer(
 )
 for command in (generate, chat, serve, bench, distill, draft_worker, draft_keys):
     app.command()(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print("foredraft", version("foredraft"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

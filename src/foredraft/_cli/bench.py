@@ -5,16 +5,18 @@ import re
 import sys
 from collections import deque
 from contextlib import ExitStack, closing
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from foredraft._checking import checked
 from foredraft._cli import flags
 from foredraft._errors import OptionError
-from foredraft._options import EngineOptions, SamplingParams, Speculation, checked
-from foredraft._prompts import PromptRecord, read_prompts
+from foredraft._extras import require_extra
+from foredraft._options import EngineOptions, SamplingParams, Speculation
+from foredraft._prompts import PromptRecord, read_prompts, select
+from foredraft._writing import check_writable, write_atomically
 
 if TYPE_CHECKING:
     from foredraft._bench.race import Summary
@@ -42,25 +44,30 @@ def bench(
     seed: Annotated[int, typer.Option(help="For the first prompt; the next adds one.")] = 0,
     raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a contender a line.")] = False,
+    report: Annotated[Path | None, typer.Option(help="Write a page of charts here.")] = None,
     **option_flags: Any,
 ) -> None:
     """Compare methods and peers, taking turns on the same prompts."""
-    # Imported here, so that the other commands start without an HTTP client.
     from rich.console import Console
     from rich.progress import track
 
     from foredraft._bench.contenders import Contender, Local, Peer
+    from foredraft._bench.printing import print_lines, print_table
     from foredraft._bench.race import race
 
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
     records = select(read_prompts(prompts or _OWN_PROMPTS), question_ids)
     # Unless asked for, no prompt gets a head start from an earlier one.
-    shared = {"prefix_cache_tokens": 0} | flags.given(option_flags)
+    given = flags.given(option_flags)
+    shared = {"prefix_cache_tokens": 0} | given
     settings = [(name, shared | _settings(name)) for name in _split(methods)]
     peers, body = [_peer(text) for text in peer or []], _peer_body(peer_body)
     names = [name for name, _ in settings + peers]
     if not names or len(set(names)) < len(names):
         raise OptionError("give at least one method or peer, and no name twice")
+    if report:
+        require_extra("report", "--report")
+        check_writable(report)
 
     with ExitStack() as stack:
         contenders: dict[str, Contender] = {}
@@ -85,14 +92,41 @@ def bench(
             standings.extend(race({name: contenders[name] for name in names}, progress, params))
         finally:  # After Ctrl-C or a peer's failure, the prompts that were finished still count.
             for summaries in standings:
-                (_print_lines if as_json else _print_table)(summaries)
+                (print_lines if as_json else print_table)(summaries)
+    if report:
+        own = {name: given | _settings(name) for name in _split(methods)}
+        _write_report(report, model, own, shared, records, params, standings[0], raw=raw)
 
 
-def select(records: list[PromptRecord], question_ids: str) -> list[PromptRecord]:
-    wanted = set(_split(question_ids))
-    if missing := wanted - {record.question_id for record in records}:
-        raise OptionError(f"no prompt has the question id {min(missing)}")
-    return [record for record in records if not wanted or record.question_id in wanted]
+def _write_report(
+    path: Path,
+    model: str,
+    methods: dict[str, flags.Given],
+    shared: flags.Given,
+    records: list[PromptRecord],
+    params: SamplingParams,
+    summaries: "list[Summary]",
+    *,
+    raw: bool,
+) -> None:
+    from foredraft._bench.probes import probe
+    from foredraft._bench.report import Findings, render
+    from foredraft._plan import make_plan
+
+    print("Measuring passes and hit rates for the report", file=sys.stderr)
+    speculation, options = flags.engine_settings(shared)
+    probes = probe(make_plan(model, speculation, options), options, records, params, raw=raw)
+    comparable = {
+        name: flags.command_line(
+            {key: value for key, value in own.items() if (key, value) != ("method", "auto")}
+        )
+        for name, own in methods.items()
+        if "temperature" not in own
+    }
+    command = ["foredraft", *sys.argv[1:]]
+    page = render(Findings(model, command, params, records, summaries, comparable, probes))
+    write_atomically(path, lambda unfinished: unfinished.write_text(page, "utf-8", "replace"))
+    print(f"The report is in {path}", file=sys.stderr)
 
 
 def _split(text: str) -> list[str]:
@@ -122,32 +156,3 @@ def _peer_body(text: str) -> dict[str, Any]:
         return dict(checked("--peer-body", json.loads(text), dict[str, Any]))
     except json.JSONDecodeError as error:
         raise OptionError(f"--peer-body is not valid JSON: {error}") from None
-
-
-def _print_lines(summaries: "list[Summary]") -> None:
-    print(*(json.dumps(asdict(summary)) for summary in summaries), sep="\n")
-
-
-def _print_table(summaries: "list[Summary]") -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    def cell(value: float | None, form: str) -> str:
-        return "-" if value is None else form.format(value)
-
-    headings = "tokens/s", "speed-up", "first token", "tokens a round", "accepted", "hits"
-    figures = [Column(heading, justify="right") for heading in (*headings, "same text")]
-    table = Table(Column("", overflow="fold"), *figures, box=box.SIMPLE, collapse_padding=True)
-    for summary in summaries:
-        table.add_row(
-            summary.name,
-            cell(summary.tokens_per_second, "{:.1f}"),
-            cell(summary.speed_up, "{:.2f}x"),
-            cell(summary.first_token_seconds, "{:.2f} s"),
-            cell(summary.tokens_per_round, "{:.2f}"),
-            cell(summary.acceptance_rate, "{:.0%}"),
-            cell(summary.hit_rate, "{:.0%}"),
-            f"{summary.equal_texts}/{summary.prompts}",
-        )
-    Console(markup=False, emoji=False).print(table)

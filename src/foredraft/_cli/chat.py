@@ -4,16 +4,18 @@ import sys
 from collections.abc import Generator
 from contextlib import closing, suppress
 from time import perf_counter
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from foredraft._api import LLM
 from foredraft._cli import display, flags
 from foredraft._errors import ContextError, OptionError
 from foredraft._options import EngineOptions, SamplingParams, Speculation
 from foredraft._results import Piece, Stats
 from foredraft._text.messages import Message
+
+if TYPE_CHECKING:
+    from foredraft._api import LLM
 
 _OPTIONS = flags.names_of(EngineOptions, Speculation, SamplingParams)
 _HELP = (
@@ -56,7 +58,7 @@ def chat(
 
 class _Conversation:
     def __init__(
-        self, llm: LLM, params: SamplingParams, system: str | None, *, coloured: bool
+        self, llm: "LLM", params: SamplingParams, system: str | None, *, coloured: bool
     ) -> None:
         self.history: list[Message] = []
         self._llm = llm

@@ -3,21 +3,17 @@
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import Field, fields
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from msgspec import inspect as types
 
-from foredraft._api import LLM
+from foredraft._checking import choices
 from foredraft._errors import OptionError
-from foredraft._options import (
-    WORDS_FOR_NONE,
-    EngineOptions,
-    SamplingParams,
-    Speculation,
-    choices,
-    from_word,
-)
+from foredraft._options import WORDS_FOR_NONE, EngineOptions, SamplingParams, Speculation, from_word
+
+if TYPE_CHECKING:
+    from foredraft._api import LLM
 
 ModelArgument = Annotated[
     str, typer.Argument(help="A hub name, a checkpoint folder or a GGUF file.")
@@ -69,13 +65,34 @@ def pick(options: Given, declaration: type) -> Given:
     return {name: options[name] for name in names_of(declaration) if name in options}
 
 
-def open_llm(model: str, options: Given) -> LLM:
-    speculation = Speculation(**pick(options, Speculation))
-    return LLM(model, speculation=speculation, **pick(options, EngineOptions))
+def engine_settings(options: Given) -> tuple[Speculation, EngineOptions]:
+    return Speculation(**pick(options, Speculation)), EngineOptions(**pick(options, EngineOptions))
+
+
+def open_llm(model: str, options: Given) -> "LLM":
+    from foredraft._api import LLM
+
+    speculation, engine_options = engine_settings(options)
+    return LLM(model, speculation=speculation, **vars(engine_options))
+
+
+def command_line(options: Given) -> list[str]:
+    """The flags that give these options."""
+    words = []
+    for name, value in options.items():
+        if isinstance(value, bool):
+            words.append(_flag(name if value else f"no_{name}"))
+        else:
+            words += [_flag(name), "none" if value is None else str(value)]
+    return words
+
+
+def _flag(name: str) -> str:
+    return "--speculation" if name == "method" else "--" + name.replace("_", "-")
 
 
 def _parameter(field: Field[Any]) -> inspect.Parameter:
-    flag = "--speculation" if field.name == "method" else "--" + field.name.replace("_", "-")
+    flag = _flag(field.name)
     if field.default is True:
         flag += f"/--no-{flag[2:]}"
     description = field.type.__metadata__[-1].description  # type: ignore[union-attr]

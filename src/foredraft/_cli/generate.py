@@ -12,7 +12,6 @@ from typing import Annotated, Any
 import typer
 
 from foredraft._cli import display, flags
-from foredraft._core.records import MAX_BATCH
 from foredraft._errors import ForedraftError, OptionError
 from foredraft._options import EngineOptions, SamplingParams, Speculation
 from foredraft._prompts import PromptRecord, read_lines, read_prompts
@@ -30,6 +29,8 @@ def generate(
     **option_flags: Any,
 ) -> None:
     """Stream an answer."""
+    from foredraft._core.records import MAX_BATCH
+
     options = flags.given(option_flags)
     params = SamplingParams(**flags.pick(options, SamplingParams))
     if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):

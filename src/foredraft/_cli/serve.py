@@ -10,7 +10,6 @@ import typer
 
 from foredraft._cli import flags
 from foredraft._options import EngineOptions, Speculation
-from foredraft._service import Service
 
 _log = logging.getLogger("foredraft")
 
@@ -29,15 +28,14 @@ def serve(
     **option_flags: Any,
 ) -> None:
     """Serve OpenAI's API."""
-    # Imported here, so that the other commands start without a web framework.
     from foredraft._server.api_key import read_key
     from foredraft._server.app import make_app
     from foredraft._server.host import Host
     from foredraft._server.listening import Server, is_loopback, listen
+    from foredraft._service import Service
 
     given, key = flags.given(option_flags), read_key(api_key)
-    speculation = Speculation(**flags.pick(given, Speculation))
-    options = EngineOptions(**flags.pick(given, EngineOptions))
+    speculation, options = flags.engine_settings(given)
     # uvicorn drains first, and then passes the signal on.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with listen(host, port) as listener, closing(Service(model, speculation, options)) as service:

@@ -9,8 +9,6 @@ from typing import Annotated
 import typer
 
 from foredraft._cli import flags
-from foredraft._drafters.ssd import sockets
-from foredraft._drafters.ssd.keys import read_keys, write_keys
 from foredraft._errors import OptionError
 from foredraft._options import EngineOptions
 
@@ -33,8 +31,9 @@ def draft_worker(
     prefix_cache_tokens: Annotated[int | None, typer.Option(help="0 shares nothing.")] = None,
 ) -> None:
     """Draft for engines on other hosts. A worker sees their prompts and answers."""
-    # Imported here, so that the other commands start without asyncio.
-    from foredraft._drafters.ssd.server import Listener
+    from foredraft._drafters.ssd import sockets
+    from foredraft._drafters.ssd.keys import read_keys
+    from foredraft._drafters.ssd.listener import Listener
     from foredraft._model.checkpoint import read_checkpoint
     from foredraft._model.source import open_source
     from foredraft._placement import Placer
@@ -61,6 +60,8 @@ def draft_worker(
 
 
 def check_exposure(address: str, *, has_key: bool, insecure: bool) -> None:
+    from foredraft._drafters.ssd import sockets
+
     if has_key and insecure:
         raise OptionError("--insecure means without keys; give it or --key, not both")
     if not (has_key or insecure or sockets.is_loopback(address)):
@@ -72,5 +73,7 @@ def check_exposure(address: str, *, has_key: bool, insecure: bool) -> None:
 
 def draft_keys(folder: Annotated[Path, typer.Argument(help="Where to write them.")]) -> None:
     """Make the keys with which a worker and its engines trust each other."""
+    from foredraft._drafters.ssd.keys import write_keys
+
     worker_file, engine_file = write_keys(folder)
     print(f"For the worker:   --key {worker_file}\nFor its engines:  --draft-key {engine_file}")

@@ -9,11 +9,12 @@ from msgspec import Struct
 from safetensors.torch import load_file
 from torch import Tensor
 
-from foredraft._distill.folder import JobFolder, save_tensors, stored_tensors, write_atomically
+from foredraft._distill.folder import JobFolder, save_tensors, stored_tensors
 from foredraft._model.checkpoint import Checkpoint
 from foredraft._model.files import Files
 from foredraft._model.safetensors_files import list_tensors
 from foredraft._model.tensors import Transposed
+from foredraft._writing import write_atomically
 
 _COMPANIONS = (
     "config.json",

@@ -9,7 +9,7 @@ model.safetensors ...  the best draft so far
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -21,11 +21,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from foredraft._errors import ForedraftError, OptionError
+from foredraft._writing import UNFINISHED, write_atomically, writing
 
 FORMAT = 1
 
 _MANIFEST = "distill.json"
-_UNFINISHED = ".partial"
 _Notes = TypeVar("_Notes")
 
 
@@ -72,7 +72,7 @@ class JobFolder:
     @contextmanager
     def open(cls, path: Path, recipe: Recipe) -> Iterator["JobFolder"]:
         """Starts a job in an empty folder, or resumes the same job."""
-        with _writing(path):
+        with writing(path):
             path.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -96,20 +96,6 @@ class JobFolder:
             )
 
 
-def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """Whenever this is cut short, `path` is either as it was or whole."""
-    unfinished = path.with_name(path.name + _UNFINISHED)
-    with _writing(path):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write(unfinished)
-            with unfinished.open("rb") as file:
-                os.fsync(file.fileno())
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
-
-
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: object = None) -> None:
     # transformers wants a "format", so the version has a name of its own.
     metadata = {
@@ -117,7 +103,15 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: object = None
         "distill": str(FORMAT),
         "notes": msgspec.json.encode(notes).decode(),
     }
-    write_atomically(path, lambda unfinished: save_file(dict(tensors), unfinished, metadata))
+
+    def write(unfinished: Path) -> None:
+        unfinished.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            save_file(dict(tensors), unfinished, metadata)
+        except SafetensorError as error:  # It wraps a full disk too.
+            raise OSError(str(error)) from None
+
+    write_atomically(path, write)
 
 
 @contextmanager
@@ -136,7 +130,7 @@ def stored_tensors(path: Path, notes: type[_Notes]) -> Iterator[tuple[Any, _Note
 
 def _read_manifest(folder: Path, recipe: Recipe) -> Manifest:
     path = folder / _MANIFEST
-    if all(each.name == _MANIFEST + _UNFINISHED for each in folder.iterdir()):
+    if all(each.name == _MANIFEST + UNFINISHED for each in folder.iterdir()):
         return Manifest(FORMAT, recipe)
     try:
         fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
@@ -169,14 +163,3 @@ def _lock(descriptor: int, path: Path) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise ForedraftError(f"another distillation is running in {path}") from None
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise ForedraftError(
-            f"cannot write {path}: {getattr(error, 'strerror', None) or error}; "
-            "once that is put right, the same command goes on from the work that was finished"
-        ) from None

@@ -14,6 +14,7 @@ from foredraft._api import LLM
 from foredraft._backends.place import free_memory
 from foredraft._bench.contenders import Local
 from foredraft._bench.race import race
+from foredraft._checking import user_path
 from foredraft._distill import examples
 from foredraft._distill.clock import Clock
 from foredraft._distill.export import Exporter, Scores
@@ -26,7 +27,7 @@ from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.files import Files
 from foredraft._model.siblings import small_sibling
 from foredraft._model.source import is_on_disk, open_source
-from foredraft._options import EngineOptions, SamplingParams, user_path
+from foredraft._options import EngineOptions, SamplingParams
 from foredraft._placement import Placer
 from foredraft._prompts import stream_prompts
 from foredraft._text.tokenizer import Tokenizer
@@ -190,7 +191,7 @@ class _Job:
 def _draft_name(order: Order) -> str:
     name = order.options.draft
     if name == "auto":
-        name = None if is_on_disk(order.target) else small_sibling(order.target)
+        name = small_sibling(order.target)
     if name is None:
         raise OptionError(f"no draft model is known for {order.target}; name one with --draft")
     return name

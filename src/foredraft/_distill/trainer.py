@@ -24,7 +24,9 @@ _log = logging.getLogger("foredraft")
 _EPOCHS = 4  # Unless time runs out first.
 _STEP_ROWS = 1024  # Also the longest text. The memory for a step follows from it.
 _STEP_EXAMPLES = 4
-_STEP_SIZE = 1.5e-3  # Of a matrix's root mean square, which differs tenfold between families.
+# Of a matrix's root mean square, which differs tenfold between families. Four times as much made
+# SmolLM2-135M worse than it began.
+_STEP_SIZE = 3.5e-4
 _WARM_UP_STEPS = 8
 _EVALUATIONS = 4
 _LONGEST_UNSAVED_SECONDS = 300

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from foredraft._checking import checked
 from foredraft._errors import ForedraftError, OptionError
 from foredraft._model import encodings, gguf_model
 from foredraft._model.config import describe, family_of
@@ -13,7 +14,7 @@ from foredraft._model.gguf_file import GgufFile
 from foredraft._model.safetensors_files import list_tensors
 from foredraft._model.source import Source
 from foredraft._model.tensors import StoredTensor
-from foredraft._options import Count, SamplingParams, checked
+from foredraft._options import Count, SamplingParams
 
 
 @dataclass(frozen=True)

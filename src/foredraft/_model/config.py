@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from foredraft._checking import checked
 from foredraft._errors import ForedraftError
 from foredraft._model.description import Attention, Block, Description
 from foredraft._model.families import ATTENTION_PARTS, FAMILIES, MLP_PARTS, Family
 from foredraft._model.rope import Linear, Llama3, Positive, Rope, Theta, Unscaled, Yarn
-from foredraft._options import Count, Size, checked
+from foredraft._options import Count, Size
 
 Config = dict[str, Any]
 

@@ -7,14 +7,16 @@ damaged file.
 import mmap
 import re
 import struct
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from foredraft._checking import checked
 from foredraft._errors import ForedraftError
 from foredraft._model import encodings
 from foredraft._model.files import damaged
 from foredraft._model.tensors import StoredTensor
-from foredraft._options import Count, checked
+from foredraft._options import Count
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
@@ -46,6 +48,10 @@ class GgufFile:
 
     def setting(self, key: str, annotation: Any, default: Any = None) -> Any:
         return checked(f"{key} in {self.name}", self.metadata.get(key, default), annotation)
+
+    @cached_property
+    def tokens(self) -> list[str]:
+        return list(self.setting("tokenizer.ggml.tokens", list[str]))
 
     def _read(self, path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
         try:

@@ -98,8 +98,7 @@ def generation_config(file: GgufFile) -> Config:
         file.setting(f"tokenizer.ggml.{role}_token_id", Count | None)
         for role in ("eos", "eot", "eom")
     ]
-    tokens = file.setting("tokenizer.ggml.tokens", list[str])
-    ends += [token for token, text in enumerate(tokens) if text in _END_TEXTS]
+    ends += [token for token, text in enumerate(file.tokens) if text in _END_TEXTS]
     config = {name: file.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     return config | {
         "do_sample": config["temperature"] is not None,

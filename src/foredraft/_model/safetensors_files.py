@@ -5,10 +5,10 @@ from pathlib import Path, PurePath
 
 from safetensors import SafetensorError, safe_open
 
+from foredraft._checking import checked
 from foredraft._errors import ForedraftError
 from foredraft._model.files import Files, damaged
 from foredraft._model.tensors import StoredTensor
-from foredraft._options import checked
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"

@@ -3,6 +3,7 @@
 import re
 
 from foredraft._model.hub import HubName
+from foredraft._model.source import is_on_disk
 
 # By the start of a repository's name, whoever owns it, so that mirrors and conversions count too.
 # Then the sibling of a base model, and of one whose name says that it was tuned to chat.
@@ -20,8 +21,10 @@ _SIBLINGS = (
 )
 
 
-def small_sibling(hub_name: str) -> str | None:
-    name = HubName.of(hub_name).repository.rpartition("/")[2].lower()
+def small_sibling(model: str) -> str | None:
+    if is_on_disk(model):  # Nothing is downloaded for a model on disk.
+        return None
+    name = HubName.of(model).repository.rpartition("/")[2].lower()
     is_tuned = re.search(r"[-_](instruct|chat|it)(?![a-z])", name)
     for pattern, sibling, base, tuned in _SIBLINGS:
         if re.match(rf"([a-z-]+_)?{pattern}", name):  # Some conversions begin with the owner.

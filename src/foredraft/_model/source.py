@@ -2,10 +2,10 @@
 
 import os
 
+from foredraft._checking import user_path
 from foredraft._model.files import Files, Folder
 from foredraft._model.gguf_file import GgufFile
 from foredraft._model.hub import HubName, Repository
-from foredraft._options import user_path
 
 Source = Files | GgufFile
 

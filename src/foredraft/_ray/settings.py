@@ -5,9 +5,10 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from foredraft import _machine
+from foredraft._checking import checked
 from foredraft._drafters.ssd.sockets import is_address
 from foredraft._errors import OptionError
-from foredraft._options import Count, EngineOptions, Size, Speculation, checked, from_word
+from foredraft._options import Count, EngineOptions, Size, Speculation, from_word
 from foredraft._resources import divide_cores
 
 

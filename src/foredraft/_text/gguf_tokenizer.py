@@ -32,7 +32,7 @@ _STYLES = (*_PATTERNS, "smollm", "gpt-2")
 
 def read_tokenizer(file: GgufFile) -> tuple[Tokenizer, dict[str, Any]]:
     """Also gives what tokenizer_config.json would hold."""
-    tokens: list[str] = file.setting("tokenizer.ggml.tokens", list[str])
+    tokens = list(file.tokens)
     kinds = _for_each_token(file, "token_type", int, len(tokens), _NORMAL)
     while kinds and kinds[-1] == _UNUSED:  # They pad the list to the embedding's size.
         del tokens[-1], kinds[-1]
@@ -105,9 +105,7 @@ def _byte_pairs(file: GgufFile, vocabulary: dict[str, int]) -> tuple[Tokenizer, 
 
 def _sentencepiece(file: GgufFile, vocabulary: dict[str, int], unknown: str | None) -> Tokenizer:
     """Any two pieces that make a third can merge, and the third's score says how early."""
-    scores = _for_each_token(
-        file, "scores", float, len(file.metadata["tokenizer.ggml.tokens"]), 0.0
-    )
+    scores = _for_each_token(file, "scores", float, len(file.tokens), 0.0)
     merges = [
         (text[:cut], text[cut:])
         for text in sorted(vocabulary, key=lambda text: -scores[vocabulary[text]])

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from foredraft._checking import checked, json_object
 from foredraft._errors import OptionError
-from foredraft._options import checked, json_object
 from foredraft._text.calls import TAGGED
 
 Message = Mapping[str, Any]

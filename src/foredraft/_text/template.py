@@ -12,8 +12,8 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from foredraft._checking import checked
 from foredraft._errors import OptionError
-from foredraft._options import checked
 from foredraft._text.calls import BARE, TAGGED, CallFormat
 from foredraft._text.messages import Conversation, Message, normalise, spell_out_tools
 

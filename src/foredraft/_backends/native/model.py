@@ -51,7 +51,7 @@ class NativeBackend:
     @classmethod
     def start(cls, threads: int, quantize: Quantization | None) -> "NativeBackend":
         try:
-            return cls(threads, quantize, _native.Device(_instruction_set(), threads))
+            return cls(threads, quantize, _native.Device(instruction_set(), threads))
         except RuntimeError as error:
             raise ForedraftError(f"cannot start {threads} threads: {error}") from None
 
@@ -60,14 +60,14 @@ class NativeBackend:
         return NativeBackend(self._threads, quantize, self._device)
 
     def footprints(self, checkpoint: Checkpoint) -> list[Footprint]:
-        loader = WeightLoader(checkpoint, self._quantize, _instruction_set())
+        loader = WeightLoader(checkpoint, self._quantize, instruction_set())
         shape = checkpoint.description
         page = _native.Cache.page_bytes(shape.layers, shape.kv_heads, shape.head_size)
         weight_bytes = 0 if loader.is_loaded else packed_bytes(checkpoint, self._quantize)
         return [Footprint(checkpoint.name, weight_bytes, page // _native.PAGE_SIZE)]
 
     def load(self, checkpoint: Checkpoint, cache_tokens: int) -> NativeModel:
-        loader = WeightLoader(checkpoint, self._quantize, _instruction_set())
+        loader = WeightLoader(checkpoint, self._quantize, instruction_set())
         try:
             weights = loader.load(self._device, self._threads)
             return NativeModel(self._device, checkpoint.description, weights, cache_tokens)
@@ -78,7 +78,7 @@ class NativeBackend:
             ) from None
 
 
-def _instruction_set() -> str:
+def instruction_set() -> str:
     available = _native.instruction_sets()
     chosen = os.environ.get("FOREDRAFT_ISA") or available[0]
     if chosen not in available:

@@ -14,6 +14,11 @@ def accelerators() -> list[str]:
     return names if torch.cuda.is_available() else ["mps"] * torch.backends.mps.is_available()
 
 
+def describe(device: str) -> str:
+    name = torch.cuda.get_device_name(device) if device.startswith("cuda") else device
+    return f"PyTorch {torch.__version__} on {name}"
+
+
 def free_memory(accelerator: str) -> int:
     if accelerator == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()

@@ -1,0 +1,155 @@
+"""The report's charts, each as SVG."""
+
+import io
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Concatenate, ParamSpec
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from foredraft._bench.contenders import Answer
+from foredraft._bench.probes import CacheTrial, Costs, Span
+from foredraft._bench.race import Summary, speed_of
+
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "foredraft",
+    "text.parse_math": False,  # A name may hold dollar signs.
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+_SPAN_COLOURS = {
+    "verify (hit)": "#2a9d6f",
+    "verify (miss)": "#d1495b",
+    "get drafts": "#b8b8b8",
+    "guess outcomes": "#8e6bbf",
+    "draft ahead": "#3d7cc9",
+    "draft ahead (interrupted)": "#a3c2e8",
+    "draft just in time": "#e9a23b",
+}
+_LONGEST_LABEL, _LONGEST_RUN, _TIMELINE_ROUNDS = 48, 10, 8
+
+_Arguments = ParamSpec("_Arguments")
+
+
+def chart(draw: Callable[Concatenate[Axes, _Arguments], None]) -> Callable[_Arguments, bytes]:
+    @wraps(draw)
+    def render(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> bytes:
+        with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+            warnings.filterwarnings(
+                "ignore", "Glyph"
+            )  # The browser draws the text, in its own fonts.
+            figure, svg = Figure((8.6, 3), layout="constrained"), io.BytesIO()
+            draw(figure.subplots(), *args, **kwargs)
+            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+        return svg.getvalue()
+
+    return render
+
+
+@chart
+def speeds(axes: Axes, summaries: Sequence[Summary], categories: Sequence[str]) -> None:
+    """`categories` has each prompt's."""
+    tasks = {"all": list(range(len(categories)))}
+    if len(set(categories)) > 1:
+        for index, category in enumerate(categories):
+            tasks.setdefault(f"{category} ", []).append(index)  # The space tells it from "all".
+    width = 0.8 / len(summaries)
+    for order, summary in enumerate(summaries):
+        for place, indices in enumerate(tasks.values()):
+            answers: list[Answer] = [summary.answers[index] for index in indices]
+            if speed := speed_of(answers):
+                x, each = (
+                    place + (order + 0.5) * width - 0.4,
+                    [s for a in answers if (s := speed_of([a]))],
+                )
+                axes.bar(x, speed, width, color=f"C{order}")
+                axes.vlines(x, min(each), max(each), "#222222", linewidth=0.8)
+    axes.set_xticks(range(len(tasks)), list(map(_label, tasks)), rotation=20 * (len(tasks) > 7))
+    axes.set_ylabel("tokens a second")
+    _legend(axes, {summary.name: f"C{order}" for order, summary in enumerate(summaries)})
+
+
+@chart
+def pass_costs(axes: Axes, costs: Mapping[str, Costs]) -> None:
+    for order, seconds in enumerate(costs.values()):
+        axes.plot(
+            list(seconds), [each / seconds[1] for each in seconds.values()], "o-", color=f"C{order}"
+        )
+    axes.set(xlabel="rows in the pass", ylabel="time over one row's", ylim=0, xlim=0)
+    _legend(
+        axes,
+        {
+            f"{name} (one row: {s[1] * 1000:.1f} ms)": f"C{i}"
+            for i, (name, s) in enumerate(costs.items())
+        },
+    )
+
+
+@chart
+def round_lengths(axes: Axes, summaries: Sequence[Summary]) -> None:
+    colours, lengths = {}, range(_LONGEST_RUN + 1)
+    for order, summary in enumerate(summaries):
+        rounds = [min(tokens - 1, _LONGEST_RUN) for a in summary.answers for tokens in a.rounds]
+        if any(rounds):
+            counts, colours[summary.name] = Counter(rounds), f"C{order}"
+            axes.plot(lengths, [counts[n] / len(rounds) for n in lengths], "o-", color=f"C{order}")
+    axes.set_xticks(lengths, [*map(str, lengths[:-1]), f"{_LONGEST_RUN}+"])
+    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+    axes.set(xlabel="drafted tokens accepted", ylabel="share of rounds", ylim=0)
+    _legend(axes, colours)
+
+
+@chart
+def hit_rates(axes: Axes, trials: Sequence[CacheTrial]) -> None:
+    rates = [trial.hit_rate for trial in trials]
+    errors = [(t.hit_rate * (1 - t.hit_rate) / t.rounds) ** 0.5 for t in trials]
+    axes.errorbar([str(trial.outcomes) for trial in trials], rates, errors, fmt="o-", capsize=3)
+    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+    axes.set(xlabel="outcomes in the speculation cache", ylabel="hit rate", ylim=(0, 1))
+
+
+@chart
+def timeline(axes: Axes, spans: Sequence[Span]) -> None:
+    """Some rounds from the middle of the longest answer."""
+    answers: list[list[Span]] = [[]]
+    for span in spans:
+        if span.name.startswith("verify"):
+            answers[-1].append(span)
+        elif span.name == "pass":
+            answers.append([])
+    longest = max(answers, key=len)
+    rounds = longest[max(0, (len(longest) - _TIMELINE_ROUNDS) // 2) :][:_TIMELINE_ROUNDS]
+    start, end = rounds[0].start, rounds[-1].start + rounds[-1].length
+    shown = [s for s in spans if s.name in _SPAN_COLOURS and start - s.length < s.start < end]
+    for span in shown:
+        height, colour = span.track == "verifier", _SPAN_COLOURS[span.name]
+        axes.barh(
+            int(height), span.length, 0.6, span.start - start, color=colour, edgecolor="white"
+        )
+    axes.set_yticks([0, 1], ["drafter", "verifier"])
+    axes.xaxis.set_major_locator(MaxNLocator(10))
+    axes.set(xlabel="milliseconds", xlim=(0, end - start))
+    axes.figure.set_figheight(1.9)  # type: ignore[union-attr]
+    names = {span.name for span in shown}
+    _legend(axes, {name: colour for name, colour in _SPAN_COLOURS.items() if name in names})
+
+
+def _legend(axes: Axes, colours: Mapping[str, str]) -> None:
+    handles = [Patch(color=colour) for colour in colours.values()]
+    # Matplotlib hides a label that starts with an underscore.
+    labels = [f" {_label(name)}" for name in colours]
+    axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _label(text: str) -> str:
+    printable = "".join(char if char.isprintable() else " " for char in text)
+    return printable if len(printable) <= _LONGEST_LABEL else printable[: _LONGEST_LABEL - 1] + "…"

@@ -1,0 +1,148 @@
+"""Measurements that a race cannot give: what rows cost, and what SSD's cache is worth."""
+
+import json
+import statistics
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from foredraft._api import LLM
+from foredraft._backends.place import Place, open_backend
+from foredraft._bench.contenders import Local
+from foredraft._bench.race import race
+from foredraft._core.interfaces import Model
+from foredraft._core.records import PREFILL_ROWS, Query, Sampling, Segment
+from foredraft._drafters.ssd.theory import speed_up
+from foredraft._model.checkpoint import Checkpoint
+from foredraft._options import EngineOptions, SamplingParams, Speculation
+from foredraft._plan import LocalDraft, Plan
+from foredraft._prompts import PromptRecord
+
+CONTEXT, DRAFT_TOKENS = 128, 4
+CACHE_SIZES = (4, 8, 16, 32)
+ROWS = (1, 2, 4, DRAFT_TOKENS + 1, 8, 12, 16, 24, 32)
+
+_PROMPTS, _MAX_TOKENS = 4, 64
+
+Costs = dict[int, float]  # Seconds, by rows.
+
+
+class Span(NamedTuple):
+    track: str
+    name: str
+    start: float  # In milliseconds.
+    length: float
+
+
+@dataclass(frozen=True)
+class CacheTrial:
+    outcomes: int
+    rounds: int
+    hit_rate: float
+    tokens_per_round: float
+    timeline: list[Span]
+
+
+@dataclass(frozen=True)
+class Probes:
+    plan: Plan
+    target: Costs
+    draft: Costs  # Empty unless the draft model is on this host.
+    trials: list[CacheTrial]  # Empty unless it can serve SSD.
+
+    def projected_speed_up(self, trial: CacheTrial) -> float:
+        """Over plain decoding, by Theorem 7, if the drafter ran as fast on hardware of its own."""
+        verify = self.target[DRAFT_TOKENS + 1]
+        guess = self.draft[DRAFT_TOKENS + 1]  # One pass finds the likely outcomes.
+        ahead, backup = (
+            guess + DRAFT_TOKENS * self.draft[trial.outcomes],
+            DRAFT_TOKENS * self.draft[1],
+        )
+        # The backup drafts with the same model, so a miss yields as many tokens as a hit.
+        tokens = trial.tokens_per_round
+        gain = speed_up(trial.hit_rate, tokens, tokens, ahead / verify, backup / verify)
+        return gain * self.target[1] / verify
+
+
+def probe(
+    plan: Plan,
+    options: EngineOptions,
+    prompts: Sequence[PromptRecord],
+    params: SamplingParams,
+    *,
+    raw: bool,
+) -> Probes:
+    with ExitStack() as stack:
+
+        def costs(checkpoint: Checkpoint, place: Place) -> Costs:
+            # While it stays open, the engines below share its weights.
+            model = open_backend(place, plan.threads).load(checkpoint, CONTEXT + max(ROWS))
+            stack.callback(model.halt)
+            context = min(CONTEXT, model.max_context - max(ROWS))
+            fill_cache(model, context)
+            return pass_costs(model, context, ROWS) if context >= 0 else {}
+
+        target, draft, trials = costs(plan.target, plan.place), {}, []
+        if isinstance(plan.draft, LocalDraft):
+            draft = costs(plan.draft.checkpoint, plan.draft.place)
+        if isinstance(plan.draft, str) or (plan.draft and not plan.draft.is_foreign):
+            shortest = sorted(prompts, key=lambda each: len(str(each.content)))[:_PROMPTS]
+            brief = replace(params, max_tokens=min(params.max_tokens or _MAX_TOKENS, _MAX_TOKENS))
+            tried = (_try_cache(plan, options, size, shortest, brief, raw) for size in CACHE_SIZES)
+            trials = list(filter(None, tried))
+    return Probes(plan, target, draft, trials)
+
+
+def fill_cache(model: Model, context: int) -> float:
+    """Returns the seconds that it took."""
+    starts = range(0, context, PREFILL_ROWS)
+    return sum(_time_pass(model, at, min(PREFILL_ROWS, context - at), 0) for at in starts)
+
+
+def pass_costs(model: Model, context: int, sizes: Sequence[int], repeats: int = 7) -> Costs:
+    """The sizes take turns, so that drift in the machine's speed falls on all alike."""
+    turns = [[_time_pass(model, context, rows, rows) for rows in sizes] for _ in range(repeats)]
+    return dict(zip(sizes, map(statistics.median, zip(*turns, strict=True)), strict=True))
+
+
+def _time_pass(model: Model, start: int, rows: int, wanted: int) -> float:
+    tokens = [token % model.vocabulary for token in range(start, start + rows)]
+    greedy = Sampling(vocabulary=model.vocabulary, prompt_length=1)
+    began = perf_counter()
+    logits = model.run([Segment(range(model.page_count), start, tokens, wanted=wanted)])
+    logits.rank([Query(row, greedy, start + row) for row in range(wanted)], 1)
+    return perf_counter() - began
+
+
+def _try_cache(
+    plan: Plan,
+    options: EngineOptions,
+    outcomes: int,
+    prompts: Sequence[PromptRecord],
+    params: SamplingParams,
+    raw: bool,
+) -> CacheTrial | None:
+    speculation = Speculation("ssd", draft_tokens=DRAFT_TOKENS, outcomes=outcomes, backup="draft")
+    with tempfile.TemporaryDirectory() as folder:
+        trace = Path(folder, "trace.json")
+        settings = vars(replace(options, trace=str(trace)))
+        with LLM(plan.target.name, speculation=speculation, **settings) as llm:
+            *_, [summary] = race({"ssd": Local(llm, raw)}, prompts, params)
+        timeline = _spans(json.loads(trace.read_text()))
+    if summary.hit_rate is None or summary.tokens_per_round is None:
+        return None
+    rounds = sum(answer.stats.rounds for answer in summary.answers)
+    return CacheTrial(outcomes, rounds, summary.hit_rate, summary.tokens_per_round, timeline)
+
+
+def _spans(events: list[dict[str, Any]]) -> list[Span]:
+    tracks = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    return [
+        Span(tracks[event["tid"]], event["name"], event["ts"] / 1000, event["dur"] / 1000)
+        for event in events
+        if event["ph"] == "X"
+    ]

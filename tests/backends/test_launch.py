@@ -1,0 +1,70 @@
+"""When passes are captured and replayed, with a stand-in for CUDA's graphs."""
+
+import gc
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+
+from foredraft._backends.torch import launch
+from foredraft._backends.torch.frame import Extent, lay_out
+from foredraft._core.records import Segment
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    """As a real graph does, the stand-in replays on the very tensors that it captured."""
+    capturing, events = [], []
+
+    def make_graph():
+        graph = mock.create_autospec(real_graph, instance=True)
+        graph.capture_begin.side_effect = lambda *_, **__: capturing.append(graph)
+        graph.capture_end.side_effect = capturing.pop
+        return graph
+
+    def run(frame):
+        logits = frame.indices[:1] * 2
+        events.append("capture" if capturing else "eager")
+        if capturing:
+            capturing[0].replay.side_effect = lambda: logits.copy_(frame.indices[:1] * 2)
+        return logits
+
+    real_graph = torch.cuda.CUDAGraph
+    for name in ("graph_pool_handle", "Stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.Mock())
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", make_graph)
+    launcher = launch.GraphLauncher(torch.device("cpu"))
+
+    def launch_rows(token, rows=1):
+        batch = [Segment(range(40), 0, [token] * rows)]
+        return launcher.launch(run, lay_out(batch, Extent.of(batch).bucket()))
+
+    return launch_rows, events
+
+
+def test_a_shape_is_captured_the_second_time_and_replayed_on_new_inputs(bench):
+    launch_rows, events = bench
+    results = [launch_rows(token, rows=token) for token in (1, 2, 3, 4)]
+    assert [each.item() for each in results] == [2, 4, 6, 8]
+    assert events == ["eager", "capture"]
+    assert gc.isenabled()
+
+
+def test_a_large_pass_is_never_captured(bench):
+    launch_rows, events = bench
+    for _ in range(3):
+        launch_rows(1, rows=600)
+    assert events == ["eager"] * 3
+
+
+def test_the_graph_unused_the_longest_makes_room(bench, monkeypatch):
+    launch_rows, events = bench
+    monkeypatch.setattr(launch, "_MOST_GRAPHS", 2)
+    for rows in (16, 16, 32, 32, 16, 64, 64):
+        launch_rows(1, rows)
+    events.clear()
+    for rows in (16, 64, 32):
+        launch_rows(1, rows)
+    assert events == ["eager"]
