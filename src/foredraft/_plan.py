@@ -37,6 +37,7 @@ class Plan:
     method: Method  # Never "auto".
     threads: int
     draft_threads: int  # A local worker's.
+    is_draft_too_large: bool  # For "auto" to use it.
 
 
 def make_plan(model: str, speculation: Speculation, options: EngineOptions) -> Plan:
@@ -56,7 +57,7 @@ class _Planning:
 
     def plan(self) -> Plan:
         self._warn_of_unused_options()
-        if self._method != "ssd" and self._is_draft_too_large():
+        if is_too_large := self._method != "ssd" and self._is_draft_too_large():
             _log.warning("The draft model is too large to save any time")
             if self._speculation.method == "auto":
                 _log.warning("Going on without it")
@@ -64,7 +65,8 @@ class _Planning:
         threads = self._divide_cores()
         if sum(threads) > (cores := _machine.usable_cores()):
             _log.info("%d threads will share %d cores, which is slower", sum(threads), cores)
-        return Plan(self._target, self._tokenizer, self._place, self._draft, self._method, *threads)
+        models = self._target, self._tokenizer, self._place, self._draft
+        return Plan(*models, self._method, *threads, is_too_large)
 
     def _find_draft(self) -> LocalDraft | str | None:
         """A checkpoint, a worker's address, or nothing."""

@@ -148,7 +148,8 @@ def test_the_loss_is_least_where_the_draft_is_the_target():
 
 def test_a_records_own_answer_is_scored_and_not_generated(run, target, tmp_path):
     def record(number, text):
-        turns = [{"role": "user", "content": text}, {"role": "assistant", "content": "Given."}]
+        content = "Given." if number % 3 else [{"type": "text", "text": "Given."}]
+        turns = [{"role": "user", "content": text}, {"role": "assistant", "content": content}]
         return {"messages": turns} if number % 2 else {"prompt": text, "answer": "Given."}
 
     run([record(*each) for each in enumerate(texts(20))])
@@ -169,7 +170,31 @@ def test_a_draft_that_cannot_improve_is_left_as_it_was(run, target, tmp_path, mo
     assert "Nothing improved" in _wording(report, tmp_path)
     kept, original = (load_file(each / "model.safetensors") for each in (tmp_path / "out", target))
     torch.testing.assert_close(kept, original, rtol=0, atol=0)
+    assert report.tokens_per_second is None
     assert run(draft=target) == report
+
+
+def test_a_job_that_gained_nothing_trains_again_with_more_minutes(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer, "_STEP_SIZE", 0)
+        assert run(texts(100)).steps == 0
+    assert run(texts(100)).steps == 0
+    better = run(texts(100), minutes=200)
+    assert better.acceptance[1] > better.acceptance[0]
+    assert run(texts(100), minutes=300) == better
+
+
+def test_prompts_that_overflow_are_not_blamed_on_time(run):
+    with pytest.raises(ForedraftError, match=r"only 19 prompts.*overflow the context"):
+        run([*texts(19), "x" * 10_000])
+
+
+def test_a_job_whose_answers_were_deleted_says_so(run, tmp_path):
+    run()
+    edit_json(tmp_path / "out/distill.json", stage="train", report=None)
+    shutil.rmtree(tmp_path / "out/work")
+    with pytest.raises(ForedraftError, match="are gone"):
+        run()
 
 
 def test_the_minutes_bound_every_stage(run, tmp_path, monkeypatch):
@@ -197,6 +222,8 @@ def test_too_little_time_is_an_error_and_more_goes_on(run):
 def test_what_cannot_work_is_refused_before_the_folder_is_made(run, tmp_path):
     with pytest.raises(ForedraftError, match="19 different prompts, and distilling needs 20"):
         run(texts(19) * 2)
+    with pytest.raises(ForedraftError, match=r"line 21, in the answer: .*not valid Unicode"):
+        run([*texts(20), {"prompt": "Hi", "answer": "cut \ud83d"}])
     foreign = random_checkpoint(tmp_path / "foreign")
     make_tokenizer([("a", "b")]).save(str(foreign / "tokenizer.json"))
     with pytest.raises(ForedraftError, match="another tokenizer"):

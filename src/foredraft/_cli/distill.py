@@ -1,5 +1,6 @@
 """foredraft distill"""
 
+import sys
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Annotated, Any
@@ -37,25 +38,30 @@ def distill(
     require_extra("torch", "foredraft distill")
     from foredraft._distill import job
 
-    report = job.distill(
-        job.Order(model, prompts, out, minutes, max_tokens, raw, seed, options, started)
-    )
+    order = job.Order(model, prompts, out, minutes, max_tokens, raw, seed, options, started)
+    try:
+        report = job.distill(order)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from here.", file=sys.stderr)
+        raise
     display.write(_wording(report, out))
 
 
 def _wording(report: "Report", out: Path) -> str:
     before, after = report.acceptance
+    opening = f"{report.answers} answers, of which {report.held_out} were held out. On those"
+    if after <= before:
+        return (
+            f"{opening}, greedy acceptance is {before:.1%}.\n"
+            f"Nothing improved, so {out} holds the draft unchanged. "
+            "Try more --minutes, or more prompts and another --out.\n"
+        )
     speed = "not measured, for lack of time"
     if report.tokens_per_second:
         old, new = report.tokens_per_second
         speed = f"{old:.1f} -> {new:.1f} tokens/s ({new / old:.2f}x)"
-    verdict = f"Use it with --draft {out}"
-    if after <= before:
-        verdict = (
-            f"Nothing improved, so {out} holds the draft unchanged. Try more prompts or minutes."
-        )
     return (
-        f"{report.answers} answers, of which {report.held_out} were held out. On those:\n"
+        f"{opening}:\n"
         f"  greedy acceptance  {before:.1%} -> {after:.1%}, after {report.steps} steps\n"
-        f"  speed              {speed}\n{verdict}\n"
+        f"  speed              {speed}\nUse it with --draft {out}\n"
     )

@@ -19,6 +19,7 @@ from foredraft._distill.folder import Recipe, save_tensors, stored_tensors
 from foredraft._errors import ContextError, OptionError
 from foredraft._options import SamplingParams
 from foredraft._prompts import PromptRecord
+from foredraft._text.messages import normalise
 from foredraft._text.tokenizer import Tokenizer
 
 _log = logging.getLogger("foredraft")
@@ -68,14 +69,22 @@ def answered(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
 
 
-def encoder(tokenizer: Tokenizer, recipe: Recipe) -> Callable[[PromptRecord], list[int]]:
-    def encode(record: PromptRecord) -> list[int]:
-        with record.blamed():
-            if recipe.raw:
-                return tokenizer.encode(record.text)
-            return tokenizer.encode_rendered(tokenizer.template.render(record.messages, None, []))
+def are_enough(folder: Path) -> bool:
+    numbers = answered(folder)
+    return len(numbers) >= FEWEST_PROMPTS and any(map(is_held_out, numbers))
 
-    return encode
+
+def encode(
+    record: PromptRecord, tokenizer: Tokenizer, recipe: Recipe
+) -> tuple[list[int], list[int]]:
+    """The prompt, and the record's own answer if it has one."""
+    with record.blamed():
+        if recipe.raw:
+            prompt = tokenizer.encode(record.text)
+        else:
+            prompt = tokenizer.encode_rendered(tokenizer.template.render(record.messages, None, []))
+    with replace(record, place=f"{record.place}, in the answer").blamed():
+        return prompt, tokenizer.encode_rendered(record.answer or "")[: recipe.max_tokens]
 
 
 def answer_all(
@@ -85,17 +94,20 @@ def answer_all(
     records: list[PromptRecord],
     folder: Path,
     stage: Stage,
-) -> None:
-    """Stores the examples that `folder` lacks, for as long as the stage lasts. Closes the LLM."""
-    done, encode = set(answered(folder)), encoder(tokenizer, recipe)
+) -> int:
+    """Stores the examples that `folder` lacks, for as long as the stage lasts. Closes the LLM.
+
+    Returns how many were left out for their length.
+    """
+    done, too_long = set(answered(folder)), []
 
     def answer(number: int) -> None:
         record = records[number]
-        given = tokenizer.encode_rendered(record.answer or "")[: recipe.max_tokens]
         try:
-            example = _example(llm, encode(record), given, recipe.max_tokens)
-        except ContextError as error:
-            _log.warning("Leaving out %s: %s", record.place, error)
+            example = _example(llm, *encode(record, tokenizer, recipe), recipe.max_tokens)
+        except ContextError:
+            _log.warning("Leaving out %s, which overflows the context", record.place)
+            too_long.append(number)
         else:
             save_tensors(folder / str(number), example._asdict())
 
@@ -103,6 +115,7 @@ def answer_all(
     with ThreadPoolExecutor(_IN_FLIGHT) as pool, llm:  # Closing it ends the pool's requests.
         for count, _ in enumerate(_run_in_time(pool, answer, waiting, stage), len(done) + 1):
             stage.advance(count / len(records), f"{count} answers")
+    return len(too_long)
 
 
 def _run_in_time(
@@ -141,8 +154,8 @@ def _split_off_answer(record: PromptRecord) -> PromptRecord:
     *earlier, last = record.messages
     if not earlier or last["role"] != "assistant":
         return record
-    answer = last.get("content")
-    return replace(record, content=earlier, answer=answer if isinstance(answer, str) else None)
+    [answer] = normalise([last], knows_developer=True)
+    return replace(record, content=earlier, answer=answer["content"])
 
 
 def _hash(value: object) -> int:

@@ -55,6 +55,7 @@ class Manifest(Struct):
     format: int
     recipe: Recipe
     stage: Literal["answer", "train", "measure"] = "answer"
+    minutes: float = 0.0  # That its last run was given.
     seconds: float = 0.0
     load_seconds: float = 0.0  # The target's, which the last stage must leave time for.
     report: Report | None = None
@@ -86,6 +87,13 @@ class JobFolder:
     def save_manifest(self) -> None:
         text = msgspec.json.format(msgspec.json.encode(self.manifest))
         write_atomically(self.path / _MANIFEST, lambda path: path.write_bytes(text))
+
+    def reopen(self) -> None:
+        """Forgets the training, and keeps the answers."""
+        self.trainer.unlink(missing_ok=True)
+        self.model.unlink(missing_ok=True)
+        self.manifest.stage, self.manifest.report = "answer", None
+        self.save_manifest()
 
     def require_room(self, needed: int) -> None:
         held = sum(path.stat().st_size for path in (self.trainer, self.model) if path.exists())

@@ -27,8 +27,9 @@ from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.files import Files
 from foredraft._model.siblings import small_sibling
 from foredraft._model.source import is_on_disk, open_source
-from foredraft._options import EngineOptions, SamplingParams
+from foredraft._options import EngineOptions, Method, SamplingParams, Speculation
 from foredraft._placement import Placer
+from foredraft._plan import make_plan
 from foredraft._prompts import stream_prompts
 from foredraft._text.tokenizer import Tokenizer
 
@@ -55,6 +56,9 @@ class Order:
 def distill(order: Order) -> Report:
     job = _Job(order)
     with JobFolder.open(order.out, job.recipe) as folder:
+        report = folder.manifest.report
+        if report and not report.steps and order.minutes > folder.manifest.minutes:
+            folder.reopen()  # It has no trained draft to lose.
         return folder.manifest.report or job.run(folder)
 
 
@@ -87,15 +91,24 @@ class _Job:
             order.raw,
             order.seed,
         )
-        for _ in map(examples.encoder(self._tokenizer, self.recipe), self._records):
-            pass
-        if Placer(options).place_target(read_checkpoint(target)).is_cpu:
+        for record in self._records:
+            examples.encode(record, self._tokenizer, self.recipe)
+        plan = make_plan(
+            order.target, Speculation("tree"), replace(options, draft=self._draft_name)
+        )
+        self._timed_method: Method = "tree" if plan.is_draft_too_large else "auto"
+        if plan.place.is_cpu:
             options = replace(options, kv_cache_tokens=options.kv_cache_tokens or _CPU_CACHE_TOKENS)
         self._options = replace(options, draft=None, prefix_cache_tokens=0)
 
     def run(self, folder: JobFolder) -> Report:
         manifest, clock = folder.manifest, Clock(folder, self._order.started)
-        seconds = 60 * self._order.minutes
+        manifest.minutes, seconds = self._order.minutes, 60 * self._order.minutes
+        if manifest.stage != "answer" and not examples.are_enough(folder.answers):
+            raise ForedraftError(
+                f"the answers in {folder.answers} are gone, so this job cannot go on; "
+                "restore them, or start again with another --out"
+            )
         if manifest.stage != "measure":
             device = self._training_device(folder)
         if manifest.stage == "answer":
@@ -110,7 +123,8 @@ class _Job:
             clock.note(now=True)
         numbers, scores = examples.answered(folder.answers), Scores.of(folder)
         held_out = list(filter(examples.is_held_out, numbers))
-        speeds = self._measure(folder, clock, held_out[:_TIMED_PROMPTS], until=seconds)
+        timed = held_out[:_TIMED_PROMPTS]
+        speeds = self._measure(folder, clock, timed, until=seconds) if scores.steps else None
         acceptance = scores.before, scores.best
         manifest.report = Report(len(numbers), len(held_out), scores.steps, acceptance, speeds)
         clock.note(now=True)
@@ -140,17 +154,20 @@ class _Job:
         llm = LLM(self._order.target, speculation="off", **asdict(self._options))
         folder.manifest.load_seconds = monotonic() - began
         with llm, clock.stage("Answering", until) as stage:
-            examples.answer_all(
+            too_long = examples.answer_all(
                 llm, self._tokenizer, self.recipe, self._records, folder.answers, stage
             )
-        numbers = examples.answered(folder.answers)
-        if len(numbers) < examples.FEWEST_PROMPTS or not any(map(examples.is_held_out, numbers)):
+        count = len(examples.answered(folder.answers))
+        if not examples.are_enough(folder.answers):
             clock.note(now=True)
+            remedy = "they are kept, so go on with more --minutes"
+            if count + too_long == len(self._records):
+                remedy = "the others overflow the context, so give shorter ones and another --out"
             raise ForedraftError(
-                f"only {len(numbers)} prompts were answered, and distilling needs "
-                f"{examples.FEWEST_PROMPTS}; they are kept, so go on with more --minutes"
+                f"only {count} prompts were answered, and distilling needs "
+                f"{examples.FEWEST_PROMPTS}, with some to hold out; {remedy}"
             )
-        _log.info("%d prompts are answered", len(numbers))
+        _log.info("%d prompts are answered", count)
 
     def _train(self, folder: JobFolder, clock: Clock, device: torch.device, until: float) -> None:
         torch.set_num_threads(self._options.threads or usable_cores())
@@ -174,7 +191,8 @@ class _Job:
         with ExitStack() as stack:
             contenders = {}
             for draft in (self._draft_name, str(folder.path)):
-                llm = LLM(order.target, **asdict(replace(self._options, draft=draft)))
+                options = asdict(replace(self._options, draft=draft))
+                llm = LLM(order.target, speculation=self._timed_method, **options)
                 contenders[draft] = Local(stack.enter_context(llm), order.raw)
             stage = stack.enter_context(clock.stage("Measuring", until))
             params = SamplingParams(temperature=0, max_tokens=order.max_tokens)
