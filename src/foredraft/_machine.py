@@ -1,5 +1,7 @@
 """The cores, memory and GPUs that this process may really use."""
 
+import ctypes
+import gc
 import os
 import platform
 import re
@@ -25,6 +27,13 @@ def usable_cores() -> int:
     allowed = allowed & _cpu_list(_read(_PERFORMANCE_CPUS)) or allowed
     cores = {_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed}
     return max(1, min([len(cores), *_cpu_quotas()]))
+
+
+def release_freed_memory() -> None:
+    """glibc would keep it for later calls of malloc, and packed weights do not come from those."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def available_memory() -> int:

@@ -24,7 +24,7 @@ from foredraft._cli.distill import _wording
 from foredraft._distill import clock, examples, folder, student, trainer
 from foredraft._distill.export import Exporter, Scores
 from foredraft._distill.job import Order, distill
-from foredraft._distill.loss import acceptance_loss
+from foredraft._distill.loss import acceptance_loss, mean_loss_gradient
 from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.source import open_source
 from foredraft._options import EngineOptions
@@ -144,6 +144,14 @@ def test_the_loss_is_least_where_the_draft_is_the_target():
     other = logits + 0.5 * torch.randn(50, 40, generator=generator)
     least, more = (acceptance_loss(each, top_tokens, top_logprobs) for each in (logits, other))
     assert (least < more).all()
+
+
+def test_the_gradient_by_blocks_of_rows_is_that_of_the_mean_loss():
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(25, 50_000, generator=generator, requires_grad=True)
+    top_logprobs, top_tokens = (3 * logits.detach()).log_softmax(1).topk(16)
+    acceptance_loss(logits, top_tokens, top_logprobs).mean().backward()
+    torch.testing.assert_close(mean_loss_gradient(logits, top_tokens, top_logprobs), logits.grad)
 
 
 def test_a_records_own_answer_is_scored_and_not_generated(run, target, tmp_path):

@@ -1,6 +1,5 @@
 """A distillation from start to end: answer, train, measure. A resumed job skips what is done."""
 
-import gc
 import logging
 import math
 from contextlib import ExitStack
@@ -22,7 +21,7 @@ from foredraft._distill.folder import JobFolder, Recipe, Report
 from foredraft._distill.student import Student, is_trained
 from foredraft._distill.trainer import Trainer
 from foredraft._errors import ForedraftError, OptionError
-from foredraft._machine import usable_cores
+from foredraft._machine import release_freed_memory, usable_cores
 from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.files import Files
 from foredraft._model.siblings import small_sibling
@@ -179,7 +178,7 @@ class _Job:
             raise ForedraftError(
                 f"{device} ran out of memory in training; choose a smaller draft"
             ) from None
-        gc.collect()  # The target is about to need the memory.
+        release_freed_memory()  # The target is about to need the memory.
 
     def _measure(
         self, folder: JobFolder, clock: Clock, numbers: list[int], until: float

@@ -5,6 +5,18 @@ from torch import Tensor
 
 _SHARP = 0.5  # A temperature between greedy decoding and plain sampling.
 _TINY = 1e-6
+_CELLS_AT_A_TIME = 1 << 19  # So that a CPU finds each temporary in its cache.
+
+
+def mean_loss_gradient(logits: Tensor, top_tokens: Tensor, top_logprobs: Tensor) -> Tensor:
+    gradient = torch.empty_like(logits)
+    rows = max(1, _CELLS_AT_A_TIME // logits.shape[1]) if logits.is_cpu else len(logits)
+    parts = (each.split(rows) for each in (gradient, logits.detach(), top_tokens, top_logprobs))
+    for out, some, *targets in zip(*parts, strict=True):
+        some = some.float().requires_grad_()
+        loss = acceptance_loss(some, *targets).sum() / len(logits)
+        out.copy_(*torch.autograd.grad(loss, some))
+    return gradient
 
 
 def acceptance_loss(logits: Tensor, top_tokens: Tensor, top_logprobs: Tensor) -> Tensor:

@@ -13,6 +13,9 @@ from foredraft._backends.torch.weights import read
 from foredraft._model.checkpoint import Checkpoint
 from foredraft._model.transformer import forward
 
+# On a CPU, PyTorch compiles and keeps a kernel for each new shape, which costs time and memory.
+_ROW_MULTIPLE = 32
+
 
 def is_trained(name: str, shape: tuple[int, ...]) -> bool:
     """The layers' matrices. Most rows of the tables would see too few tokens to learn from."""
@@ -35,9 +38,12 @@ class Student:
 
     def logits(self, texts: Sequence[Tensor], wanted: Sequence[int]) -> Tensor:
         """For the last `wanted` rows of each text."""
-        ops = _TrainingOps(self._weights, self.shape.head_size, texts, wanted)
+        spare = -sum(wanted) % _ROW_MULTIPLE
+        filler = texts[0].new_zeros(spare + -(sum(map(len, texts)) + spare) % _ROW_MULTIPLE)
+        padded = ([*texts, filler], [*wanted, spare]) if len(filler) else (texts, wanted)
+        ops = _TrainingOps(self._weights, self.shape.head_size, *padded)
         with self._precision():
-            return forward(ops, self.shape).float()
+            return forward(ops, self.shape)[: sum(wanted)]
 
     def _precision(self) -> AbstractContextManager[None]:
         """bf16 products, where the hardware has instructions for them."""
@@ -85,6 +91,12 @@ class _TrainingOps(Arithmetic):
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, layer: int, scale: float, window: int | None
     ) -> Tensor:
+        if self._device.type != "cpu":
+            return self._attend(q, k, v, scale, window)
+        with torch.autocast("cpu", enabled=False):  # Its bf16 kernel takes twice as long.
+            return self._attend(q.float(), k.float(), v.float(), scale, window)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         outs = []
         for text in zip(*(x.split(self._lengths) for x in (q, k, v)), strict=True):
             query, key, value = (

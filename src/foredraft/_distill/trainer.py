@@ -16,7 +16,7 @@ from foredraft._distill.clock import Stage
 from foredraft._distill.examples import Example
 from foredraft._distill.export import Exporter, Scores
 from foredraft._distill.folder import JobFolder, save_tensors, stored_tensors
-from foredraft._distill.loss import acceptance_loss
+from foredraft._distill.loss import mean_loss_gradient
 from foredraft._distill.student import Student
 
 _log = logging.getLogger("foredraft")
@@ -124,7 +124,8 @@ class Trainer:
         rate = min(1, (self._at.steps + 1) / _WARM_UP_STEPS) * (1 - self._at.progress)
         for group in self._optimizer.param_groups:
             group["lr"] = rate * group["peak"]
-        acceptance_loss(*self._predict(batch)).mean().backward()
+        logits, *targets = self._predict(batch)
+        logits.backward(mean_loss_gradient(logits, *targets))
         if torch.nn.utils.clip_grad_norm_(self._student.trained.values(), 1).isfinite():
             self._optimizer.step()
         self._optimizer.zero_grad()
