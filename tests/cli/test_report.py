@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
-from support.commands import assert_refused, foredraft
+from support.commands import assert_refused, foredraft, served
 
 from foredraft._bench.probes import CacheTrial, Probes
 from foredraft._bench.report import recommended
@@ -101,6 +101,26 @@ def test_a_report_that_could_not_be_written_is_refused_before_the_race(target, t
         foredraft("bench", target, "--report", tmp_path / "absent" / "r.html"), "cannot write"
     )
     assert_refused(foredraft("bench", target, "--report", tmp_path), "not a file")
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text("Hi")
+    done = foredraft("bench", target, "--prompts", prompts, "--report", prompts)
+    assert_refused(done, "would overwrite the prompts")
+    peer_alone = "--methods", "", "--peer", "a=http://127.0.0.1:9"
+    done = foredraft("bench", target, *peer_alone, "--report", tmp_path / "r.html")
+    assert_refused(done, "at least one method")
+
+
+def test_the_page_describes_a_raced_set_up_and_holds_no_password(target, draft, tmp_path):
+    methods = f"off,chain:quantize=int8:draft={draft}"
+    with served(target) as server:
+        peer = "own=" + server.url.replace("://", "://me:hunter2@")
+        options = "--methods", methods, "--peer", peer, "--max-tokens", 2
+        done = foredraft("bench", target, *options, "--report", tmp_path / "report.html")
+    assert done.returncode == 0, done.stderr
+    cells = Page(tmp_path / "report.html").texts["td"]
+    assert {f"{model} on cpu (native), int8" for model in (target, draft)} <= set(cells)
+    assert f"own={server.url}" in "".join(cells)
+    assert "hunter2" not in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize(("rival", "expected"), [(102, "auto"), (104, "chain"), (None, "auto")])

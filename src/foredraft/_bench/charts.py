@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from foredraft._bench.contenders import Answer
 from foredraft._bench.probes import CacheTrial, Costs, Span
-from foredraft._bench.race import Summary, speed_of
+from foredraft._bench.race import Summary, speed_of, spread_of
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -66,13 +66,10 @@ def speeds(axes: Axes, summaries: Sequence[Summary], categories: Sequence[str]) 
     for order, summary in enumerate(summaries):
         for place, indices in enumerate(tasks.values()):
             answers: list[Answer] = [summary.answers[index] for index in indices]
-            if speed := speed_of(answers):
-                x, each = (
-                    place + (order + 0.5) * width - 0.4,
-                    [s for a in answers if (s := speed_of([a]))],
-                )
+            if (speed := speed_of(answers)) and (spread := spread_of(answers)):
+                x = place + (order + 0.5) * width - 0.4
                 axes.bar(x, speed, width, color=f"C{order}")
-                axes.vlines(x, min(each), max(each), "#222222", linewidth=0.8)
+                axes.vlines(x, *spread, "#222222", linewidth=0.8)
     axes.set_xticks(range(len(tasks)), list(map(_label, tasks)), rotation=20 * (len(tasks) > 7))
     axes.set_ylabel("tokens a second")
     _legend(axes, {summary.name: f"C{order}" for order, summary in enumerate(summaries)})

@@ -63,6 +63,12 @@ def speed_of(answers: Sequence[Answer]) -> float | None:
     return sum(max(answer.tokens - 1, 0) for answer in answers) / seconds if seconds else None
 
 
+def spread_of(answers: Sequence[Answer]) -> tuple[float, float] | None:
+    """The slowest answer's speed and the fastest's."""
+    speeds = [speed for answer in answers if (speed := speed_of([answer]))]
+    return (min(speeds), max(speeds)) if speeds else None
+
+
 def _summarise(
     name: str, answers: list[Answer], baseline: list[Answer], categories: list[str]
 ) -> Summary:

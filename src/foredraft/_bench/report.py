@@ -4,8 +4,9 @@ import base64
 import platform
 import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import resources
 from importlib.metadata import version
 
@@ -15,11 +16,13 @@ import psutil
 from foredraft import _machine
 from foredraft._backends.place import hardware_name
 from foredraft._bench import charts, probes
+from foredraft._bench.printing import figure
 from foredraft._bench.probes import Probes
-from foredraft._bench.race import Summary, speed_of
+from foredraft._bench.race import Summary, spread_of
 from foredraft._options import SamplingParams
 from foredraft._plan import LocalDraft
 from foredraft._prompts import PromptRecord
+from foredraft._text.messages import normalise
 
 _NOISE = 0.03  # A setting must beat the default by more than this to be worth typing.
 
@@ -31,7 +34,9 @@ class Findings:
     params: SamplingParams
     prompts: Sequence[PromptRecord]
     summaries: Sequence[Summary]
-    flags: Mapping[str, Sequence[str]]  # For each contender that could be recommended.
+    best: Summary | None
+    advice: Sequence[str]  # The command that serves with its settings.
+    probed: str  # The method whose settings the probes had.
     probes: Probes
 
     def answers_to(self, prompt: int) -> dict[str, list[str]]:
@@ -46,20 +51,18 @@ def render(findings: Findings) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["figure"] = lambda value, form: "-" if value is None else form.format(value)
+    environment.filters["figure"] = figure
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    summaries, probed = findings.summaries, findings.probes
-    best = recommended([each for each in summaries if each.name in findings.flags])
-    setting = best and ["foredraft", "serve", findings.model, *findings.flags[best.name]]
     return environment.from_string(template).render(
         findings=findings,
-        spreads={each.name: _spread(each) for each in summaries},
+        spreads={each.name: _spread(each) for each in findings.summaries},
         charts={name: base64.b64encode(svg).decode() for name, svg in _charts(findings).items()},
         constants=probes,
-        projections=_projections(probed),
+        projections=_projections(findings.probes),
         machine=_machine_and_settings(findings),
-        best=best,
-        setting=shlex.join(setting or ()),
+        best=findings.best,
+        setting=shlex.join(findings.advice),
+        conversation=partial(normalise, knows_developer=True),
     )
 
 
@@ -71,8 +74,7 @@ def recommended(summaries: Sequence[Summary]) -> Summary | None:
 
 
 def _spread(summary: Summary) -> str:
-    speeds = [speed for answer in summary.answers if (speed := speed_of([answer]))]
-    return f"{min(speeds):.1f} to {max(speeds):.1f}" if speeds else "-"
+    return "{:.1f} to {:.1f}".format(*ends) if (ends := spread_of(summary.answers)) else "-"
 
 
 def _charts(findings: Findings) -> dict[str, bytes]:
@@ -108,6 +110,7 @@ def _machine_and_settings(findings: Findings) -> dict[str, str]:
     return {
         "Processor": f"{_machine.processor_name()}, {_machine.usable_cores()} usable cores",
         "Memory": f"{memory:.0f} GB",
+        "Passes and hit rates": f"with the settings of {findings.probed}",
         "Arithmetic": hardware_name(plan.place),
         "Software": f"foredraft {version('foredraft')}, Python {platform.python_version()}, "
         f"{platform.system()} {platform.release()}",

@@ -26,6 +26,8 @@ _OWN_PROMPTS = Path(__file__).parent.parent / "_bench" / "prompts.jsonl"
 _SHARED = [name for name in flags.names_of(EngineOptions) if name != "trace"]
 _PER_METHOD = [name for name in flags.names_of(EngineOptions, Speculation) if name != "method"]
 _PER_METHOD += ["temperature"]
+_NO_HEAD_START: flags.Given = {"prefix_cache_tokens": 0}  # From an earlier prompt.
+_CREDENTIALS = re.compile(r"(?<=://)[^/]*@")
 _METHODS_HELP = "Separated by commas, each with any settings of its own: off,chain:draft_tokens=4."
 
 
@@ -57,24 +59,21 @@ def bench(
 
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
     records = select(read_prompts(prompts or _OWN_PROMPTS), question_ids)
-    # Unless asked for, no prompt gets a head start from an earlier one.
     given = flags.given(option_flags)
-    shared = {"prefix_cache_tokens": 0} | given
-    settings = [(name, shared | _settings(name)) for name in _split(methods)]
+    asked = [(name, given | _settings(name)) for name in _split(methods)]
     peers, body = [_peer(text) for text in peer or []], _peer_body(peer_body)
-    names = [name for name, _ in settings + peers]
+    names = [name for name, _ in asked + peers]
     if not names or len(set(names)) < len(names):
         raise OptionError("give at least one method or peer, and no name twice")
     if report:
-        require_extra("report", "--report")
-        check_writable(report)
+        _check_report(report, prompts, has_methods=bool(asked))
 
     with ExitStack() as stack:
         contenders: dict[str, Contender] = {}
         for name, url in peers:
             contenders[name] = stack.enter_context(closing(Peer(url, model, body, raw)))
-        for name, options in settings:
-            llm = stack.enter_context(flags.open_llm(model, options))
+        for name, options in asked:
+            llm = stack.enter_context(flags.open_llm(model, _NO_HEAD_START | options))
             for record in records:  # A bad prompt must not end the race halfway.
                 record.stream(llm, params, raw=raw)
             contenders[name] = Local(llm, raw, options.get("temperature"))
@@ -94,15 +93,22 @@ def bench(
             for summaries in standings:
                 (print_lines if as_json else print_table)(summaries)
     if report:
-        own = {name: given | _settings(name) for name in _split(methods)}
-        _write_report(report, model, own, shared, records, params, standings[0], raw=raw)
+        _write_report(report, model, dict(asked), records, params, standings[0], raw=raw)
+
+
+def _check_report(path: Path, prompts: Path | None, *, has_methods: bool) -> None:
+    require_extra("report", "--report")
+    check_writable(path)
+    if not has_methods:
+        raise OptionError("--report measures the model here, so it needs at least one method")
+    if prompts and path.exists() and path.samefile(prompts):
+        raise OptionError(f"--report would overwrite the prompts in {path}; choose another file")
 
 
 def _write_report(
     path: Path,
     model: str,
     methods: dict[str, flags.Given],
-    shared: flags.Given,
     records: list[PromptRecord],
     params: SamplingParams,
     summaries: "list[Summary]",
@@ -110,23 +116,37 @@ def _write_report(
     raw: bool,
 ) -> None:
     from foredraft._bench.probes import probe
-    from foredraft._bench.report import Findings, render
+    from foredraft._bench.report import Findings, recommended, render
     from foredraft._plan import make_plan
 
     print("Measuring passes and hit rates for the report", file=sys.stderr)
-    speculation, options = flags.engine_settings(shared)
+    comparable = [name for name, options in methods.items() if "temperature" not in options]
+    best = recommended([each for each in summaries if each.name in comparable])
+    best_name = best and best.name
+    # The probes describe a set-up that was raced: the best, unless only others have a draft model.
+    probed = max(methods, key=lambda name: (_has_model(methods[name]), name == best_name))
+    speculation, options = flags.engine_settings(_NO_HEAD_START | methods[probed])
     probes = probe(make_plan(model, speculation, options), options, records, params, raw=raw)
-    comparable = {
-        name: flags.command_line(
-            {key: value for key, value in own.items() if (key, value) != ("method", "auto")}
-        )
-        for name, own in methods.items()
-        if "temperature" not in own
-    }
-    command = ["foredraft", *sys.argv[1:]]
-    page = render(Findings(model, command, params, records, summaries, comparable, probes))
+    advice = ["foredraft", "serve", model, *_serving_flags(methods[best.name])] if best else []
+    command = ["foredraft", *(_CREDENTIALS.sub("", word) for word in sys.argv[1:])]
+    page = render(
+        Findings(model, command, params, records, summaries, best, advice, probed, probes)
+    )
     write_atomically(path, lambda unfinished: unfinished.write_text(page, "utf-8", "replace"))
     print(f"The report is in {path}", file=sys.stderr)
+
+
+def _has_model(options: flags.Given) -> bool:
+    return options["method"] not in ("off", "lookup")
+
+
+def _serving_flags(options: flags.Given) -> list[str]:
+    def matters(name: str) -> bool:
+        if name.startswith("draft") and name != "draft_tokens":
+            return _has_model(options)
+        return name != "trace" and (name, options[name]) != ("method", "auto")
+
+    return flags.command_line({name: options[name] for name in filter(matters, options)})
 
 
 def _split(text: str) -> list[str]:
