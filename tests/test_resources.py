@@ -70,3 +70,9 @@ def test_verifier_and_worker_divide_the_cores(given, expected):
 def test_the_cache_takes_half_the_room_but_one_context_if_it_can(room, expected):
     model = Footprint("model", weight_bytes=2**30, bytes_per_token=2**20)
     assert cache_tokens([model], 1000, None, 2**30 + (128 + room) * 2**20) == expected
+
+
+def test_a_cache_that_may_shrink_takes_what_fits():
+    models, free = [Footprint("draft", 0, 2**20, working_bytes=0)], 500 * 2**20
+    assert cache_tokens(models, 1000, 400, free, may_shrink=True) == 400
+    assert cache_tokens(models, 1000, 600, free, may_shrink=True) == 500

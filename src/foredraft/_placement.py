@@ -49,7 +49,7 @@ class Placer:
         self._check("draft_", options.draft_device, options.draft_backend, asked)
         device = _full_name(options.draft_device)
         if device == "auto":
-            needs_cpu = asked or options.draft_backend == "native" or options.draft_threads
+            needs_cpu = draft_needs_cpu(options)
             device = "cpu" if needs_cpu else self._draft_device(checkpoint, may_work_apart)
         quantize = _FASTEST_DRAFT_FORMAT if options.draft_quantize == "auto" else asked
         chosen = self._place((device,), options.draft_backend, quantize)
@@ -129,7 +129,9 @@ class Placer:
         if not has_extra("torch"):
             _log.info("This machine has a GPU; pip install 'foredraft[torch]' to use it")
             return []
-        return place.accelerators()
+        if not (gpus := place.accelerators()):
+            _log.info("Running on the CPU, since PyTorch cannot use this machine's GPU")
+        return gpus
 
     def _fits(self, checkpoint: Checkpoint, devices: tuple[str, ...]) -> bool:
         options = self._options
@@ -148,6 +150,11 @@ class Placer:
         if backend == "torch" or devices[0] != "cpu":
             return Place("torch", devices, cuda_graphs=self._options.cuda_graphs)
         return Place("native", devices, quantize)
+
+
+def draft_needs_cpu(options: EngineOptions) -> bool:
+    is_packed = options.draft_quantize not in ("auto", None)
+    return is_packed or options.draft_backend == "native" or bool(options.draft_threads)
 
 
 def _full_name(device: str) -> str:

@@ -26,7 +26,12 @@ def fitting_tokens(models: list[Footprint], available_bytes: int) -> int:
 
 
 def cache_tokens(
-    models: list[Footprint], context: int, asked: int | None, available_bytes: int
+    models: list[Footprint],
+    context: int,
+    asked: int | None,
+    available_bytes: int,
+    *,
+    may_shrink: bool = False,
 ) -> int:
     """The size of the cache, for models on one device. It leaves half the room for others."""
     fitting, device = fitting_tokens(models, available_bytes), models[0].device
@@ -42,13 +47,13 @@ def cache_tokens(
         )
     if asked is None:
         return min(MAX_BATCH * context, max(fitting // 2, min(fitting, context)))
-    if asked > fitting:
+    if asked > fitting and not may_shrink:
         needed = asked * sum(model.bytes_per_token for model in models)
         raise OptionError(
             f"a cache of {asked} tokens needs {_gigabytes(needed)}, but {memory} has room "
             f"for {fitting} tokens; lower kv_cache_tokens"
         )
-    return asked
+    return min(asked, fitting)
 
 
 def kept_tokens(cache: int, context: int, asked: int | None) -> int:

@@ -26,12 +26,15 @@ def build_server(
     threads: int | None,
     kv_cache_tokens: int | None,
     prefix_cache_tokens: int | None,
+    *,
+    may_shrink: bool = False,
 ) -> Server:
     source = open_source(model)
     checkpoint, tokenizer = read_checkpoint(source), Tokenizer(source)
     backend = open_backend(place, threads or _machine.usable_cores())
     context = checkpoint.description.max_context
-    tokens = size_cache(backend.footprints(checkpoint), context, kv_cache_tokens)
+    footprints = backend.footprints(checkpoint)
+    tokens = size_cache(footprints, context, kv_cache_tokens, may_shrink=may_shrink)
     kept_tokens = _resources.kept_tokens(tokens, context, prefix_cache_tokens)
     draft = DraftModel(backend.load(checkpoint, tokens), kept_tokens)
     return Server(listener.socket, draft, model, tokenizer)
@@ -41,7 +44,9 @@ def _main(arguments: str, address: str, parent: str) -> None:
     exit_with_parent(int(parent), Path(address.removeprefix("ipc://")).parent)
     try:
         with Listener(address, keys=None) as listener:
-            build_server(listener, *msgspec.json.decode(arguments, type=Arguments)).serve_forever()
+            # The engine chose the cache's size before this process took any memory.
+            settings = msgspec.json.decode(arguments, type=Arguments)
+            build_server(listener, *settings, may_shrink=True).serve_forever()
     except ForedraftError as error:
         sys.exit(str(error))
 

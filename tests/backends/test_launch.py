@@ -37,9 +37,16 @@ def bench(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", make_graph)
     launcher = launch.GraphLauncher(torch.device("cpu"))
 
-    def launch_rows(token, rows=1):
+    def run_without_room(frame):
+        logits = run(frame)
+        if capturing:
+            raise torch.OutOfMemoryError
+        return logits
+
+    def launch_rows(token, rows=1, has_room=True):
         batch = [Segment(range(40), 0, [token] * rows)]
-        return launcher.launch(run, lay_out(batch, Extent.of(batch).bucket()))
+        frame = lay_out(batch, Extent.of(batch).bucket())
+        return launcher.launch(run if has_room else run_without_room, frame)
 
     return launch_rows, events
 
@@ -59,9 +66,17 @@ def test_a_large_pass_is_never_captured(bench):
     assert events == ["eager"] * 3
 
 
-def test_the_graph_unused_the_longest_makes_room(bench, monkeypatch):
+def test_a_pass_with_no_room_for_its_graph_runs_without_one(bench):
     launch_rows, events = bench
-    monkeypatch.setattr(launch, "_MOST_GRAPHS", 2)
+    assert [launch_rows(token, has_room=False).item() for token in (1, 2, 3)] == [2, 4, 6]
+    assert events == ["eager", "capture", "eager", "eager"]
+    assert gc.isenabled()
+
+
+@pytest.mark.parametrize("limit", [("_MOST_GRAPHS", 2), ("_MOST_LOGIT_BYTES", 16)])
+def test_the_graph_unused_the_longest_makes_room(bench, monkeypatch, limit):
+    launch_rows, events = bench
+    monkeypatch.setattr(launch, *limit)
     for rows in (16, 16, 32, 32, 16, 64, 64):
         launch_rows(1, rows)
     events.clear()

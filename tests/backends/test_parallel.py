@@ -17,6 +17,7 @@ from support.kernels import relative_error
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation
 from foredraft._backends.place import Place
+from foredraft._backends.torch import parallel
 from foredraft._backends.torch.parallel import ParallelBackend
 from foredraft._backends.torch.shard import Shard
 from foredraft._backends.torch.weights import read
@@ -117,6 +118,16 @@ def test_a_dead_rank_fails_the_requests_and_the_health_check(precise, rank):
         with pytest.raises(ForedraftError, match="has died"):
             llm._service.check_health()
         assert None not in [child.process.poll() for child in ranks.children]
+
+
+def test_a_stalled_rank_is_given_up_on(target, monkeypatch):
+    monkeypatch.setattr(parallel, "_PATIENCE_SECONDS", 1)
+    model = ParallelBackend(("cpu", "cpu"), 2).load(checkpoint_of(target), 64)
+    model.ranks.children[0].process.send_signal(signal.SIGSTOP)
+    with pytest.raises(ForedraftError, match="silent for 1 s"):
+        model.run([Segment([0], 0, [1], wanted=1)]).logprobs([(0, 1)], 1)
+    assert model.fault
+    assert None not in [child.process.poll() for child in model.ranks.children]
 
 
 def test_a_rank_that_cannot_load_says_why(copy):

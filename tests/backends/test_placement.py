@@ -1,16 +1,18 @@
 """Which device and back end each model gets, and what is said of it."""
 
 import logging
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 from support.checkpoints import random_checkpoint
 from support.engines import assert_accepted_and_rejected, engine_of, lockstep_llm
 from support.families import TOKENS
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation, _extras, _machine
 from foredraft._backends import place
-from foredraft._backends.torch import shard
+from foredraft._backends.torch import logits, shard
 from foredraft._bench.race import total
 from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.source import open_source
@@ -87,6 +89,21 @@ def test_a_missing_extra_is_named(choose, monkeypatch, caplog):
     assert "foredraft[torch]" in caplog.text
     with pytest.raises(ForedraftError, match=r"foredraft\[torch\]"):
         choose([], backend="torch")
+
+
+def test_a_gpu_that_pytorch_cannot_use_is_mentioned(choose, monkeypatch, caplog, target):
+    choose([TWO])
+    monkeypatch.setattr(place, "accelerators", list)
+    assert Placer(EngineOptions()).place_target(read_checkpoint(open_source(str(target)))).is_cpu
+    assert "PyTorch cannot use this machine's GPU" in caplog.text
+
+
+def test_a_device_that_fails_while_it_is_awaited_is_a_fault(target, monkeypatch):
+    with LLM(target, backend="torch") as llm:
+        monkeypatch.setattr(logits, "fetch", mock.Mock(side_effect=torch.AcceleratorError("lost")))
+        with pytest.raises(ForedraftError, match="cpu has failed: lost"):
+            llm.generate("a")
+        assert engine_of(llm).model.fault
 
 
 @pytest.mark.parametrize(("backend", "warnings"), [("torch", 1), ("native", 0)])

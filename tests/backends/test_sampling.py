@@ -22,7 +22,9 @@ def device(request):
 
 
 def logits_of(device, rows):
-    return TorchLogits(torch.tensor(np.array(rows, np.float32), device=device))
+    return TorchLogits(
+        torch.tensor(np.array(rows, np.float32), device=device), torch.inference_mode
+    )
 
 
 @pytest.mark.parametrize("seed", [0, 12345, 2**64 - 1])

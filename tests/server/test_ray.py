@@ -161,6 +161,7 @@ def test_a_killed_replica_is_replaced_while_the_other_serves(cluster, expected):
         ({"device": "cuda"}, 1, 1),
         ({"device": "cuda", "draft_device": "cuda:1"}, 2, 2),
         ({"device": "cuda", "draft_device": "cpu", "draft_threads": 4}, 5, 1),
+        ({"device": "cuda", "draft_backend": "native"}, 16, 1),
         ({"device": "cuda", "tensor_parallel": "4", "draft_device": "cuda:4"}, 5, 5),
     ],
 )

@@ -86,6 +86,11 @@ def by_device(footprints: Sequence[Footprint]) -> list[tuple[list[Footprint], in
     return [([f for f in footprints if f.device == name], free_memory(name)) for name in devices]
 
 
-def size_cache(footprints: Sequence[Footprint], context: int, asked: int | None) -> int:
+def size_cache(
+    footprints: Sequence[Footprint], context: int, asked: int | None, *, may_shrink: bool = False
+) -> int:
     """One size for all the models, which every device has room for."""
-    return min(cache_tokens(group, context, asked, free) for group, free in by_device(footprints))
+    return min(
+        cache_tokens(group, context, asked, free, may_shrink=may_shrink)
+        for group, free in by_device(footprints)
+    )

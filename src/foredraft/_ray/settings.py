@@ -9,6 +9,7 @@ from foredraft._checking import checked
 from foredraft._drafters.ssd.sockets import is_address
 from foredraft._errors import OptionError
 from foredraft._options import Count, EngineOptions, Size, Speculation, from_word
+from foredraft._placement import draft_needs_cpu
 from foredraft._resources import divide_cores
 
 
@@ -80,9 +81,7 @@ def _pinned(options: EngineOptions, speculation: Speculation, replicas: int) -> 
         options.draft_threads,
     )
     if draft_device == "auto" and _may_load_draft(options, speculation) and device != "cpu":
-        draft_device = (
-            "cpu" if draft_threads or options.draft_quantize not in ("auto", None) else device
-        )
+        draft_device = "cpu" if draft_needs_cpu(options) else device
     options = replace(options, device=device, draft_device=draft_device)
     drafts_on_cpu = _may_load_draft(options, speculation) and draft_device in ("auto", "cpu")
     if drafts_on_cpu and _has_worker(options, speculation):

@@ -58,28 +58,26 @@ class Attention:
         # The heads that share keys become further queries of one head, so each key is read once.
         grid = q if sequences == 1 else q.index_select(0, at.query_rows)
         grid = grid.view(sequences, queries, kv_heads, -1, size).transpose(1, 2).flatten(2, 3)
-        mask = self._mask(window, grid.shape[2] // queries)
-        step, parts = max(1, _MOST_GATHERED_KEYS // keys), []
+        group, step, parts = grid.shape[2] // queries, max(1, _MOST_GATHERED_KEYS // keys), []
         for first in range(0, sequences, step):
             some = slice(first, first + step)
             gathered = entries.index_select(0, at.key_slots.view(sequences, keys)[some].flatten())
             key, value = gathered.view(-1, keys, 2, kv_heads, size).permute(2, 0, 3, 1, 4)
+            mask = self._masks[window] if window in self._masks else self._mask(some, window, group)
+            if step >= sequences:  # Keeping a large batch's masks would undo the bound.
+                self._masks[window] = mask
             parts.append(
-                functional.scaled_dot_product_attention(
-                    grid[some], key, value, mask[some], scale=scale
-                )
+                functional.scaled_dot_product_attention(grid[some], key, value, mask, scale=scale)
             )
         out: Tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
         out = out.unflatten(2, (queries, -1)).transpose(1, 2).reshape(sequences * queries, -1)
         return out if sequences == 1 else out.index_select(0, at.cells)
 
-    def _mask(self, window: int | None, group: int) -> Tensor:
+    def _mask(self, some: slice, window: int | None, group: int) -> Tensor:
         """What is added to the scores, as [sequence, 1, query and head of the group, key]."""
-        if window not in self._masks:
-            visible, at = self._visible, self._at
-            if window is not None:
-                here = at.positions[at.query_rows].view(len(visible), -1, 1)
-                visible = visible & (at.key_positions.view(len(visible), 1, -1) > here - window)
-            mask = torch.where(visible, 0.0, -torch.inf).to(self._entries.dtype)
-            self._masks[window] = mask[:, None, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3)
-        return self._masks[window]
+        visible, at, sequences = self._visible[some], self._at, self._extent.sequences
+        if window is not None:
+            here = at.positions[at.query_rows].view(sequences, -1, 1)[some]
+            visible = visible & (at.key_positions.view(sequences, 1, -1)[some] > here - window)
+        mask = torch.where(visible, 0.0, -torch.inf).to(self._entries.dtype)
+        return mask[:, None, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3)

@@ -3,7 +3,8 @@
 import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ Pass = Callable[[Frame[Tensor]], Tensor]
 HostFrame = Frame[NDArray[Any]]
 
 _MOST_GRAPHS = 96
+_MOST_LOGIT_BYTES = 512 << 20  # Each graph keeps its own.
 # Past these, the kernels take so long that launching them is no cost, and a graph would only
 # hold on to memory.
 _MOST_ROWS = 512
@@ -54,6 +56,7 @@ class GraphLauncher(Launcher):
         super().__init__(device)
         self.graphs: OrderedDict[Extent, _Graph] = OrderedDict()
         self._seen: set[Extent] = set()
+        self._too_large: set[Extent] = set()
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
 
@@ -61,10 +64,11 @@ class GraphLauncher(Launcher):
         extent = frame.extent
         if extent not in self.graphs:
             is_small = extent.rows <= _MOST_ROWS and frame.visible.size <= _MOST_MASK_CELLS
-            if not (is_small and extent in self._seen):
-                self._seen.add(extent)
-                return super().launch(run, frame)
-            self._capture(run, frame)
+            if is_small and extent in self._seen and extent not in self._too_large:
+                self._capture(run, frame)
+            self._seen.add(extent)
+        if extent not in self.graphs:
+            return super().launch(run, frame)
         self.graphs.move_to_end(extent)
         graph = self.graphs[extent]
         graph.frame.indices.copy_(staged(frame.indices, self._device), non_blocking=True)
@@ -78,17 +82,26 @@ class GraphLauncher(Launcher):
 
     def _capture(self, run: Pass, frame: HostFrame) -> None:
         inputs, kernels = self._uploaded(frame), torch.cuda.CUDAGraph()
-        # torch.cuda.graph would stall the whole device, which other engines may be using.
-        with _capturing, torch.cuda.stream(self._stream):
-            was_collecting = gc.isenabled()
-            gc.disable()  # Destroying a closed engine's graphs is not allowed during a capture.
-            kernels.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
+        try:
+            with self._recording(kernels):
                 logits = run(inputs)
-            finally:
-                kernels.capture_end()
-                if was_collecting:
-                    gc.enable()
+        except torch.OutOfMemoryError:  # A capture cannot use what eager passes have set aside.
+            self._too_large.add(frame.extent)
+            return
         self.graphs[frame.extent] = _Graph(kernels, inputs, logits)
-        if len(self.graphs) > _MOST_GRAPHS:
+        while len(self.graphs) > _MOST_GRAPHS or self._logit_bytes() > _MOST_LOGIT_BYTES:
             self._seen.remove(self.graphs.popitem(last=False)[0])
+
+    def _logit_bytes(self) -> int:
+        return sum(graph.logits.nbytes for graph in self.graphs.values())
+
+    @contextmanager
+    def _recording(self, kernels: torch.cuda.CUDAGraph) -> Iterator[None]:
+        """torch.cuda.graph would stall the whole device, which other engines may be using."""
+        with _capturing, torch.cuda.stream(self._stream), ExitStack() as cleanup:
+            if gc.isenabled():
+                gc.disable()  # Destroying a closed engine's graphs is not allowed during a capture.
+                cleanup.callback(gc.enable)
+            kernels.capture_begin(self._pool, capture_error_mode="thread_local")
+            cleanup.callback(kernels.capture_end)
+            yield

@@ -1,13 +1,14 @@
 """Logits that stay on their device. Each question costs one wait for it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from foredraft._backends.torch.devices import fetch, upload, working_on
+from foredraft._backends.torch.devices import fetch, upload
 from foredraft._backends.torch.sampler import Distributions
 from foredraft._core.records import Query, Ranking
 from foredraft._results import TokenLogprob
@@ -18,8 +19,10 @@ _Item = TypeVar("_Item")
 
 
 class TorchLogits:
-    def __init__(self, rows: Tensor) -> None:
+    def __init__(self, rows: Tensor, working: Callable[[], AbstractContextManager[None]]) -> None:
+        """`working` is the model's, since a pass's errors surface only when it is awaited."""
         self.rows = rows
+        self._working = working
 
     def rank(self, queries: Sequence[Query], count: int, *, noisy: bool = True) -> list[Ranking]:
         def rank_some(some: Sequence[Query]) -> tuple[Tensor, ...]:
@@ -57,7 +60,7 @@ class TorchLogits:
         """For each item, its row of each of the tensors that `question` returns."""
         if not items:
             return []
-        with working_on(self.rows.device):
+        with self._working():
             starts = range(0, len(items), _ROWS_AT_A_TIME)
             answers = [question(items[start : start + _ROWS_AT_A_TIME]) for start in starts]
             arrays = iter(fetch(*(tensor for answer in answers for tensor in answer)))

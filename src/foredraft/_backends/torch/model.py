@@ -56,7 +56,7 @@ class TorchModel:
             logits = self.launcher.launch(self.forward, laid_out)
             if not wanted:  # No question will wait for this pass, and its caller is timing it.
                 fetch(logits[0, :1].float())
-            return TorchLogits(logits[:wanted])
+            return TorchLogits(logits[:wanted], self._working)
 
     def forward(self, laid_out: Frame[Tensor]) -> Tensor:
         ops = TorchOps(self._weights, self._cache, laid_out, self._check_running)

@@ -6,6 +6,7 @@ among those that wait for it: it kills the others, and says what happened.
 
 import shutil
 import socket
+import struct
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,9 @@ from foredraft._process import Child
 from foredraft._resources import Footprint
 from foredraft._results import TokenLogprob
 
+# The collectives' own limit covers neither a question nor a pass that a CUDA graph replays.
+_PATIENCE_SECONDS = 600
+
 
 class Ranks:
     """The processes. They live and die together."""
@@ -43,6 +47,8 @@ class Ranks:
     def start(self, job: messages.Job) -> None:
         ours, theirs = socket.socketpair()
         with ours, theirs:
+            for limit in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+                ours.setsockopt(socket.SOL_SOCKET, limit, struct.pack("ll", _PATIENCE_SECONDS, 0))
             arguments = [msgspec.json.encode(job).decode(), str(theirs.fileno()), self.folder]
             child = Child(["-m", f"{__package__}.rank", *arguments], theirs.fileno())
             self._lines.append(Connection(ours.detach()))
@@ -53,6 +59,7 @@ class Ranks:
             threading.Thread(target=self._watch, args=(rank,), daemon=True).start()
         with self._talking():
             for line in self._lines:
+                line.poll(None)  # Loading may take any time.
                 messages.receive(line, str)
 
     def order(self, order: messages.Order) -> None:
@@ -88,6 +95,12 @@ class Ranks:
     def _talking(self) -> Iterator[None]:
         try:
             yield
+        except BlockingIOError:
+            self.stop(
+                f"the ranks have been silent for {_PATIENCE_SECONDS} s; "
+                "the model must be loaded again"
+            )
+            raise ForedraftError(self.fault) from None
         except (EOFError, OSError):
             self._stopped.wait()  # A line breaks only as its process ends, which is being watched.
             raise ForedraftError(self.fault) from None

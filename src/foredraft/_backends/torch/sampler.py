@@ -24,7 +24,7 @@ class Distributions:
         self._device = logits.device
         self._width = min(logits.shape[1], max(each.vocabulary for each in self._samplings))
         rows = self._upload([query.row for query in queries], np.int64)
-        self._logits = logits.index_select(0, rows)[:, : self._width].float()
+        self._logits = logits.index_select(0, rows)[:, : self._width].float().contiguous()
         for step in (self._penalise, self._add_bias, self._mask, self._withhold):
             step()
         # NaN spreads, so where this is finite, every logit is usable.
@@ -108,9 +108,9 @@ class Distributions:
         if cells:
             at = self._upload(np.concatenate(cells), np.int64)
             factors, costs = self._upload(np.concatenate(amounts, 1), np.float32)
-            logits = self._logits.take(at)
+            logits = self._cells.index_select(0, at)
             scaled = torch.where(logits > 0, logits / factors, logits * factors)
-            self._logits.put_(at, scaled.clamp_(-_LARGEST, _LARGEST) - costs)
+            self._cells.index_copy_(0, at, scaled.clamp_(-_LARGEST, _LARGEST) - costs)
 
     def _add_bias(self) -> None:
         biases = {
@@ -121,8 +121,9 @@ class Distributions:
         }
         if biases:
             at = self._upload(list(biases), np.int64)
-            biased = self._logits.take(at) + self._upload(list(biases.values()), np.float32)
-            self._logits.put_(at, biased.clamp_(max=_LARGEST))
+            amounts = self._upload(list(biases.values()), np.float32)
+            biased = self._cells.index_select(0, at) + amounts
+            self._cells.index_copy_(0, at, biased.clamp_(max=_LARGEST))
 
     def _mask(self) -> None:
         if any(each.vocabulary < self._width for each in self._samplings):
@@ -145,9 +146,14 @@ class Distributions:
             if token < self._width
         ]
         if cells:
-            rest = self._logits.flatten().index_fill(0, self._upload(cells, np.int64), -torch.inf)
+            rest = self._cells.index_fill(0, self._upload(cells, np.int64), -torch.inf)
             rest = rest.view_as(self._logits)
             self._logits = torch.where(rest.amax(1, keepdim=True) == -torch.inf, self._logits, rest)
+
+    @property
+    def _cells(self) -> Tensor:
+        """The rows end to end. MPS has no kernels for take and put_."""
+        return self._logits.view(-1)
 
     def _ids(self) -> Tensor:
         return torch.arange(self._width, device=self._device)
