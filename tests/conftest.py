@@ -1,6 +1,7 @@
 import math
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -23,6 +24,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not config.getoption("--gpu"):  # Or device="auto" would take it, here and in commands.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import reprlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +21,8 @@ def checked(name: str, value: Any, annotation: Any, *, strict: bool = True) -> A
         problem = str(error).replace("`", "").replace("null", "None")
         if problem.startswith("Invalid enum") and choices(annotation):
             problem = "expected one of " + ", ".join(choices(annotation))
+        elif not strict and (wanted := re.match(r"Expected (int|float)\b.*got str$", problem)):
+            problem = "expected a whole number" if wanted[1] == "int" else "expected a number"
         raise OptionError(
             f"{name} cannot be {reprlib.repr(value)}: {problem[0].lower()}{problem[1:]}"
         ) from None
