@@ -70,7 +70,10 @@ def speeds(axes: Axes, summaries: Sequence[Summary], categories: Sequence[str]) 
                 x = place + (order + 0.5) * width - 0.4
                 axes.bar(x, speed, width, color=f"C{order}")
                 axes.vlines(x, *spread, "#222222", linewidth=0.8)
-    axes.set_xticks(range(len(tasks)), list(map(_label, tasks)), rotation=20 * (len(tasks) > 7))
+    axes.set_xticks(range(len(tasks)), list(map(_label, tasks)))
+    if len(tasks) > 4:
+        for label in axes.get_xticklabels():
+            label.set(rotation=30, horizontalalignment="right", rotation_mode="anchor")
     axes.set_ylabel("tokens a second")
     _legend(axes, {summary.name: f"C{order}" for order, summary in enumerate(summaries)})
 
