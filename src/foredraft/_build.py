@@ -138,6 +138,7 @@ class _Builder:
         loaded = self._draft_backend(draft).load(draft.checkpoint, self._cache_tokens)
         model = DraftModel(loaded, self._kept_tokens)
         if draft.is_foreign:
+            _log.info("%s has another tokenizer, so it drafts through text", draft.checkpoint.name)
             partner = self._lookup() if self._joins_lookup else NoDrafter()
             return ForeignDrafter(model, self._translation(draft), partner, self._grammars)
         branches = TREE_BRANCHES if self._plan.method == "tree" else 1

@@ -14,6 +14,7 @@ from foredraft._errors import OptionError
 MAX_DRAFT_TOKENS = 64
 MAX_OUTCOMES = 256
 WORDS_FOR_NONE = ("draft", "quantize", "draft_quantize")  # On a command line, these may be "none".
+METHODS_WITH_A_MODEL = ("auto", "chain", "tree", "ssd")  # Those that can use a draft model.
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Size = Annotated[int, Meta(ge=1, lt=2**31)]

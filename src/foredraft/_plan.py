@@ -10,7 +10,7 @@ from foredraft._errors import ForedraftError, OptionError
 from foredraft._model.checkpoint import Checkpoint, read_checkpoint
 from foredraft._model.siblings import small_sibling
 from foredraft._model.source import open_source
-from foredraft._options import EngineOptions, Method, Speculation
+from foredraft._options import METHODS_WITH_A_MODEL, EngineOptions, Method, Speculation
 from foredraft._placement import Placer
 from foredraft._text.tokenizer import Tokenizer
 
@@ -52,7 +52,7 @@ class _Planning:
         self._tokenizer = Tokenizer(source)
         self._placer = Placer(options)
         self._place = self._placer.place_target(self._target)
-        self._draft = None if speculation.method in ("off", "lookup") else self._find_draft()
+        self._draft = self._find_draft() if speculation.method in METHODS_WITH_A_MODEL else None
         self._method = self._choose_method()
 
     def plan(self) -> Plan:
@@ -97,8 +97,6 @@ class _Planning:
                 f"the draft {name} has another tokenizer than {self._target.name}, which 'ssd' "
                 "cannot use; choose another method, or a draft from the target's own family"
             )
-        if is_foreign:
-            _log.info("%s has another tokenizer, so it drafts through text", name)
         checkpoint = read_checkpoint(source)
         apart = self._speculation.method in ("auto", "ssd") and not is_foreign
         place = self._placer.place_draft(checkpoint, may_work_apart=apart)

@@ -12,11 +12,10 @@ import typer
 
 from foredraft._checking import checked
 from foredraft._cli import flags
+from foredraft._cli.bench_report import NO_HEAD_START, check_report, write_report
 from foredraft._errors import OptionError
-from foredraft._extras import require_extra
 from foredraft._options import EngineOptions, SamplingParams, Speculation
-from foredraft._prompts import PromptRecord, read_prompts, select
-from foredraft._writing import check_writable, write_atomically
+from foredraft._prompts import read_prompts, select
 
 if TYPE_CHECKING:
     from foredraft._bench.race import Summary
@@ -26,8 +25,6 @@ _OWN_PROMPTS = Path(__file__).parent.parent / "_bench" / "prompts.jsonl"
 _SHARED = [name for name in flags.names_of(EngineOptions) if name != "trace"]
 _PER_METHOD = [name for name in flags.names_of(EngineOptions, Speculation) if name != "method"]
 _PER_METHOD += ["temperature"]
-_NO_HEAD_START: flags.Given = {"prefix_cache_tokens": 0}  # From an earlier prompt.
-_CREDENTIALS = re.compile(r"(?<=://)[^/]*@")
 _METHODS_HELP = "Separated by commas, each with any settings of its own: off,chain:draft_tokens=4."
 
 
@@ -66,14 +63,14 @@ def bench(
     if not names or len(set(names)) < len(names):
         raise OptionError("give at least one method or peer, and no name twice")
     if report:
-        _check_report(report, prompts, has_methods=bool(asked))
+        check_report(report, prompts, has_methods=bool(asked))
 
     with ExitStack() as stack:
         contenders: dict[str, Contender] = {}
         for name, url in peers:
             contenders[name] = stack.enter_context(closing(Peer(url, model, body, raw)))
         for name, options in asked:
-            llm = stack.enter_context(flags.open_llm(model, _NO_HEAD_START | options))
+            llm = stack.enter_context(flags.open_llm(model, NO_HEAD_START | options))
             for record in records:  # A bad prompt must not end the race halfway.
                 record.stream(llm, params, raw=raw)
             contenders[name] = Local(llm, raw, options.get("temperature"))
@@ -93,60 +90,7 @@ def bench(
             for summaries in standings:
                 (print_lines if as_json else print_table)(summaries)
     if report:
-        _write_report(report, model, dict(asked), records, params, standings[0], raw=raw)
-
-
-def _check_report(path: Path, prompts: Path | None, *, has_methods: bool) -> None:
-    require_extra("report", "--report")
-    check_writable(path)
-    if not has_methods:
-        raise OptionError("--report measures the model here, so it needs at least one method")
-    if prompts and path.exists() and path.samefile(prompts):
-        raise OptionError(f"--report would overwrite the prompts in {path}; choose another file")
-
-
-def _write_report(
-    path: Path,
-    model: str,
-    methods: dict[str, flags.Given],
-    records: list[PromptRecord],
-    params: SamplingParams,
-    summaries: "list[Summary]",
-    *,
-    raw: bool,
-) -> None:
-    from foredraft._bench.probes import probe
-    from foredraft._bench.report import Findings, recommended, render
-    from foredraft._plan import make_plan
-
-    print("Measuring passes and hit rates for the report", file=sys.stderr)
-    comparable = [name for name, options in methods.items() if "temperature" not in options]
-    best = recommended([each for each in summaries if each.name in comparable])
-    best_name = best and best.name
-    # The probes describe a set-up that was raced: the best, unless only others have a draft model.
-    probed = max(methods, key=lambda name: (_has_model(methods[name]), name == best_name))
-    speculation, options = flags.engine_settings(_NO_HEAD_START | methods[probed])
-    probes = probe(make_plan(model, speculation, options), options, records, params, raw=raw)
-    advice = ["foredraft", "serve", model, *_serving_flags(methods[best.name])] if best else []
-    command = ["foredraft", *(_CREDENTIALS.sub("", word) for word in sys.argv[1:])]
-    page = render(
-        Findings(model, command, params, records, summaries, best, advice, probed, probes)
-    )
-    write_atomically(path, lambda unfinished: unfinished.write_text(page, "utf-8", "replace"))
-    print(f"The report is in {path}", file=sys.stderr)
-
-
-def _has_model(options: flags.Given) -> bool:
-    return options["method"] not in ("off", "lookup")
-
-
-def _serving_flags(options: flags.Given) -> list[str]:
-    def matters(name: str) -> bool:
-        if name.startswith("draft") and name != "draft_tokens":
-            return _has_model(options)
-        return name != "trace" and (name, options[name]) != ("method", "auto")
-
-    return flags.command_line({name: options[name] for name in filter(matters, options)})
+        write_report(report, model, dict(asked), records, params, standings[0], raw=raw)
 
 
 def _split(text: str) -> list[str]:

@@ -22,15 +22,13 @@ from foredraft._distill.student import Student, is_trained
 from foredraft._distill.trainer import Trainer
 from foredraft._errors import ForedraftError, OptionError
 from foredraft._machine import release_freed_memory, usable_cores
-from foredraft._model.checkpoint import read_checkpoint
 from foredraft._model.files import Files
 from foredraft._model.siblings import small_sibling
 from foredraft._model.source import is_on_disk, open_source
 from foredraft._options import EngineOptions, Method, SamplingParams, Speculation
 from foredraft._placement import Placer
-from foredraft._plan import make_plan
+from foredraft._plan import LocalDraft, make_plan
 from foredraft._prompts import stream_prompts
-from foredraft._text.tokenizer import Tokenizer
 
 _log = logging.getLogger("foredraft")
 
@@ -68,18 +66,20 @@ class _Job:
         self._order, options = order, order.options
         self._records, digest = examples.sample(stream_prompts(order.prompts))
         self._draft_name = _draft_name(order)
-        target, draft = open_source(order.target), open_source(self._draft_name)
-        if not isinstance(draft, Files):
+        source = open_source(self._draft_name)
+        if not isinstance(source, Files):
             raise OptionError(
-                f"{draft.name} is a GGUF file; train the checkpoint that it came from"
+                f"{source.name} is a GGUF file; train the checkpoint that it came from"
             )
-        self._source, self._draft = draft, read_checkpoint(draft)
-        self._tokenizer = Tokenizer(target)
-        if Tokenizer(draft).fingerprint != self._tokenizer.fingerprint:
+        plan = make_plan(
+            order.target, Speculation("tree"), replace(options, draft=self._draft_name)
+        )
+        if not isinstance(plan.draft, LocalDraft) or plan.draft.is_foreign:
             raise OptionError(
-                f"the draft {draft.name} has another tokenizer than {target.name}; "
+                f"the draft {source.name} has another tokenizer than {plan.target.name}; "
                 "choose one from the target's own family"
             )
+        self._source, self._draft, self._tokenizer = source, plan.draft.checkpoint, plan.tokenizer
         names = map(_lasting_name, (order.target, self._draft_name))
         self.recipe = Recipe(
             next(names),
@@ -92,9 +92,6 @@ class _Job:
         )
         for record in self._records:
             examples.encode(record, self._tokenizer, self.recipe)
-        plan = make_plan(
-            order.target, Speculation("tree"), replace(options, draft=self._draft_name)
-        )
         self._timed_method: Method = "tree" if plan.is_draft_too_large else "auto"
         if plan.place.is_cpu:
             options = replace(options, kv_cache_tokens=options.kv_cache_tokens or _CPU_CACHE_TOKENS)

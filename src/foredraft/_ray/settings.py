@@ -8,7 +8,14 @@ from foredraft import _machine
 from foredraft._checking import checked
 from foredraft._drafters.ssd.sockets import is_address
 from foredraft._errors import OptionError
-from foredraft._options import Count, EngineOptions, Size, Speculation, from_word
+from foredraft._options import (
+    METHODS_WITH_A_MODEL,
+    Count,
+    EngineOptions,
+    Size,
+    Speculation,
+    from_word,
+)
 from foredraft._placement import draft_needs_cpu
 from foredraft._resources import divide_cores
 
@@ -95,7 +102,7 @@ def _pinned(options: EngineOptions, speculation: Speculation, replicas: int) -> 
 
 def _may_load_draft(options: EngineOptions, speculation: Speculation) -> bool:
     is_local = options.draft is not None and not is_address(options.draft)
-    return is_local and speculation.method not in ("off", "lookup")
+    return is_local and speculation.method in METHODS_WITH_A_MODEL
 
 
 def _has_worker(options: EngineOptions, speculation: Speculation) -> bool:

@@ -1,0 +1,73 @@
+"""foredraft bench --report: probes one of the raced set-ups, and writes the page."""
+
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from foredraft._cli import flags
+from foredraft._errors import OptionError
+from foredraft._extras import require_extra
+from foredraft._options import METHODS_WITH_A_MODEL, SamplingParams
+from foredraft._prompts import PromptRecord
+from foredraft._writing import check_writable, write_atomically
+
+if TYPE_CHECKING:
+    from foredraft._bench.race import Summary
+
+NO_HEAD_START: flags.Given = {"prefix_cache_tokens": 0}  # From an earlier prompt.
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/]*@")
+
+
+def check_report(path: Path, prompts: Path | None, *, has_methods: bool) -> None:
+    require_extra("report", "--report")
+    check_writable(path)
+    if not has_methods:
+        raise OptionError("--report measures the model here, so it needs at least one method")
+    if prompts and path.exists() and path.samefile(prompts):
+        raise OptionError(f"--report would overwrite the prompts in {path}; choose another file")
+
+
+def write_report(
+    path: Path,
+    model: str,
+    methods: dict[str, flags.Given],
+    records: list[PromptRecord],
+    params: SamplingParams,
+    summaries: "list[Summary]",
+    *,
+    raw: bool,
+) -> None:
+    from foredraft._bench.probes import probe
+    from foredraft._bench.report import Findings, recommended, render
+    from foredraft._plan import make_plan
+
+    print("Measuring passes and hit rates for the report", file=sys.stderr)
+    comparable = [name for name, options in methods.items() if "temperature" not in options]
+    best = recommended([each for each in summaries if each.name in comparable])
+    best_name = best and best.name
+    # The probes describe a set-up that was raced: the best, unless only others have a draft model.
+    probed = max(methods, key=lambda name: (_has_model(methods[name]), name == best_name))
+    speculation, options = flags.engine_settings(NO_HEAD_START | methods[probed])
+    probes = probe(make_plan(model, speculation, options), options, records, params, raw=raw)
+    advice = ["foredraft", "serve", model, *_serving_flags(methods[best.name])] if best else []
+    command = ["foredraft", *(_CREDENTIALS.sub("", word) for word in sys.argv[1:])]
+    page = render(
+        Findings(model, command, params, records, summaries, best, advice, probed, probes)
+    )
+    write_atomically(path, lambda unfinished: unfinished.write_text(page, "utf-8", "replace"))
+    print(f"The report is in {path}", file=sys.stderr)
+
+
+def _has_model(options: flags.Given) -> bool:
+    return options["method"] in METHODS_WITH_A_MODEL
+
+
+def _serving_flags(options: flags.Given) -> list[str]:
+    def matters(name: str) -> bool:
+        if name.startswith("draft") and name != "draft_tokens":
+            return _has_model(options)
+        return name != "trace" and (name, options[name]) != ("method", "auto")
+
+    return flags.command_line({name: options[name] for name in filter(matters, options)})
