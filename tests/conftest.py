@@ -2,6 +2,7 @@ import math
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -28,6 +29,13 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if not config.getoption("--gpu"):  # Or device="auto" would take it, here and in commands.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    if "torch" in sys.modules:  # References need it as much as the back end does.
+        from foredraft._backends.torch.arithmetic import warm_up_vector_math
+
+        warm_up_vector_math()
 
 
 def pytest_runtest_setup(item):

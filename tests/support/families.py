@@ -86,6 +86,9 @@ def make(folder, config, tokens, noise=0.0):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    from foredraft._backends.torch.arithmetic import warm_up_vector_math
+
+    warm_up_vector_math()
     folder.mkdir(parents=True)
     write_json(folder / "config.json", config)
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).eval()

@@ -10,6 +10,19 @@ from torch.nn import functional
 from foredraft._model.description import Activation
 
 
+def warm_up_vector_math() -> None:
+    """MKL picks a function's kernel at its first call, and a thread that races it can get one
+    with errors of 1e-4 (https://github.com/pytorch/pytorch/issues/188792). One value takes one
+    thread.
+    """
+    for dtype in (torch.float32, torch.float64):
+        for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh):
+            function(torch.ones(1, dtype=dtype, device="cpu"))
+
+
+warm_up_vector_math()
+
+
 class Arithmetic(ABC):
     """Implements most of Ops, on [row, width] tensors."""
 
