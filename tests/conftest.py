@@ -10,6 +10,7 @@ import pytest
 from support.checkpoints import random_checkpoint
 from support.clock import simulated_timings
 from support.families import write_small
+from support.modern import modern_checkpoint
 
 from foredraft import _native
 
@@ -59,6 +60,16 @@ def target(tmp_path_factory):
 @pytest.fixture(scope="session")
 def draft(tmp_path_factory):
     return random_checkpoint(tmp_path_factory.mktemp("draft"), noise=0.12)
+
+
+@pytest.fixture(scope="session")
+def modern(tmp_path_factory):
+    return modern_checkpoint(tmp_path_factory.mktemp("modern"))
+
+
+@pytest.fixture(scope="session")
+def modern_draft(tmp_path_factory):
+    return modern_checkpoint(tmp_path_factory.mktemp("modern_draft"), noise=0.06)
 
 
 @pytest.fixture(scope="session")
