@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from threading import Event
 
 from msgspec import structs
 
@@ -13,7 +14,7 @@ from foredraft._text.calls import CallReader
 from foredraft._text.grammar import CompiledGrammar, GrammarCompiler
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._text.tools import ToolSet
-from foredraft._types.errors import ContextError, OptionError
+from foredraft._types.errors import ContextError, ForedraftError, OptionError
 from foredraft._types.options import SamplingParams
 
 _BANNED = -3.4e38  # A bias below this is -inf in single precision.
@@ -52,8 +53,15 @@ class InputProcessor:
     on_seed: Callable[[], None]  # Called for each request that sets a seed.
 
     def make(
-        self, prompt: list[int], params: SamplingParams, tool_set: ToolSet | None = None
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        tool_set: ToolSet | None = None,
+        abandoned: Event | None = None,
     ) -> EngineRequest:
+        """Waits for any grammar to compile. Once `abandoned` is set, it stops and raises."""
+        if abandoned and abandoned.is_set():
+            raise ForedraftError("the request was abandoned")
         self._check(prompt, params)
         if params.seed is not None:
             self.on_seed()

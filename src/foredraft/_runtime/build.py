@@ -30,6 +30,7 @@ from foredraft._engine.loop import Engine
 from foredraft._engine.planner import AdaptivePlanner, FixedPlanner
 from foredraft._engine.request import InputProcessor
 from foredraft._runtime import resources
+from foredraft._runtime.budget import MemoryBudget
 from foredraft._runtime.config import DraftConfig, resolve_config
 from foredraft._runtime.trace import TraceFile
 from foredraft._text.grammar import GrammarCompiler
@@ -53,6 +54,7 @@ _RULES = {"shared-noise": shared_noise_rule, "ratio": ratio_rule}
 class EngineParts:
     engine: Engine
     inputs: InputProcessor
+    budget: MemoryBudget
     close: Callable[[], None]
 
 
@@ -103,7 +105,7 @@ class _EngineBuilder:
         is_fixed = self._speculation.draft_tokens or self._config.method == "off"
         planner = (FixedPlanner if is_fixed else AdaptivePlanner)(self._draft_tokens)
         engine = Engine(model, drafter, rule, planner, timeline, self._prefix_cache_tokens)
-        return EngineParts(engine, inputs, self._cleanup.pop_all().close)
+        return EngineParts(engine, inputs, MemoryBudget(), self._cleanup.pop_all().close)
 
     def _size_cache(self) -> tuple[int, int]:
         """Returns the KV cache's size in tokens, and the longest sequence allowed."""

@@ -22,6 +22,7 @@ class Service:
     def __init__(self, model: str, speculation: Speculation, options: EngineOptions) -> None:
         parts = build(model, speculation, options)
         self.inputs = parts.inputs
+        self.budget = parts.budget
         self.tokenizer = parts.inputs.tokenizer
         self._pool = parts.engine.pool
         self._engine_thread = EngineThread(parts.engine, on_exit=parts.close)
