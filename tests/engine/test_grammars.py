@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from llguidance import LLParserLimits
+from llguidance import LLMatcher
 from support.checkpoints import EOS, VOCABULARY, ids, random_checkpoint
 from support.engines import (
     METHODS,
@@ -17,14 +17,16 @@ from support.engines import (
     engine_of,
     essence,
     lockstep_llm,
+    matcher_of,
     scripted_llm,
 )
 from support.schemas import PERSON
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation
 from foredraft._core.records import Draft, allows
-from foredraft._text import grammar
-from foredraft._text.grammar import GrammarMatcher
+from foredraft._text.grammar.matcher import GrammarMatcher
+from foredraft._text.grammar.table import token_table
+from foredraft._text.lark import answer_rule
 
 pytestmark = pytest.mark.usefixtures("simulated_clock")
 
@@ -46,6 +48,11 @@ PROMPTS = [f"{index} abc fed " * 5 for index in range(len(REQUESTS))]
 def plain(target):
     with LLM(target, speculation="off") as llm:
         yield llm
+
+
+@pytest.fixture(scope="module")
+def table(plain):
+    return token_table(plain._service.tokenizer.serialized(), [EOS])
 
 
 @pytest.fixture(scope="module")
@@ -105,47 +112,30 @@ def test_drafts_that_break_the_grammar_leave_no_trace(target, expected):
 
 
 @given(st.integers(0, 2**32))
-def test_a_mask_depends_on_the_text_alone(plain, seed):
-    rng = random.Random(seed)
-    grammar = plain._service.inputs.make([5], SamplingParams(json_schema=PERSON)).grammar
-    matcher, text = GrammarMatcher(grammar), []
-    while True:
-        for _ in range(3):
-            path = []
-            for _ in range(rng.randint(1, 6)):
-                fresh = GrammarMatcher(grammar)
-                fresh.commit(text + path)
-                assert matcher.allowed(path).tobytes() == fresh.allowed(()).tobytes()
-                allowed = [
-                    token for token in range(VOCABULARY) if allows(matcher.allowed(path), token)
-                ]
-                path.append(rng.choice(allowed or [9]))
-        if EOS in path:
-            return
-        matcher.commit(path)
-        text += path
+def test_a_mask_depends_on_the_text_alone(plain, table, seed):
+    """The reference is a new llguidance matcher for each mask, which has seen no other path."""
+    rng, text = random.Random(seed), []
+    params = SamplingParams(json_schema=PERSON)
+    source = LLMatcher.grammar_from_lark(f"start: {answer_rule(params)}")
 
+    def reference(tokens):
+        fresh = LLMatcher(table, source, log_level=0)
+        is_open = EOS not in tokens and fresh.consume_tokens(tokens)
+        return fresh.compute_bitmask() if is_open else b"\0"
 
-def test_a_parser_that_fails_on_a_drafted_path_starts_again(plain):
-    matcher = GrammarMatcher(
-        plain._service.inputs.make([5], SamplingParams(regex="a[bc]d")).grammar
-    )
-    matcher.commit(ids("a"))
-    matcher._matcher.consume_tokens(ids("z"))
-    for path in (ids("b"), ids("c")):
-        mask = matcher.allowed(path)
-        assert [token for token in range(VOCABULARY) if allows(mask, token)] == ids("d")
-
-
-def test_paths_that_fill_the_lexer_change_no_mask(plain, monkeypatch):
-    """Each text of a and b puts this regex in a state of its own."""
-    monkeypatch.setattr(grammar, "_LIMITS", LLParserLimits(max_lexer_states=300))
-    compiled = plain._service.inputs.make([5], SamplingParams(regex="[ab]*a[ab]{12}")).grammar
-    matcher, rng = GrammarMatcher(compiled), random.Random(0)
-    for _ in range(200):
-        text = "".join(rng.choices("ab", k=13))
-        assert allows(matcher.allowed(ids(text)), EOS) == text.startswith("a")
-    assert "too many states" in matcher.problem
+    with matcher_of(plain, params) as matcher:
+        while True:
+            for _ in range(3):
+                path = []
+                for _ in range(rng.randint(1, 6)):
+                    mask = matcher.allowed(path)
+                    assert mask.tobytes() == reference(text + path)
+                    allowed = [token for token in range(VOCABULARY) if allows(mask, token)]
+                    path.append(rng.choice(allowed or [9]))
+            if EOS in path:
+                return
+            matcher.commit(path)
+            text += path
 
 
 def test_min_tokens_holds_until_the_grammar_has_nothing_left(plain):
@@ -204,15 +194,14 @@ def test_forced_text_that_spells_a_special_token_stays_text(plain, text):
 
 
 def test_the_drafter_and_the_verifier_compute_each_mask_once(target, draft, monkeypatch):
-    def seek(matcher, path):
-        texts.append((*matcher._committed, *path))
-        return real_seek(matcher, path)
+    def ask(matcher, connection, path):
+        texts.append((matcher, *matcher._committed, *path))
+        real_ask(matcher, connection, path)
 
-    texts, real_seek = [], GrammarMatcher._seek
-    monkeypatch.setattr(GrammarMatcher, "_seek", seek)
+    texts, real_ask = [], GrammarMatcher._ask
+    monkeypatch.setattr(GrammarMatcher, "_ask", ask)
     speculation = Speculation("chain", draft_tokens=4)
     with LLM(target, draft=target, draft_quantize=None, speculation=speculation) as llm:
         [answer] = llm.generate("x", SamplingParams(regex="[a-z]{40}"))
     assert answer.stats.accepted > 30
-    # The matcher also seeks once to commit each round, but never twice for one mask.
-    assert len(texts) <= len(set(texts)) + answer.stats.rounds + 1
+    assert len(texts) == len(set(texts)) > 40

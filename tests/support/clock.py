@@ -2,7 +2,8 @@
 
 A tiny model's pass is all overhead, so by the real clock drafting with one never pays, and what
 little is drafted differs from run to run. Here the planner is told that it has a machine with cheap
-rows and a cheap draft model. All its decisions are still its own.
+rows and a cheap draft model. All its decisions are still its own. Nor does a grammar's mask ever
+come too late for a draft.
 """
 
 from contextlib import contextmanager
@@ -10,8 +11,11 @@ from unittest import mock
 
 from foredraft._core.costs import CostEstimator
 from foredraft._drafters import draft_model
+from foredraft._drafters.ssd import speculator
+from foredraft._engine import loop
 from foredraft._engine.planner import AdaptivePlanner
 from foredraft._runtime import build
+from foredraft._text.grammar.matcher import WaitBudget
 
 
 def _target_seconds(shape):
@@ -27,6 +31,11 @@ class _Planner(AdaptivePlanner):
         super().observe_round(lengths, tokens, self._last_seconds)
 
 
+class _AmpleWait(WaitBudget):
+    def renew(self, seconds):
+        super().renew(600)
+
+
 @contextmanager
 def simulated_timings(draft_cost=0.005):
     """An LLM that is opened within this keeps the simulated timings for good."""
@@ -38,5 +47,7 @@ def simulated_timings(draft_cost=0.005):
     with (
         mock.patch.object(build, "AdaptivePlanner", _Planner),
         mock.patch.object(draft_model, "CostEstimator", DraftCosts),
+        mock.patch.object(loop, "WaitBudget", _AmpleWait),
+        mock.patch.object(speculator, "WaitBudget", _AmpleWait),
     ):
         yield

@@ -1,7 +1,11 @@
 """Access to an LLM's internals, and substitutes for its parts."""
 
+import math
 import time
 from collections import deque
+from contextlib import closing
+from queue import SimpleQueue
+from typing import NamedTuple
 from unittest import mock
 
 import msgspec
@@ -15,7 +19,7 @@ from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.speculator import Speculator
 from foredraft._runtime import build
 from foredraft._runtime.worker import WorkerArguments
-from foredraft._text.grammar import GrammarCompiler
+from foredraft._text.grammar.pool import GrammarPool
 from foredraft._text.tokenizer import Tokenizer
 
 METHODS = ["off", "lookup", "chain", "tree", "ssd", "auto"]
@@ -56,6 +60,11 @@ def drafted_tokens(llm):
     return drafted
 
 
+def matcher_of(llm, params, tool_set=None):
+    """A context manager for a matcher of the request's grammar, which waits for every mask."""
+    return closing(llm._service.inputs.make([5], params, tool_set).grammar.matcher())
+
+
 def holds_no_pages(owner):
     return owner.pool.free_pages == owner.pool.page_count
 
@@ -73,6 +82,55 @@ def essence(completion):
     return c.token_ids, c.text, c.finish_reason, c.logprobs, c.prompt_logprobs
 
 
+class Outcome(NamedTuple):
+    """All that a request's caller sees, and that no method may change."""
+
+    token_ids: list
+    text: str
+    logprobs: list
+    ending: object  # The completion's essence and calls, an error's text, or None if cancelled.
+
+
+def outcomes_of(llm, requests, *, after=None, cancel_at=None):
+    """Runs the engine's requests together. Both mappings are by a request's index.
+
+    `after` makes a request wait until that many events have come, and `cancel_at` cancels one when
+    it has that many tokens.
+    """
+    service, events = llm._service, SimpleQueue()
+    sequences = service.new_sequences(requests, lambda *event: events.put(event))
+    unsent = {index: (after or {}).get(index, 0) for index in range(len(requests))}
+    pieces, endings, count = [[] for _ in requests], {}, 0
+    while len(endings) < len(requests):
+        is_idle = len(endings) + len(unsent) == len(requests)
+        due = [index for index, at in unsent.items() if at <= count or is_idle]
+        service.submit([sequences[index] for index in due])
+        unsent = {index: at for index, at in unsent.items() if index not in due}
+        index, event = events.get(timeout=300)
+        count += 1
+        if index in endings:
+            continue
+        if isinstance(event, Exception):
+            endings[index] = f"{type(event).__name__}: {event}"
+            continue
+        pieces[index].append(event)
+        if event.completion:
+            endings[index] = (essence(event.completion), event.completion.tool_calls)
+        elif sum(len(p.token_ids) for p in pieces[index]) >= (cancel_at or {}).get(index, math.inf):
+            service.cancel([sequences[index]])
+            endings[index] = None
+    return [_outcome(each, endings[index]) for index, each in enumerate(pieces)]
+
+
+def _outcome(pieces, ending):
+    return Outcome(
+        [token for piece in pieces for token in piece.token_ids],
+        "".join(piece.text for piece in pieces),
+        [each for piece in pieces for each in piece.logprobs or []],
+        ending,
+    )
+
+
 def assert_accepted_and_rejected(completions):
     assert sum(completion.stats.accepted for completion in completions) > 0
     assert sum(completion.stats.rejections for completion in completions) > 0
@@ -88,7 +146,7 @@ class LockstepLink:
         self.model = DraftModel(
             load_model(folder, cache_tokens=cache_tokens, place=place), prefix_cache_tokens
         )
-        self.grammars = GrammarCompiler(Tokenizer(open_source(folder)))
+        self.grammars = GrammarPool(Tokenizer(open_source(folder)), 1 << 30)
         self.sent = []
         self._passes = passes
         self._tamper = tamper
@@ -115,7 +173,7 @@ class LockstepLink:
         return wire.decode([self._inbox.popleft()], wire.TO_ENGINE) if self._inbox else None
 
     def close(self):
-        pass
+        self.grammars.close()
 
     def _reply(self, message):
         for each in self._tamper(message):

@@ -22,3 +22,23 @@ TOOLS = [
     },
     {"type": "function", "function": {"name": "time"}},
 ]
+
+# These strain llguidance.
+ENDLESS_REGEX = "((a{1000}){1000}){1000}"
+MANY_STATES_REGEX = "[a-z ]*[aeiou][a-z ]{30}"  # Nearly every text has a lexer state of its own.
+
+
+def _nested(schema):
+    for _ in range(25):
+        schema = {"items": schema}
+    return schema
+
+
+CHAINED_REFERENCES = {
+    "properties": {"a": {"$ref": "#/$defs/0"}},
+    "$defs": {str(at): _nested({"$ref": f"#/$defs/{at + 1}"}) for at in range(150)} | {"150": {}},
+}
+
+
+def tool(parameters, name="count", **fields):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}

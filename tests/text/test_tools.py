@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.checkpoints import EOS, VOCABULARY, edit_json, ids, make_tokenizer, reciting_checkpoint
+from support.engines import matcher_of
 from support.schemas import CITY, PERSON, TOOLS
 
 from foredraft import LLM, ForedraftError, SamplingParams, ToolCall
 from foredraft._core.records import allows
 from foredraft._text.calls import BARE, TAGGED, CallReader
-from foredraft._text.grammar import GrammarMatcher
 from foredraft._text.tools import ToolSet
 
 ASK = [{"role": "user", "content": "Rain?"}]
@@ -150,10 +150,9 @@ def test_the_grammar_holds_the_choice(llm, settings, fitting, unfitting):
         TOOLS, settings.get("choice", "auto"), parallel=settings.get("parallel", True)
     )
     params = SamplingParams(json_schema=settings.get("schema"))
-    matcher = GrammarMatcher(llm._service.inputs.make([5], params, tool_set).grammar)
-    assert [
-        text for text in fitting + unfitting if allows(matcher.allowed(ids(text)), EOS)
-    ] == fitting
+    with matcher_of(llm, params, tool_set) as matcher:
+        ended = [text for text in fitting + unfitting if allows(matcher.allowed(ids(text)), EOS)]
+    assert ended == fitting
 
 
 AWKWARD = st.text(alphabet='{}"\\<tol_ca> \né', max_size=12)
@@ -228,8 +227,8 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(llm
 
 def test_an_object_with_no_list_of_properties_takes_any(llm):
     tool_set = ToolSet.of([{"function": {"name": "f", "parameters": {"type": "object"}}}], "auto")
-    matcher = GrammarMatcher(llm._service.inputs.make([5], SamplingParams(), tool_set).grammar)
-    assert allows(matcher.allowed(ids(TAGGED.write("f", '{"a": 1}'))), EOS)
+    with matcher_of(llm, SamplingParams(), tool_set) as matcher:
+        assert allows(matcher.allowed(ids(TAGGED.write("f", '{"a": 1}'))), EOS)
 
 
 def test_a_stop_string_leaves_calls_whole(llm):

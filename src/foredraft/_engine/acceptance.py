@@ -17,7 +17,7 @@ from foredraft._core.records import ROOT, Draft, Proposal, SampleRequest
 
 class Accepted(NamedTuple):
     path: list[int]  # The accepted nodes, from the root's child down.
-    bonus: int | None  # The target's own next token. None if none can follow, as at a dead end.
+    bonus: int | None  # The target's own next token. None if its mask or its logits allow none.
 
 
 class VerifyInput(NamedTuple):

@@ -12,7 +12,14 @@ from foredraft._engine.acceptance import Accepted, Rule, VerifyInput
 from foredraft._engine.planner import Planner
 from foredraft._engine.scheduler import Scheduler
 from foredraft._engine.sequence import ScheduledSequence, SequenceState
+from foredraft._text.grammar.matcher import WaitBudget, wait_for_any
 from foredraft._types.errors import ClosedError, ForedraftError, OptionError
+
+# A round waits for grammars' masks twice, before and after its pass. Each wait may take this share
+# of the time of a pass. The share is small while a sequence without a grammar would wait too.
+_WAIT_SHARE_ALONE, _WAIT_SHARE_MIXED = 2.0, 0.25
+_SHORTEST_WAIT_SECONDS = 0.001
+_STALLED_POLL_SECONDS = 0.002  # While no sequence can run, new requests are seen this often.
 
 
 class StepResult(NamedTuple):
@@ -32,18 +39,28 @@ class Engine:
         planner: Planner,
         timeline: Timeline,
         prefix_cache_tokens: int,
+        logit_rows: int,
     ) -> None:
         self.model = model
         self.drafter = drafter
         self.planner = planner
         self.pool = PagePool(model.page_count, model.page_size, prefix_cache_tokens)
-        self.scheduler = Scheduler(self.pool, planner.longest_draft, on_evict=drafter.release)
+        self.scheduler = Scheduler(
+            self.pool, planner.longest_draft, logit_rows, on_evict=drafter.release
+        )
         self._rule = rule
         self._timeline = timeline
         self._is_halted = False
+        self._wait_budget = WaitBudget()
+        self._pass_seconds = 0.0
 
     def step(self) -> None:
-        self._execute(self.scheduler.schedule())
+        self._collect_masks()
+        if scheduled := self.scheduler.schedule():
+            self._execute(scheduled)
+        else:
+            matchers = (each.matcher for each in self.scheduler.candidates() if each.matcher)
+            wait_for_any(matchers, _STALLED_POLL_SECONDS)
 
     def halt(self) -> None:
         """Interrupts the current pass, and makes every later one fail. Any thread may call it."""
@@ -53,6 +70,26 @@ class Engine:
     def fail(self, sequence: SequenceState, error: Exception) -> None:
         self.scheduler.remove(sequence)
         sequence.emit(ClosedError() if self._is_halted else error)
+
+    def _collect_masks(self) -> None:
+        """Waits briefly for each grammar's next mask. A sequence without it misses this pass."""
+        matchers = {each: each.matcher for each in self.scheduler.candidates() if each.matcher}
+        if not matchers:
+            return
+        self._renew_wait_budget()
+        pending = list(matchers.values())
+        while pending := [matcher for matcher in pending if not matcher.poll()]:
+            if not self._wait_budget.wait(pending):
+                break
+        for sequence, matcher in matchers.items():
+            matcher.wait_budget = self._wait_budget
+            if matcher.error:
+                self.fail(sequence, matcher.error)
+
+    def _renew_wait_budget(self) -> None:
+        is_mixed = not all(sequence.matcher for sequence in self.scheduler.candidates())
+        share = _WAIT_SHARE_MIXED if is_mixed else _WAIT_SHARE_ALONE
+        self._wait_budget.renew(max(share * self._pass_seconds, _SHORTEST_WAIT_SECONDS))
 
     def _execute(self, scheduled: list[ScheduledSequence]) -> None:
         began = perf_counter()
@@ -64,6 +101,8 @@ class Engine:
             segments = [each.segment(draft) for each, draft in zip(scheduled, drafts, strict=True)]
             logits = self.model.run(segments)
             ran = perf_counter()
+            self._pass_seconds = ran - drafted
+            self._renew_wait_budget()
             results = self._verify(scheduled, drafts, segments, logits)
         except Exception as error:
             self._retry_individually(scheduled, error)
@@ -160,14 +199,14 @@ class Engine:
         piece = sequence.output.extend(result.draft, path, bonus, logprobs)
         if piece.completion:
             self.scheduler.remove(sequence)
-        elif bonus is None:
-            sequence.emit(piece)
-            raise _no_token_error(sequence)
         else:
-            self._keep_path(sequence, path)
+            # Without a bonus, the last accepted token takes its place and is run again. If no
+            # token can follow it, the next round finds that out just as plain decoding would.
+            self._keep_path(sequence, path[: len(outcome) - 1])
             sequence.tokens += outcome
             if sequence.matcher:
                 sequence.matcher.commit(outcome)
+                sequence.matcher.poll()
         sequence.emit(piece)
 
     def _keep_path(self, sequence: SequenceState, path: list[int]) -> None:
@@ -180,8 +219,6 @@ class Engine:
 
 
 def _no_token_error(sequence: SequenceState) -> ForedraftError:
-    if sequence.matcher and sequence.matcher.problem:
-        return OptionError(sequence.matcher.problem)
     if sequence.matcher and sequence.request.sampling.bias:
         return OptionError("logit_bias bans every token that the schema, regex or tools allow")
     return ForedraftError(

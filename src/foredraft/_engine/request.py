@@ -11,10 +11,10 @@ from msgspec import structs
 from foredraft._core.records import Grammar, Sampling
 from foredraft._text import lark
 from foredraft._text.calls import CallReader
-from foredraft._text.grammar import CompiledGrammar, GrammarCompiler
+from foredraft._text.grammar.compiler import CompiledGrammar, GrammarCompiler
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._text.tools import ToolSet
-from foredraft._types.errors import ContextError, ForedraftError, OptionError
+from foredraft._types.errors import ContextError, OptionError
 from foredraft._types.options import SamplingParams
 
 _BANNED = -3.4e38  # A bias below this is -inf in single precision.
@@ -60,8 +60,6 @@ class InputProcessor:
         abandoned: Event | None = None,
     ) -> EngineRequest:
         """Waits for any grammar to compile. Once `abandoned` is set, it stops and raises."""
-        if abandoned and abandoned.is_set():
-            raise ForedraftError("the request was abandoned")
         self._check(prompt, params)
         if params.seed is not None:
             self.on_seed()
@@ -84,9 +82,10 @@ class InputProcessor:
             prompt_logprobs=params.prompt_logprobs,
         )
         answer = lark.answer_rule(params)
+        constrain = partial(self._constrained, request, params, abandoned)
         if tool_set:
-            return self._with_tools(request, params, answer, tool_set)
-        return self._constrained(request, params, f"start: {answer}") if answer else request
+            return self._with_tools(constrain, params, answer, tool_set)
+        return constrain(f"start: {answer}") if answer else request
 
     def check_length(self, text: str) -> str:
         """Refuses a text that is certain to be too long, before tokenizing spends time on it."""
@@ -99,8 +98,8 @@ class InputProcessor:
 
     def token_to_bytes(self) -> Callable[[int], bytes]:
         """Returns a function from a token id to its bytes."""
-        table = self.grammars.table(self._grammar_ends)
-        return lambda token: table.decode_bytes([token]) if token < table.vocab_size else b""
+        table = self.grammars.vocabulary(self._grammar_ends).token_bytes
+        return lambda token: table[token] if token < len(table) else b""
 
     @cached_property
     def _grammar_ends(self) -> tuple[int, ...]:
@@ -108,27 +107,31 @@ class InputProcessor:
         return tuple(sorted(token for token in self.end_tokens if token < size))
 
     def _with_tools(
-        self, request: EngineRequest, params: SamplingParams, answer: str | None, tool_set: ToolSet
+        self,
+        constrain: Callable[[str], EngineRequest],
+        params: SamplingParams,
+        answer: str | None,
+        tool_set: ToolSet,
     ) -> EngineRequest:
         form, tokenizer = self.tokenizer.template.call_format, self.tokenizer
         if tool_set.callable and answer and (params.regex is not None or form.stands_alone):
             name = "json_schema" if params.regex is None else "regex"
             raise OptionError(f"with {name}, this model's calls cannot be told from its answers")
-        table = self.grammars.table(self._grammar_ends)
+        matched_by_id = self.grammars.vocabulary(self._grammar_ends).matched_by_id
         whole_tokens = {
             text: token
             for text, token in tokenizer.added_tokens.items()
-            if table.is_special_token(token) and token not in self.end_tokens
+            if token in matched_by_id and token not in self.end_tokens
             if text in form.tags or text not in tokenizer.special_tokens
         }
         rules = lark.with_calls(answer, tool_set, form, whole_tokens)
         try:
-            request = self._constrained(request, params, rules)
+            request = constrain(rules)
         except OptionError:
             looser = lark.with_calls(answer, tool_set.loosened(), form, whole_tokens)
             if looser == rules:
                 raise
-            request = self._constrained(request, params, looser)
+            request = constrain(looser)
         if not tool_set.callable:
             return request
         after_prose = lark.prose_may_lead(answer, tool_set, form)
@@ -139,7 +142,7 @@ class InputProcessor:
         )
 
     def _constrained(
-        self, request: EngineRequest, params: SamplingParams, rules: str
+        self, request: EngineRequest, params: SamplingParams, abandoned: Event | None, rules: str
     ) -> EngineRequest:
         if params.ignore_eos:
             raise OptionError(
@@ -151,7 +154,9 @@ class InputProcessor:
             )
         grammar = Grammar(rules, self._grammar_ends)
         sampling = structs.replace(request.sampling, grammar=grammar)
-        return replace(request, sampling=sampling, grammar=self.grammars.compile(grammar))
+        return replace(
+            request, sampling=sampling, grammar=self.grammars.compile(grammar, abandoned)
+        )
 
     def _too_long(self, size: str) -> ContextError:
         return ContextError(

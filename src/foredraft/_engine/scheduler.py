@@ -1,7 +1,9 @@
 """Decides which sequences share the next pass, and gives them their pages."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from time import monotonic
 
 from foredraft._core.pages import PagePool
 from foredraft._core.records import MAX_BATCH, PREFILL_ROWS
@@ -10,44 +12,81 @@ from foredraft._engine.sequence import ScheduledSequence, SequenceState
 # Decoding sequences wait for every pass. So while there are any, a prefill chunk is only just large
 # enough to use the processor fully.
 _PREFILL_ROWS_WHILE_DECODING = 32
+_LOOKAHEAD = 1024  # A sequence can overtake this many that wait for their grammars.
+_STALL_SECONDS = 0.25  # A sequence that has waited this long for a mask gives up its place.
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest sequence is preempted."""
+    """First come, first served. When pages run out, the newest sequence is preempted.
 
-    def __init__(self, pool: PagePool, draft_tokens: int, on_evict: Callable[[int], None]) -> None:
+    A sequence whose grammar has not yet given its next mask is passed over.
+    """
+
+    def __init__(
+        self, pool: PagePool, draft_tokens: int, logit_rows: int, on_evict: Callable[[int], None]
+    ) -> None:
         self.running: list[SequenceState] = []
         self.waiting: deque[SequenceState] = deque()
         self.preemptions = 0
         self._pool = pool
         self._draft_tokens = draft_tokens
+        self._logit_rows = logit_rows
         self._on_evict = on_evict
+        self._stalled_since: dict[SequenceState, float] = {}
+
+    def candidates(self) -> Iterator[SequenceState]:
+        """The sequences that might be in the next pass."""
+        return chain(self.running, islice(self.waiting, _LOOKAHEAD))
 
     def remove(self, sequence: SequenceState) -> None:
+        if sequence.matcher:
+            sequence.matcher.close()
         if sequence in self.running:
             self._evict(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def schedule(self) -> list[ScheduledSequence]:
+        now = monotonic()
+        self._stalled_since = {
+            each: self._stalled_since.get(each, now) for each in self.running if not _is_ready(each)
+        }
         self._make_room()
         self._admit()
-        for sequence in self.running:
+        ready = list(filter(_is_ready, self.running))
+        for sequence in ready:
             # Another sequence may have published more of this prompt since the last pass.
             if not sequence.is_decoding:
                 sequence.reuse_prefix()
+        decoding = sum(sequence.is_decoding for sequence in ready)
+        chunks = self._prefill_chunks(ready, decoding)
+        spare_rows = self._logit_rows - decoding - sum(map(_logit_rows_of, chunks.values()))
         scheduled = []
-        decoding = sum(sequence.is_decoding for sequence in self.running)
-        prefill_rows = _PREFILL_ROWS_WHILE_DECODING + decoding if decoding else PREFILL_ROWS
-        for sequence in self.running:
+        for sequence in ready:
             if sequence.is_decoding:
-                scheduled.append(
-                    ScheduledSequence(sequence, len(sequence.tokens), self._reserve_draft(sequence))
-                )
-            elif rows := min(prefill_rows, len(sequence.tokens) - sequence.num_cached_tokens):
-                scheduled.append(ScheduledSequence(sequence, sequence.num_cached_tokens + rows, 0))
-                prefill_rows -= rows
+                budget = self._reserve_draft(sequence, spare_rows // decoding)
+                scheduled.append(ScheduledSequence(sequence, len(sequence.tokens), budget))
+            elif sequence in chunks:
+                scheduled.append(chunks[sequence])
         return scheduled
+
+    def _prefill_chunks(
+        self, sequences: list[SequenceState], decoding: int
+    ) -> dict[SequenceState, ScheduledSequence]:
+        chunks = {}
+        rows = _PREFILL_ROWS_WHILE_DECODING + decoding if decoding else PREFILL_ROWS
+        logit_rows = self._logit_rows - decoding
+        for sequence in sequences:
+            if sequence.is_decoding or not (rows and logit_rows):
+                continue
+            start = sequence.num_cached_tokens
+            chunk = ScheduledSequence(sequence, min(start + rows, len(sequence.tokens)), 0)
+            if _logit_rows_of(chunk) > logit_rows:
+                chunk = ScheduledSequence(sequence, start + logit_rows, 0)
+            chunks[sequence] = chunk
+            rows -= chunk.num_known_rows
+            logit_rows -= _logit_rows_of(chunk)
+        return chunks
 
     def _make_room(self) -> None:
         served = 0
@@ -57,34 +96,56 @@ class Scheduler:
                 sequence.table.resize(len(sequence.tokens))
                 served += 1
             else:
-                self.waiting.appendleft(self.running[-1])
-                self._evict(self.running[-1])
-                self.preemptions += 1
+                self._preempt(self.running[-1])
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < MAX_BATCH:
-            sequence = self.waiting[0]
-            sequence.reuse_prefix()
-            # Without a spare page for each running sequence, this one would soon be preempted.
-            if (
-                sequence.table.capacity
-                < len(sequence.tokens) + len(self.running) * self._pool.page_size
-            ):
-                sequence.drop_cache()
+        while sequence := next(filter(_is_ready, islice(self.waiting, _LOOKAHEAD)), None):
+            if len(self.running) < MAX_BATCH and self._take_pages(sequence):
+                self.waiting.remove(sequence)
+                self.running.append(sequence)
+            elif stalled := self._long_stalled():
+                self._preempt(stalled[-1])
+            else:
                 return
-            sequence.table.resize(len(sequence.tokens))
-            self.running.append(self.waiting.popleft())
 
-    def _reserve_draft(self, sequence: SequenceState) -> int:
+    def _take_pages(self, sequence: SequenceState) -> bool:
+        sequence.reuse_prefix()
+        # Without a spare page for each running sequence, this one would soon be preempted.
+        spare = len(self.running) * self._pool.page_size
+        if sequence.table.capacity < len(sequence.tokens) + spare:
+            sequence.drop_cache()
+            return False
+        sequence.table.resize(len(sequence.tokens))
+        return True
+
+    def _long_stalled(self) -> list[SequenceState]:
+        before = monotonic() - _STALL_SECONDS
+        return [each for each in self.running if self._stalled_since.get(each, before) < before]
+
+    def _reserve_draft(self, sequence: SequenceState, rows: int) -> int:
         """Returns the draft's budget. It uses free pages only, and leaves room for the bonus."""
+        if sequence.matcher and not sequence.matcher.takes_drafts:
+            return 0
         before_limit = sequence.request.max_tokens - len(sequence.output.tokens) - 1
-        budget = min(
-            self._draft_tokens, before_limit, sequence.table.capacity - len(sequence.tokens)
-        )
+        free_entries = sequence.table.capacity - len(sequence.tokens)
+        budget = min(self._draft_tokens, rows, before_limit, free_entries)
         sequence.table.resize(len(sequence.tokens) + budget)
         return budget
+
+    def _preempt(self, sequence: SequenceState) -> None:
+        self.waiting.appendleft(sequence)
+        self._evict(sequence)
+        self.preemptions += 1
 
     def _evict(self, sequence: SequenceState) -> None:
         self.running.remove(sequence)
         sequence.drop_cache()
         self._on_evict(sequence.id)
+
+
+def _is_ready(sequence: SequenceState) -> bool:
+    return not sequence.matcher or sequence.matcher.is_ready
+
+
+def _logit_rows_of(chunk: ScheduledSequence) -> int:
+    return chunk.num_known_rows if chunk.unscored_prompt() else int(chunk.samples)

@@ -9,7 +9,6 @@ from foredraft._core.pages import PageTable
 from foredraft._core.records import Draft, DraftRequest, SampleRequest, Segment
 from foredraft._engine.output import OutputBuilder
 from foredraft._engine.request import EngineRequest
-from foredraft._text.grammar import GrammarMatcher
 from foredraft._types.results import Piece
 
 Event = Piece | Exception
@@ -32,7 +31,7 @@ class SequenceState:
         self.emit = emit
         self.tokens = list(request.prompt)  # The prompt, and then the committed tokens.
         self.num_cached_tokens = 0  # This many of them are in the KV cache.
-        self.matcher = GrammarMatcher(request.grammar) if request.grammar else None
+        self.matcher = request.grammar.matcher() if request.grammar else None
         # The ratio rule's random numbers must be independent of those that a drafter draws.
         self.random = Random(f"verifier {request.sampling.seed}")
 

@@ -33,7 +33,8 @@ from foredraft._runtime import resources
 from foredraft._runtime.budget import MemoryBudget
 from foredraft._runtime.config import DraftConfig, resolve_config
 from foredraft._runtime.trace import TraceFile
-from foredraft._text.grammar import GrammarCompiler
+from foredraft._text.grammar.compiler import GrammarCompiler
+from foredraft._text.grammar.pool import GrammarPool
 from foredraft._text.token_bytes import TokenBytes
 from foredraft._types.errors import OptionError
 from foredraft._types.options import EngineOptions, Speculation
@@ -72,7 +73,6 @@ class _EngineBuilder:
         self._speculation, self._options, self._cleanup = speculation, options, cleanup
         self._config = config = resolve_config(model, speculation, options)
         self._draft = config.draft
-        self._grammars = GrammarCompiler(config.tokenizer)
         self._draft_tokens = speculation.draft_tokens or _LONGEST_DRAFT[config.method]
         self._backend = open_backend(config.placement, config.threads)
         self._cache_tokens, self._max_context = self._size_cache()
@@ -92,10 +92,12 @@ class _EngineBuilder:
         if isinstance(drafter, SsdDrafter):  # The worker has been loading at the same time.
             drafter.connection.await_welcome()
 
+        grammars = GrammarPool(self._config.tokenizer, MemoryBudget().grammar_bytes)
+        self._cleanup.callback(grammars.close)
         rule = _RULES[self._speculation.acceptance]
         inputs = InputProcessor(
             self._config.tokenizer,
-            self._grammars,
+            GrammarCompiler(grammars),
             model.vocabulary,
             self._max_context,
             self._config.target.end_tokens | self._config.tokenizer.end_tokens,
@@ -104,7 +106,15 @@ class _EngineBuilder:
         )
         is_fixed = self._speculation.draft_tokens or self._config.method == "off"
         planner = (FixedPlanner if is_fixed else AdaptivePlanner)(self._draft_tokens)
-        engine = Engine(model, drafter, rule, planner, timeline, self._prefix_cache_tokens)
+        engine = Engine(
+            model,
+            drafter,
+            rule,
+            planner,
+            timeline,
+            self._prefix_cache_tokens,
+            MemoryBudget().logit_rows,
+        )
         return EngineParts(engine, inputs, MemoryBudget(), self._cleanup.pop_all().close)
 
     def _size_cache(self) -> tuple[int, int]:
@@ -179,10 +189,8 @@ class _EngineBuilder:
 
     def _tokenizer_pair(self, draft: DraftConfig) -> TokenizerPair:
         return TokenizerPair(
-            TokenBytes(self._grammars.table(()), self._config.target.config.vocabulary),
-            TokenBytes(
-                GrammarCompiler(draft.tokenizer).table(()), draft.checkpoint.config.vocabulary
-            ),
+            TokenBytes(self._config.tokenizer, self._config.target.config.vocabulary),
+            TokenBytes(draft.tokenizer, draft.checkpoint.config.vocabulary),
             draft.tokenizer.bos_token or min(draft.checkpoint.end_tokens, default=0),
         )
 

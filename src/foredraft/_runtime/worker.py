@@ -38,7 +38,7 @@ def build_server(
     tokens = resources.size_cache(footprints, context, kv_cache_tokens, may_shrink=may_shrink)
     prefix_cache_tokens = resources.prefix_cache_tokens(tokens, context, prefix_cache_tokens)
     draft = DraftModel(backend.load(checkpoint, tokens), prefix_cache_tokens)
-    return WorkerServer(listener.socket, draft, model, tokenizer)
+    return WorkerServer(listener.socket, draft, model, tokenizer, 1 << 30)
 
 
 def _main(arguments: str, address: str, parent: str) -> None:

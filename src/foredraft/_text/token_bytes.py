@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
-from llguidance import LLTokenizer
+from foredraft._text.grammar.table import token_table
+from foredraft._text.tokenizer import Tokenizer
 
 
 class TokenBytes:
     """The bytes may begin or end inside a UTF-8 character. Special tokens have no bytes."""
 
-    def __init__(self, table: LLTokenizer, vocabulary: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._table = token_table(tokenizer.serialized())
         # The model may have fewer token ids than its tokenizer.
-        self.size = min(table.vocab_size, vocabulary)
-        self._table = table
+        self.size = min(self._table.vocab_size, vocabulary)
 
     def decode(self, tokens: Sequence[int]) -> bytes:
         table = self._table

@@ -12,7 +12,7 @@ from foredraft._drafters.draft_model import DraftModel
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.sockets import Socket
 from foredraft._drafters.ssd.speculator import Speculator
-from foredraft._text.grammar import GrammarCompiler
+from foredraft._text.grammar.pool import GrammarPool
 from foredraft._text.tokenizer import Tokenizer
 
 _log = logging.getLogger("foredraft")
@@ -23,13 +23,15 @@ _READS_PER_STEP = 256  # So that an engine that floods the socket cannot starve 
 
 
 class WorkerServer:
-    def __init__(self, socket: Socket, model: DraftModel, name: str, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, socket: Socket, model: DraftModel, name: str, tokenizer: Tokenizer, grammar_bytes: int
+    ) -> None:
         self.engines: dict[bytes, Speculator] = {}
         self._socket = socket
         self.model = model
         self._name = name
         self._tokenizer = tokenizer.fingerprint
-        self._grammars = GrammarCompiler(tokenizer)
+        self._grammars = GrammarPool(tokenizer, grammar_bytes)
         self._vanished: set[bytes] = set()
         self._next_heartbeat = 0.0
 

@@ -19,7 +19,8 @@ from foredraft._drafters.sources.base import Work
 from foredraft._drafters.sources.model import DraftModelSource, DraftModelState
 from foredraft._drafters.ssd import outcomes, wire
 from foredraft._drafters.state import TREE_BRANCHES, DraftCursor, DraftState, SourceSet, TreeConfig
-from foredraft._text.grammar import GrammarCompiler, GrammarMatcher
+from foredraft._text.grammar.matcher import GrammarMatcher, WaitBudget
+from foredraft._text.grammar.pool import GrammarPool
 from foredraft._types.options import DraftShape
 
 # The worker's time is free during a verification, but an unlikely node takes a row that another
@@ -28,6 +29,7 @@ _choose_nodes = partial(worth_a_pass, pass_price=0, row_price=0.1)
 
 _SPARE_ROW_PRICE = 0.15  # A second choice seldom has a higher chance, so it needs a cheaper row.
 _SMALLEST_TREE = 7  # With fewer rows than this, a chain uses them all.
+_MASK_WAIT_SECONDS = 0.01  # For each step. Other sequences and engines wait for that long too.
 
 
 def _branches(shape: DraftShape, row_prices: Sequence[float]) -> int:
@@ -52,7 +54,7 @@ class Speculator:
     def __init__(
         self,
         model: DraftModel,
-        grammars: GrammarCompiler,
+        grammars: GrammarPool,
         settings: wire.DraftSettings,
         send: Callable[[wire.ToEngine], None],
     ) -> None:
@@ -66,6 +68,7 @@ class Speculator:
         self._model = DraftModelSource(model, settings.acceptance, top_k)
         self._sources = SourceSet(self._model, model_free=settings.lookup)
         self._grammars = grammars
+        self._wait_budget = WaitBudget()
         self._settings = settings
         self._send = send
         self._sizer = outcomes.CacheSizer()
@@ -79,6 +82,7 @@ class Speculator:
 
     def step(self) -> None:
         """Works for about one pass of the draft model."""
+        self._wait_budget.renew(_MASK_WAIT_SECONDS)
         if self._work and next(self._work, False) is False:
             self._work = None
 
@@ -102,6 +106,8 @@ class Speculator:
     def release(self, sequence_id: int) -> None:
         if sequence := self.sequences.pop(sequence_id, None):
             sequence.state.free()
+            if sequence.matcher:
+                sequence.matcher.close()
 
     def close(self) -> None:
         self._stop_work()
@@ -133,6 +139,7 @@ class Speculator:
             sequence = self._add_sequence(update.sequence, tokens, sampling)
         if sequence.matcher:
             sequence.matcher.commit(tokens[max(sampling.prompt_length - length, 0) :])
+            sequence.matcher.poll()
         sequence.draft, sequence.ends, sequence.builders = draft, [], {}
         return sequence
 
@@ -141,7 +148,10 @@ class Speculator:
             raise wire.WireError(f"an engine may have {MAX_BATCH} sequences at once")
         matcher = None
         if sampling.grammar:
-            matcher = GrammarMatcher(self._grammars.compile(sampling.grammar))
+            # The grammar may be slow, or name a token that the draft model's tokenizer lacks. Its
+            # masks are then empty, and so are this one sequence's drafts.
+            matcher = GrammarMatcher(self._grammars, sampling.grammar)
+            matcher.wait_budget = self._wait_budget
         state = DraftState(self._sources, tokens, sampling, matcher.allowed if matcher else None)
         assert isinstance(state.model, DraftModelState)
         self.sequences[id_] = _WorkerSequence(id_, state, state.model, matcher, self.backup_rates)

@@ -1,0 +1,117 @@
+"""A grammar process: it compiles one grammar, and then answers queries for masks."""
+
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from itertools import takewhile
+
+import psutil
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from foredraft._text.grammar import messages
+from foredraft._text.grammar.messages import Compile, MaskQuery
+
+# llguidance's limits on the work for one mask are lifted, and the process's limits stand in for
+# them. They count only the lexer states that are new, so earlier drafts and requests would decide
+# whether a mask passes.
+_LIMITS = LLParserLimits(
+    step_lexer_fuel=2**60,
+    step_max_items=2**60,
+    max_lexer_states=2**30,
+    verbose_errors=False,  # Verbose errors would quote the user's answer.
+)
+_STACK_BYTES = 4 << 20
+_TOKENS_PER_TIME_LIMIT = 256  # A new process catches up on a long answer in steps of this size.
+
+# A process is slow once it has used up its credit of CPU time. Each step adds to the credit.
+SLOW_SIGNAL = signal.SIGVTALRM
+_MOST_CREDIT_SECONDS = 0.04
+_STEP_CREDIT_SECONDS = 0.001
+
+
+def serve(connection: socket.socket, table: LLTokenizer) -> None:
+    queries = _read_queries(connection)
+    first = next(queries)
+    if not isinstance(first, Compile):
+        connection.sendall(messages.framed(_vocabulary(table)))
+        return
+    _lower_limit(resource.RLIMIT_CORE, 0)
+    _lower_limit(resource.RLIMIT_STACK, _STACK_BYTES)
+    if sys.platform == "linux":  # Other systems do not enforce this limit.
+        _lower_limit(resource.RLIMIT_DATA, psutil.Process().memory_info().data + first.memory_bytes)
+    parser = _GrammarParser(table, first)
+    for query in queries:
+        assert isinstance(query, MaskQuery)
+        connection.sendall(messages.framed(parser.answer(query)))
+
+
+class _GrammarParser:
+    def __init__(self, table: LLTokenizer, settings: Compile) -> None:
+        self._cpu_seconds = settings.cpu_seconds
+        signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_CREDIT_SECONDS)
+        self._begin_step()
+        source = LLMatcher.grammar_from_lark(settings.lark)
+        self._matcher = LLMatcher(table, source, log_level=0, limits=_LIMITS)
+        self._read: list[int] = []
+
+    def answer(self, query: MaskQuery) -> messages.Reply:
+        is_allowed = query.keep <= len(self._read) and self._seek(query.keep, query.tokens)
+        self._begin_step()
+        bits = self._matcher.compute_bitmask() if is_allowed else b""
+        if self._matcher.is_error():
+            return messages.GrammarRefusal(_explain(self._matcher.get_error()))
+        return messages.MaskBits(bits)
+
+    def _seek(self, keep: int, tokens: list[int]) -> bool:
+        """Moves the matcher to the end of `tokens`, and returns whether the grammar allows them."""
+        pairs = zip(self._read[keep:], tokens, strict=False)
+        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        self._matcher.rollback(len(self._read) - keep - shared)
+        del self._read[keep + shared :]
+        for start in range(shared, len(tokens), _TOKENS_PER_TIME_LIMIT):
+            self._begin_step()
+            some = tokens[start : start + _TOKENS_PER_TIME_LIMIT]
+            read = self._matcher.try_consume_tokens(some)
+            self._read += some[:read]
+            if read < len(some):
+                return False
+        return True
+
+    def _begin_step(self) -> None:
+        """If the step takes too long, SIGPROF ends the process, even inside llguidance.
+
+        The timers count CPU time, so a busy machine does not refuse more grammars.
+        """
+        signal.setitimer(signal.ITIMER_PROF, self._cpu_seconds)
+        credit = signal.getitimer(signal.ITIMER_VIRTUAL)[0] + _STEP_CREDIT_SECONDS
+        signal.setitimer(signal.ITIMER_VIRTUAL, min(credit, _MOST_CREDIT_SECONDS))
+
+
+def _read_queries(connection: socket.socket) -> Iterator[messages.Query]:
+    with connection.makefile("rb") as file:
+        while header := file.read(messages.HEADER_BYTES):
+            yield messages.QUERIES.decode(file.read(int.from_bytes(header)))
+
+
+def _vocabulary(table: LLTokenizer) -> messages.Vocabulary:
+    ids = range(table.vocab_size)
+    token_bytes = [table.decode_bytes([token]) for token in ids]
+    return messages.Vocabulary(token_bytes, frozenset(filter(table.is_special_token, ids)))
+
+
+def _lower_limit(kind: int, limit: int) -> None:
+    _, highest = resource.getrlimit(kind)
+    limit = limit if highest == resource.RLIM_INFINITY else min(limit, highest)
+    resource.setrlimit(kind, (limit, limit))
+
+
+def _explain(error: str) -> str:
+    """llguidance's message, without its quotation of the Lark rules, which the user never saw."""
+    lines = takewhile(lambda line: " | " not in line[:8], error.splitlines())
+    words = " ".join(line.strip() for line in lines).removesuffix(" <non-verbose/>")
+    if words.startswith("at "):
+        words = words.partition(": ")[2]
+    words = "no text fits it" if words.startswith("NoExtension") else words
+    return f"the schema or regex cannot be enforced: {words[:400]}"

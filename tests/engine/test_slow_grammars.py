@@ -1,0 +1,228 @@
+"""A grammar that crashes, hangs or swells touches no other request, and fails under every method.
+
+These run on the model with tag tokens, whose grammars for tools name token ids.
+"""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from unittest import mock
+
+import psutil
+import pytest
+from support import modern as modern_model
+from support.checkpoints import ids
+from support.clock import simulated_timings
+from support.engines import (
+    engine_of,
+    essence,
+    eventually,
+    holds_no_pages,
+    lockstep_llm,
+    matcher_of,
+    outcomes_of,
+    scripted_llm,
+)
+from support.schemas import CHAINED_REFERENCES, ENDLESS_REGEX, MANY_STATES_REGEX, TOOLS, tool
+
+from foredraft import LLM, ForedraftError, SamplingParams, Speculation
+from foredraft._core.records import MAX_BATCH, Draft, allows
+from foredraft._text.grammar import pool
+from foredraft._text.tools import ToolSet
+
+ASK = [{"role": "user", "content": "Count."}]
+BRIEF = SamplingParams(max_tokens=8, seed=0, ignore_eos=True)
+SLOW_NUMBER = {"properties": {"n": {"type": "integer", "multipleOf": 999983}}, "required": ["n"]}
+# Its first three masks are quick, and the fourth never comes.
+HANGS_LATER = SamplingParams(regex=f"[bc]-[bc]-[bc]{ENDLESS_REGEX}", seed=0)
+
+
+@contextmanager
+def cpu_limits(small, large):
+    with mock.patch.multiple(pool, SMALL_CPU_SECONDS=small, LARGE_CPU_SECONDS=large):
+        yield
+
+
+@pytest.fixture(scope="module")
+def llm(modern):
+    with LLM(modern, speculation="off") as opened:
+        yield opened
+
+
+def grammar_processes(llm):
+    """The processes that the LLM's fork server has forked, and that are still alive."""
+    [server] = llm._service.inputs.grammars._pool._fork_servers.values()
+    return psutil.Process(server._process.pid).children()
+
+
+def slow_processes(llm):
+    """Those whose priority has been lowered, and that are at work."""
+    with suppress(psutil.NoSuchProcess, ValueError):
+        return [
+            each
+            for each in grammar_processes(llm)
+            if each.nice() > os.nice(0) and each.status() == psutil.STATUS_RUNNING
+        ]
+    return []
+
+
+def test_a_tool_that_overflows_the_stack_is_refused(llm):
+    with pytest.raises(ValueError, match="nested too deeply"):
+        llm.chat(ASK, tools=[tool(CHAINED_REFERENCES)])
+    [answer] = llm.chat(ASK, SamplingParams(seed=0), tools=TOOLS, tool_choice=TOOLS[1])
+    assert answer.token_ids[0] == modern_model.ID_OF["<tool_call>"]
+    assert answer.finish_reason == "tool_calls"
+
+
+def test_a_slow_tool_is_loosened_and_a_strict_one_is_refused_and_remembered(llm):
+    params = SamplingParams(max_tokens=40, seed=0)
+    with cpu_limits(0.1, 0.2):
+        [answer] = llm.chat(ASK, params, tools=[tool(SLOW_NUMBER)], tool_choice="required")
+        assert answer.tool_calls[0].arguments.startswith('{"n": ')
+        with pytest.raises(ValueError, match=r"over 0\.2 seconds"):
+            llm.chat(ASK, tools=[tool(SLOW_NUMBER, strict=True)])
+    with (
+        mock.patch.object(pool.GrammarPool, "acquire", side_effect=AssertionError),
+        pytest.raises(ValueError, match=r"over 0\.2 seconds"),
+    ):
+        llm.chat(ASK, tools=[tool(SLOW_NUMBER, strict=True)])
+
+
+def test_compiling_holds_up_no_other_request_and_stops_when_abandoned(llm):
+    abandoned, tool_set = threading.Event(), ToolSet.of([tool(SLOW_NUMBER, "other")], "auto")
+    with cpu_limits(600, 600), ThreadPoolExecutor(4) as threads, ExitStack() as leaving:
+        leaving.callback(abandoned.set)
+        make = llm._service.inputs.make
+        slow = [threads.submit(make, [5], SamplingParams(), tool_set, abandoned) for _ in range(4)]
+        eventually(lambda: len(slow_processes(llm)) == 4)
+        assert len(llm.chat(ASK, BRIEF)[0].token_ids) == 8
+        assert llm.chat(ASK, SamplingParams(regex="yes|no"))[0].text in ("yes", "no")
+        busy = slow_processes(llm)
+        assert len(busy) == 4
+    assert all("abandoned" in str(each.exception()) for each in slow)
+    eventually(lambda: not any(each.is_running() for each in busy))
+
+
+@pytest.mark.parametrize("scarce", ["pages", "places in the batch"])
+def test_a_mask_that_hangs_holds_up_no_other_request_and_stops_when_cancelled(target, scarce):
+    tokens, prompt, count = (256, [5] * 200, 1) if scarce == "pages" else (8192, [5], 2)
+    with (
+        cpu_limits(600, 600),
+        mock.patch("foredraft._engine.scheduler.MAX_BATCH", 2),
+        LLM(target, kv_cache_tokens=tokens) as llm,
+    ):
+        streams = [llm.stream(prompt, HANGS_LATER) for _ in range(count)]
+        for stream in streams:
+            next(stream)
+        eventually(lambda: len(slow_processes(llm)) == count)
+        assert len(llm.generate([[6] * 200], BRIEF)[0].token_ids) == 8
+        assert engine_of(llm).scheduler.preemptions == 1
+        busy = slow_processes(llm)
+        assert len(busy) == count
+        for stream in streams:
+            stream.close()
+        eventually(lambda: not any(each.is_running() for each in busy))
+        eventually(lambda: holds_no_pages(engine_of(llm)))
+
+
+def test_a_plain_request_overtakes_those_that_wait_for_a_process(target):
+    with cpu_limits(600, 600), LLM(target) as llm:
+        processes = llm._service.inputs.grammars._pool
+        processes._shares[False] = pool._MemoryShare(60 << 20)  # This holds two processes.
+        service = llm._service
+        requests = service.inputs.make([5], HANGS_LATER).choices(MAX_BATCH + 6)
+        service.submit(service.new_sequences(requests, lambda *_: None))
+        eventually(lambda: len(slow_processes(llm)) == 2)
+        assert len(llm.generate("plain", BRIEF)[0].token_ids) == 8
+        everything = grammar_processes(llm)
+        assert len(everything) == 2
+    eventually(lambda: not any(_is_alive(each) for each in everything))
+
+
+def _is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.usefixtures("simulated_clock")
+def test_a_mask_that_hangs_fails_at_the_same_token_under_every_method(target, draft):
+    outcomes = []
+    for method in ("off", "auto", "ssd"):
+        with cpu_limits(0.1, 0.2), lockstep_llm(target, draft=draft, speculation=method) as llm:
+            outcomes += outcomes_of(llm, [llm._service.inputs.make([5], HANGS_LATER)])
+    assert outcomes[0] == outcomes[1] == outcomes[2]
+    assert len(outcomes[0].token_ids) == 5
+    assert "over 0.2 seconds" in outcomes[0].ending
+
+
+@pytest.mark.usefixtures("simulated_clock")
+def test_a_branch_that_is_only_drafted_may_hang(target):
+    params = SamplingParams(
+        regex=f"[bc]([bc]{{20}}|z{ENDLESS_REGEX})", logit_bias={ids("z")[0]: -99}
+    )
+    drafted = []
+
+    def into_the_slow_branch(request):
+        drafted.append(request.budget)
+        return Draft.chain(ids("z"))
+
+    with cpu_limits(0.1, 0.2), scripted_llm(target, into_the_slow_branch) as llm:
+        [answer] = llm.generate("x", params)
+    with LLM(target, speculation="off") as plain:
+        assert essence(answer) == essence(plain.generate("x", params)[0])
+    assert len(answer.text) == 21
+    assert drafted[1] > 0
+
+
+def test_drafts_that_fill_the_lexer_do_not_fail_the_request(llm, modern, modern_draft):
+    params = SamplingParams(
+        regex=MANY_STATES_REGEX, seed=1, temperature=1, min_tokens=80, max_tokens=80
+    )
+    [expected] = llm.generate("Write.", params)
+    speculation = Speculation("tree", draft_tokens=24)
+    with (
+        simulated_timings(),
+        LLM(modern, draft=modern_draft, speculation=speculation) as drafting,
+        mock.patch.object(
+            pool.GrammarPool, "replace", autospec=True, side_effect=pool.GrammarPool.replace
+        ) as replace,
+    ):
+        [answer] = drafting.generate("Write.", params)
+    assert essence(answer) == essence(expected)
+    assert len(answer.token_ids) == 80
+    assert answer.stats.accepted > 0
+    assert replace.called
+
+
+def test_a_grammar_that_needs_too_much_memory_is_refused(target):
+    with cpu_limits(600, 600), LLM(target) as llm:
+        llm._service.inputs.grammars._pool._shares[True] = pool._MemoryShare(30 << 20)
+        with pytest.raises(ValueError, match="more than 30 MiB"):
+            llm.generate("x", SamplingParams(regex=ENDLESS_REGEX))
+
+
+@pytest.mark.parametrize("victim", ["process", "fork server"])
+def test_a_process_that_is_killed_is_replaced(target, victim):
+    with LLM(target) as llm, matcher_of(llm, SamplingParams(regex="a[bc][de]f")) as matcher:
+        matcher.commit(ids("a"))
+        assert allows(matcher.allowed(()), ids("b")[0])
+        [process] = grammar_processes(llm)
+        if victim == "fork server":
+            parent = process.parent()
+            parent.kill()
+            eventually(lambda: not _is_alive(parent))
+        process.kill()
+        matcher.commit(ids("b"))
+        assert allows(matcher.allowed(()), ids("d")[0])
+        assert allows(matcher.allowed(ids("e")), ids("f")[0])
+
+
+def test_closing_ends_a_compilation_that_another_thread_waits_for(target):
+    with cpu_limits(600, 600), ThreadPoolExecutor(1) as threads:
+        with LLM(target) as llm:
+            waiting = threads.submit(llm.generate, "x", SamplingParams(json_schema=SLOW_NUMBER))
+            eventually(lambda: slow_processes(llm))
+        with pytest.raises(ForedraftError, match="closed"):
+            waiting.result(60)
