@@ -1,18 +1,23 @@
 """The worker's loop, stepped by hand, with raw sockets as its engines."""
 
 import random
+from unittest import mock
 
 import pytest
 import zmq
 from msgspec.structs import replace
+from support.checkpoints import EOS, ids
 from support.engines import eventually, holds_no_pages
+from support.schemas import ENDLESS_REGEX
 
 from foredraft._backends.backend import Placement
-from foredraft._core.records import Sampling
+from foredraft._core.records import Grammar, Sampling
 from foredraft._drafters.ssd import server as server_module
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.listener import Listener
 from foredraft._runtime.worker import build_server
+from foredraft._text.grammar import pool
+from foredraft._text.grammar.matcher import WaitBudget
 
 SETTINGS = wire.DraftSettings(
     draft_tokens=3,
@@ -178,3 +183,32 @@ def test_a_failure_in_one_engines_work_ends_that_engine_alone(server, monkeypatc
         assert "division" in ask(server, bad, round_of(UPDATE)).reason
     assert holds_no_pages(server.model)
     assert ask(server, good, round_of(UPDATE)).drafts
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        pytest.param(Grammar("start: <[400]> /.*/", (EOS,)), id="a tag that the draft lacks"),
+        pytest.param(Grammar("start: /.*/", (400,)), id="an end token that the draft lacks"),
+        pytest.param(Grammar(f"start: /{ENDLESS_REGEX}/", (EOS,)), id="a mask that never comes"),
+    ],
+)
+def test_a_grammar_that_fails_here_costs_only_its_own_drafts(server, grammar, monkeypatch):
+    monkeypatch.setattr(pool, "SMALL_CPU_SECONDS", 600)
+    engine, other = server.connect(), server.connect()
+    constrained = replace(SAMPLING, vocabulary=500, grammar=grammar)
+    sound = replace(SAMPLING, grammar=Grammar("start: /[a-z]+/", (EOS,)))
+    updates = [replace(UPDATE, sampling=constrained), replace(UPDATE, sequence=1, sampling=sound)]
+    ask(server, engine, round_of(*updates))
+    [speculator] = (each for each in server.engines.values() if each.sequences)
+    failing, working = (each.matcher for each in speculator.sequences.values())
+    is_slow = ENDLESS_REGEX in grammar.lark
+    eventually(lambda: working.poll() and (is_slow or failing.poll()))
+
+    assert ask(server, other, round_of(UPDATE)).drafts[0].tokens
+    later = [replace(each, tokens=ids("a"), sampling=None) for each in updates]
+    with mock.patch.object(working, "wait_budget", WaitBudget(600)):
+        drafts = ask(server, engine, round_of(*later, number=2)).drafts
+    assert [bool(each.tokens) for each in drafts] == [False, True]
+    assert (failing.error is None) == is_slow
+    speculator.close()
