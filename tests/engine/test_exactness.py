@@ -102,6 +102,19 @@ def test_every_method_matches_plain_decoding_alone_and_in_a_batch(engines, seed)
             assert_accepted_and_rejected(together)
 
 
+@pytest.mark.usefixtures("simulated_clock")
+def test_every_method_matches_on_a_large_vocabulary_with_default_penalties(modern, modern_draft):
+    prompts, params = workload(4, count=4, longest=80)
+    with LLM(modern, speculation="off", threads=1) as llm:
+        expected = one_by_one(llm, prompts, params)
+    for method in METHODS[1:]:
+        with lockstep_llm(modern, draft=modern_draft, speculation=method, max_context=256) as llm:
+            completions = llm.generate(prompts, params)
+        assert_same(completions, expected)
+        if method != "lookup":
+            assert_accepted_and_rejected(completions)
+
+
 @pytest.fixture(scope="module")
 def plain(target):
     with LLM(target, speculation="off") as llm:
