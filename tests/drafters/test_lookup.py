@@ -1,8 +1,13 @@
+from random import Random
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foredraft._core.records import DraftRequest, Prices, Sampling
 from foredraft._drafters.local import LocalDrafter
+from foredraft._drafters.sources import lookup as lookup_module
+from foredraft._drafters.sources.lookup import IndexPool
 from foredraft._drafters.sources.suffix_index import SuffixIndex
 from foredraft._drafters.state import SourceSet, TreeConfig
 
@@ -63,3 +68,53 @@ def test_planned_drafts_grow_with_the_match():
     assert 0 < len(short) < len(long)
     drafter.release(0)
     assert drafted(drafter, b"xyx") == b"yxyxy"
+
+
+@pytest.fixture
+def appended(monkeypatch):
+    """Every token that any index takes from now on."""
+    tokens, append = [], SuffixIndex.append
+    monkeypatch.setattr(
+        SuffixIndex, "append", lambda *both: (tokens.append(both[1]), append(*both))
+    )
+    return tokens
+
+
+def test_a_long_prompt_is_indexed_over_many_rounds(appended):
+    drafter, text = lookup(), Random(0).randbytes(5000)
+    assert drafted(drafter, text + text[100:140]) == text[140:145]
+    assert len(appended) == 1024
+    text += text[100:140] + text[4000:4040]
+    for _ in range(4):
+        draft = drafted(drafter, text)
+    assert (draft, bytes(appended)) == (text[4040:4045], text)
+
+
+def test_the_indexes_share_a_bound_and_leave_room_for_the_next(appended, monkeypatch):
+    monkeypatch.setattr(lookup_module, "INDEX_POOL", pool := IndexPool(20_000))
+    text = Random(0).randbytes(3000)
+    drafters = [lookup() for _ in range(64)]  # As a worker has, one for each of its engines.
+    for _ in range(3):
+        drafts = [drafted(drafter, text + text[:8]) for drafter in drafters]
+    assert 19_000 < len(appended) == pool.used <= 20_000
+    assert drafts[0] == text[8:13]
+    for drafter in drafters:
+        drafter.release(0)
+    assert pool.used == 0
+    hog = lookup()
+    for _ in range(30):
+        drafted(hog, text * 10)
+    assert pool.used == 10_000
+    assert drafted(lookup(), b"xabab") == b"ababa"
+
+
+@settings(max_examples=100)
+@given(TEXTS.filter(len), st.integers(0, 60))
+def test_a_full_index_suggests_what_follows_a_match_in_its_part(text, capacity):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lookup_module, "INDEX_POOL", IndexPool(capacity))
+        draft = drafted(lookup(), text)
+    indexed = text[: capacity // 2]
+    longest = max(n for n in range(len(text)) if text[len(text) - n :] in indexed[:-1])
+    assert bool(draft) == bool(longest)
+    assert not draft or text[-longest:] + draft[:1] in indexed

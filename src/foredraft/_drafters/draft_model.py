@@ -25,13 +25,19 @@ class _TreeSegment(NamedTuple):
 
 class DraftModel:
     def __init__(
-        self, model: Model, prefix_cache_tokens: int = 0, timeline: Timeline | None = None
+        self,
+        model: Model,
+        prefix_cache_tokens: int = 0,
+        timeline: Timeline | None = None,
+        logit_rows: int = PREFILL_ROWS,
     ) -> None:
+        """No pass has more than `logit_rows` rows of logits."""
         self.model = model
         self.pool = PagePool(model.page_count, model.page_size, prefix_cache_tokens)
         # The prior is far too cheap, so that the model is always run at least once.
         self.passes = CostEstimator(prior_seconds=1e-5)
         self._timeline = timeline or NoTimeline()
+        self._logit_rows = logit_rows
 
     def new_tree(
         self,
@@ -48,12 +54,15 @@ class DraftModel:
         pending = dict(nodes)
         while pending := self._unscored(pending):
             batch: list[_TreeSegment] = []
+            rows, room = 0, self._logit_rows - 1  # A segment may add a row for its tree's root.
             for tree in list(pending):
-                if not (begun := tree.begin_pass(pending[tree])):
+                if not (begun := tree.begin_pass(_first_unscored(pending[tree], room))):
                     del pending[tree]
                     continue
-                batch.append(_TreeSegment(tree, *begun))
-                if sum(len(each.segment.tokens) for each in batch) >= PREFILL_ROWS:
+                segment, scored = begun
+                batch.append(_TreeSegment(tree, segment, scored))
+                rows, room = rows + len(segment.tokens), room - len(scored)
+                if rows >= PREFILL_ROWS or room <= 0:
                     break
             if batch:
                 self._run(batch, top_k)
@@ -95,3 +104,13 @@ class DraftModel:
         if max(segment.tokens) < limit:
             return segment
         return segment._replace(tokens=[token if token < limit else 0 for token in segment.tokens])
+
+
+def _first_unscored(nodes: Sequence[Node], count: int) -> list[Node]:
+    """Up to `count` of the nodes and their ancestors below the root, with parents first."""
+    chosen: dict[Node, None] = {}
+    for node in nodes:
+        chosen.update((step, None) for step in node.path() if not step.is_scored)
+        if len(chosen) >= count:
+            break
+    return list(chosen)[:count]

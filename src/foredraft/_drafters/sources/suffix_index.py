@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+# A token adds at most two states. Prose takes about 430 bytes a token, and random bits 650.
+INDEX_BYTES_PER_TOKEN = 660
+
 
 class LookupMatch(NamedTuple):
     """The longest suffix of some text that occurs in the index with a token after it."""
@@ -23,6 +26,9 @@ class SuffixIndex:
         self._links = [-1]
         self._lengths = [0]
         self._last = 0
+
+    def __len__(self) -> int:
+        return self._lengths[self._last]
 
     @property
     def match(self) -> LookupMatch:
