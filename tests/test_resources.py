@@ -50,6 +50,42 @@ def test_memory_is_within_the_cgroups_limit(write):
     assert machine.available_memory() == 3800
 
 
+@linux_only
+def test_memory_high_and_all_that_cannot_be_reclaimed_count(write):
+    write("_OWN_CGROUP", "0::/outer/inner\n")
+    write("_CGROUPS/outer/inner/memory.max", "max\n")
+    write("_CGROUPS/outer/memory.max", "9000\n")
+    write("_CGROUPS/outer/memory.high", "5000\n")
+    write(
+        "_CGROUPS/outer/memory.stat",
+        "anon 1000\nshmem 500\nactive_anon 900\ninactive_anon 600\nunevictable 40\n"
+        "slab_unreclaimable 7\npagetables 3\nslab_reclaimable 800\nactive_file 2000\n",
+    )
+    assert machine.available_memory() == 5000 - 1550
+
+
+@linux_only
+@pytest.mark.parametrize("host_path", ["", "/docker/abc"], ids=["host", "container"])
+def test_a_version_1_subgroup_and_its_ancestors_set_limits(write, host_path):
+    own = f"{host_path}/slurm/job"
+    write("_OWN_CGROUP", f"9:name=systemd:/\n4:memory:{own}\n1:cpu,cpuacct:{own}\n0::/\n")
+    write("_CGROUPS/memory/memory.limit_in_bytes", "9223372036854771712\n")
+    write("_CGROUPS/memory/slurm/job/memory.limit_in_bytes", "5000\n")
+    write("_CGROUPS/memory/slurm/job/memory.stat", "rss 1\ntotal_rss 1000\ntotal_cache 3000\n")
+    assert machine.available_memory() == 4000
+    write("_CGROUPS/memory/slurm/memory.limit_in_bytes", "8000\n")
+    write(
+        "_CGROUPS/memory/slurm/memory.stat",
+        "total_rss 4000\ntotal_active_anon 4000\ntotal_inactive_anon 900\ntotal_shmem 900\n",
+    )
+    assert machine.available_memory() == 3100
+    write("_CGROUPS/memory/memory.stat", "hierarchical_memory_limit 7000\ntotal_rss 6000\n")
+    assert machine.available_memory() == 1000
+    write("_CGROUPS/cpu/slurm/job/cpu.cfs_quota_us", "300000")
+    write("_CGROUPS/cpu/slurm/job/cpu.cfs_period_us", "100000")
+    assert machine.usable_cores() == 3
+
+
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
@@ -70,7 +106,7 @@ def test_verifier_and_worker_divide_the_cores(given, expected):
 )
 def test_the_cache_takes_half_the_room_but_one_context_if_it_can(room, expected):
     model = Footprint("model", weight_bytes=2**30, bytes_per_token=2**20)
-    assert cache_tokens([model], 1000, None, 2**30 + (128 + room) * 2**20) == expected
+    assert cache_tokens([model], 1000, None, 2**30 + room * 2**20) == expected
 
 
 def test_a_cache_that_may_shrink_takes_what_fits():

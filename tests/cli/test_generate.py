@@ -17,7 +17,8 @@ def reciter(tmp_path_factory):
 def test_text_goes_to_stdout_and_statistics_to_stderr(reciter):
     done = foredraft("generate", reciter, "hello", "--draft", reciter, "--draft-tokens", 4)
     assert (done.returncode, done.stdout) == (0, "[b]é😀!\n")
-    assert done.stderr.startswith("11 tokens, first in")
+    assert done.stderr.startswith("Memory budget: ")
+    assert done.stderr.splitlines()[1].startswith("11 tokens, first in")
     assert "100% accepted" in done.stderr
 
 

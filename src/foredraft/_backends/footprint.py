@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from foredraft._models.config import ModelConfig
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -11,4 +13,20 @@ class Footprint:
     weight_bytes: int
     bytes_per_token: int  # The KV cache's bytes for one token.
     device: str = "cpu"
-    working_bytes: int = 128 << 20  # For activations and logits.
+    working_bytes: int = 0  # For a prefill chunk's activations, without which it cannot run.
+    # The rest is needed only under load.
+    bytes_per_row: int = 0  # For a row of logits and its activations.
+    bytes_per_key: int = 0  # For attention's scores, for each token of the longest sequence.
+    sampler_bytes: int = 0  # For the sampler's temporary arrays.
+    host_bytes: int = 0  # For the libraries that drive a GPU.
+
+
+def activation_bytes(config: ModelConfig) -> int:
+    """Estimates one row's activations as floats. The layers take turns with the same buffers.
+
+    A gated MLP holds three of the widest rows, and a matmul a copy of its input. Attention and the
+    residual stream hold about eight of the hidden size.
+    """
+    layer_tensors = [spec for spec in config.tensors.values() if spec.layer is not None]
+    widest = max(max(spec.shape) for spec in layer_tensors)
+    return 4 * (4 * widest + 8 * config.hidden_size)

@@ -59,7 +59,7 @@ def draft_worker(
     from foredraft._drafters.ssd.keys import read_keys
     from foredraft._drafters.ssd.listener import Listener
     from foredraft._runtime.placement import PlacementPolicy
-    from foredraft._runtime.worker import build_server
+    from foredraft._runtime.worker import build_worker
 
     options = EngineOptions(
         **flags.given({"draft_quantize": quantize, "draft_backend": backend}),
@@ -76,10 +76,11 @@ def draft_worker(
         placement = PlacementPolicy(options).place_draft(
             read_checkpoint(open_source(model)), prefers_own_gpu=True
         )
-        server = build_server(
+        server, budget = build_worker(
             listener, model, placement, threads, kv_cache_tokens, prefix_cache_tokens
         )
-        _log.info("Listening on %s", listener.address)
+        _log.info("Listening on %s", listener.address)  # Scripts read this as the first line.
+        budget.log()
         server.serve_forever()
 
 

@@ -3,18 +3,19 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import msgspec
 
-from foredraft._backends.backend import Backend, Placement, open_backend
+from foredraft._backends.backend import Backend, Placement, open_backend, weight_bytes
 from foredraft._core.interfaces import Drafter
 from foredraft._core.timeline import NoTimeline, Timeline
 from foredraft._drafters.draft_model import DraftModel
 from foredraft._drafters.local import LocalDrafter
 from foredraft._drafters.none import NoDrafter
 from foredraft._drafters.sources.cross_tokenizer import CrossTokenizerSource, TokenizerPair
+from foredraft._drafters.sources.lookup import INDEX_POOL
 from foredraft._drafters.sources.model import DraftModelSource
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.backup import BackupChooser
@@ -29,8 +30,7 @@ from foredraft._engine.acceptance import ratio_rule, shared_noise_rule
 from foredraft._engine.loop import Engine
 from foredraft._engine.planner import AdaptivePlanner, FixedPlanner
 from foredraft._engine.request import InputProcessor
-from foredraft._runtime import resources
-from foredraft._runtime.budget import MemoryBudget
+from foredraft._runtime.budget import MemoryBudget, Workload, plan_memory
 from foredraft._runtime.config import DraftConfig, resolve_config
 from foredraft._runtime.trace import TraceFile
 from foredraft._text.grammar.compiler import GrammarCompiler
@@ -75,12 +75,14 @@ class _EngineBuilder:
         self._draft = config.draft
         self._draft_tokens = speculation.draft_tokens or _LONGEST_DRAFT[config.method]
         self._backend = open_backend(config.placement, config.threads)
-        self._cache_tokens, self._max_context = self._size_cache()
-        self._prefix_cache_tokens = resources.prefix_cache_tokens(
-            self._cache_tokens, self._max_context, options.prefix_cache_tokens
-        )
+        self._budget, self._max_context = self._plan_memory()
+        self._cache_tokens = self._budget.cache_tokens
+        self._prefix_cache_tokens = self._budget.prefix_cache_tokens
 
     def build(self) -> EngineParts:
+        self._budget.log()
+        if self._uses_lookup:
+            INDEX_POOL.capacity = self._budget.lookup_tokens
         timeline: Timeline = NoTimeline()
         if self._options.trace is not None:
             timeline = trace = TraceFile(self._options.trace)
@@ -92,7 +94,7 @@ class _EngineBuilder:
         if isinstance(drafter, SsdDrafter):  # The worker has been loading at the same time.
             drafter.connection.await_welcome()
 
-        grammars = GrammarPool(self._config.tokenizer, MemoryBudget().grammar_bytes)
+        grammars = GrammarPool(self._config.tokenizer, self._budget.grammar_bytes)
         self._cleanup.callback(grammars.close)
         rule = _RULES[self._speculation.acceptance]
         inputs = InputProcessor(
@@ -106,27 +108,23 @@ class _EngineBuilder:
         )
         is_fixed = self._speculation.draft_tokens or self._config.method == "off"
         planner = (FixedPlanner if is_fixed else AdaptivePlanner)(self._draft_tokens)
-        engine = Engine(
-            model,
-            drafter,
-            rule,
-            planner,
-            timeline,
-            self._prefix_cache_tokens,
-            MemoryBudget().logit_rows,
-        )
-        return EngineParts(engine, inputs, MemoryBudget(), self._cleanup.pop_all().close)
+        rows = self._budget.logit_rows
+        engine = Engine(model, drafter, rule, planner, timeline, self._prefix_cache_tokens, rows)
+        return EngineParts(engine, inputs, self._budget, self._cleanup.pop_all().close)
 
-    def _size_cache(self) -> tuple[int, int]:
-        """Returns the KV cache's size in tokens, and the longest sequence allowed."""
+    def _plan_memory(self) -> tuple[MemoryBudget, int]:
+        """Returns the budget, and the longest sequence allowed."""
         options, longest = self._options, self._config.target.config.max_context
         if (options.max_context or 0) > longest:
             raise OptionError(f"max_context cannot exceed the model's own, {longest}")
         context = options.max_context or longest
-        models = self._backend.footprints(self._config.target)
-        if isinstance(self._draft, DraftConfig):
-            models += self._draft_backend(self._draft).footprints(self._draft.checkpoint)
-        tokens = resources.size_cache(models, context, options.kv_cache_tokens)
+        budget = plan_memory(
+            self._workload(context),
+            options.kv_cache_tokens,
+            options.prefix_cache_tokens,
+            keeps_context=bool(options.max_context),
+        )
+        tokens = budget.cache_tokens
         if tokens < context and options.max_context:
             raise OptionError(
                 f"max_context is {context}, but the cache holds {tokens} tokens; "
@@ -134,7 +132,36 @@ class _EngineBuilder:
             )
         if tokens < context:
             _log.info("The cache's size limits the context to %d tokens", tokens)
-        return tokens, min(context, tokens)
+        return budget, min(context, tokens)
+
+    def _workload(self, context: int) -> Workload:
+        target, draft = self._config.target, self._draft
+        workload = Workload(
+            self._backend.footprints(target),
+            target.config.vocabulary,
+            context,
+            uses_lookup=self._uses_lookup,
+            uses_ratio_rule=self._speculation.acceptance == "ratio",
+        )
+        if not isinstance(draft, DraftConfig):
+            return workload
+        [footprint] = self._draft_backend(draft).footprints(draft.checkpoint)
+        if self._config.method != "ssd":
+            return replace(
+                workload, drafts=[footprint], is_cross_tokenizer=draft.is_cross_tokenizer
+            )
+        # A worker cannot share the weights that this process may have loaded already.
+        footprint = replace(footprint, weight_bytes=weight_bytes(draft.checkpoint, draft.placement))
+        return replace(workload, drafts=[footprint], worker_tokens=self._worker_tokens)
+
+    @property
+    def _worker_tokens(self) -> int:
+        """The KV cache entries for guessed outcomes' drafts, beyond the committed tokens'."""
+        return (self._speculation.outcomes or CacheSizer.MOST) * (self._draft_tokens + 1)
+
+    @property
+    def _uses_lookup(self) -> bool:
+        return self._config.method in ("lookup", "ssd") or self._adds_model_free_sources
 
     def _drafter(self, timeline: Timeline) -> tuple[Drafter, Timeline]:
         """The drafter, and the timeline to which the engine should write."""
@@ -155,7 +182,8 @@ class _EngineBuilder:
 
     def _local_drafter(self, draft: DraftConfig, timeline: Timeline) -> Drafter:
         loaded = self._draft_backend(draft).load(draft.checkpoint, self._cache_tokens)
-        model = DraftModel(loaded, self._prefix_cache_tokens, timeline)
+        rows = self._budget.draft_logit_rows
+        model = DraftModel(loaded, self._prefix_cache_tokens, timeline, rows)
         rule = self._speculation.acceptance
         source = DraftModelSource(model, rule)
         if draft.is_cross_tokenizer:
@@ -201,13 +229,12 @@ class _EngineBuilder:
             keys = None if key_file is None else read_keys(key_file, "engine")
             connect = partial(SocketLink, draft, keys)
             return Connection(f"the worker at {draft}", connect, hello, REMOTE_TIMEOUTS)
-        # The drafts for guessed outcomes need KV cache entries beyond the committed tokens'.
-        branches = (self._speculation.outcomes or CacheSizer.MOST) * (self._draft_tokens + 1)
         worker = str(draft.checkpoint.location), draft.placement, self._config.draft_threads
         settings = msgspec.json.encode(
-            [*worker, self._cache_tokens + branches, self._prefix_cache_tokens]
+            [*worker, self._cache_tokens + self._worker_tokens, self._prefix_cache_tokens]
         )
-        arguments = ["-m", "foredraft._runtime.worker", settings.decode()]
+        budget = msgspec.json.encode(self._budget)
+        arguments = ["-m", "foredraft._runtime.worker", budget.decode(), settings.decode()]
         return Connection(
             "the draft worker", partial(ProcessLink, arguments), hello, LOCAL_TIMEOUTS
         )

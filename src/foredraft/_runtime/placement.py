@@ -8,7 +8,7 @@ from foredraft._backends import backend as backends
 from foredraft._backends.backend import Placement, open_backend
 from foredraft._backends.footprint import Footprint
 from foredraft._checkpoint.checkpoint import Checkpoint
-from foredraft._runtime.resources import fitting_tokens, group_by_device
+from foredraft._runtime.resources import USEFUL_CACHE_TOKENS, fitting_tokens, group_by_device
 from foredraft._system import machine
 from foredraft._system.extras import has_extra, require_extra
 from foredraft._types.errors import OptionError
@@ -17,7 +17,6 @@ from foredraft._types.options import BackendName, EngineOptions, Quantization
 _log = logging.getLogger("foredraft")
 
 _FASTEST_DRAFT_FORMAT: Quantization = "int8"
-_USEFUL_CACHE_TOKENS = 4096  # A model fits a GPU if it leaves room for this much KV cache.
 
 
 class PlacementPolicy:
@@ -144,7 +143,7 @@ class PlacementPolicy:
 
     def _fits(self, checkpoint: Checkpoint, devices: tuple[str, ...]) -> bool:
         options = self._options
-        useful = min(_USEFUL_CACHE_TOKENS, checkpoint.config.max_context)
+        useful = min(USEFUL_CACHE_TOKENS, checkpoint.config.max_context)
         tokens = options.kv_cache_tokens or options.max_context or useful
         neighbours = [each for each in self._target_footprints if each.device in devices]
         groups = group_by_device(neighbours + self._footprints(checkpoint, devices))

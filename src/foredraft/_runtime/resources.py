@@ -7,7 +7,8 @@ from foredraft._backends.footprint import Footprint
 from foredraft._core.records import MAX_BATCH
 from foredraft._types.errors import ForedraftError, OptionError
 
-_SHORTEST_CONTEXT = 256  # A model that leaves room for fewer tokens of KV cache is refused.
+SHORTEST_CONTEXT = 256  # A model that leaves room for fewer tokens of KV cache is refused.
+USEFUL_CACHE_TOKENS = 4096  # A smaller KV cache would refuse many ordinary prompts.
 
 
 def fitting_tokens(models: list[Footprint], available_bytes: int) -> int:
@@ -24,7 +25,7 @@ def cache_tokens(
     *,
     may_shrink: bool = False,
 ) -> int:
-    """Chooses the KV cache's size in tokens, for models that share one device.
+    """The KV cache's size before the budget's reserves, for models that share one device.
 
     Unless a size is `asked`, the cache takes half of the memory that the weights leave. It takes
     more if one whole context needs that, and never more than a full batch could fill. An
@@ -32,7 +33,7 @@ def cache_tokens(
     """
     fitting, device = fitting_tokens(models, available_bytes), models[0].device
     memory = "memory" if device == "cpu" else f"memory on {device}"
-    if fitting < min(context, _SHORTEST_CONTEXT):
+    if fitting < min(context, SHORTEST_CONTEXT):
         weights = sum(model.weight_bytes for model in models)
         remedy = "quantize to int8 or int4" if device == "cpu" else "use more devices or the CPU"
         raise ForedraftError(
@@ -66,14 +67,6 @@ def size_cache(
         cache_tokens(group, context, asked, free, may_shrink=may_shrink)
         for group, free in group_by_device(footprints)
     )
-
-
-def prefix_cache_tokens(cache: int, context: int, asked: int | None) -> int:
-    """Returns how many tokens of the KV cache may stay filled as the prefix cache.
-
-    The default is only a part of the cache, because on a CPU unused pages take no memory.
-    """
-    return max(context, cache // 4) if asked is None else asked
 
 
 def divide_cores(cores: int, threads: int | None, draft_threads: int | None) -> tuple[int, int]:

@@ -1,7 +1,9 @@
 """Builds a draft worker. Run as a module, this is the process that an engine starts for itself."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -9,15 +11,52 @@ from foredraft._backends.backend import Placement, open_backend
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
 from foredraft._drafters.draft_model import DraftModel
+from foredraft._drafters.sources.lookup import INDEX_POOL
 from foredraft._drafters.ssd.listener import Listener
 from foredraft._drafters.ssd.server import WorkerServer
 from foredraft._runtime import resources
+from foredraft._runtime.budget import MemoryBudget, Workload, plan_memory
 from foredraft._system import machine
 from foredraft._system.process import exit_with_parent
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._types.errors import ForedraftError
 
-WorkerArguments = tuple[str, Placement, int, int, int]  # build_server's, after the listener.
+WorkerArguments = tuple[str, Placement, int, int, int]  # build_worker's, after the listener.
+
+
+class WorkerParts(NamedTuple):
+    server: WorkerServer
+    budget: MemoryBudget
+
+
+def build_worker(
+    listener: Listener,
+    model: str,
+    place: Placement,
+    threads: int | None,
+    kv_cache_tokens: int | None,
+    prefix_cache_tokens: int | None,
+    engine_budget: MemoryBudget | None = None,
+) -> WorkerParts:
+    """A local worker is counted in its engine's budget, and keeps to that one's limits."""
+    source = open_source(model)
+    checkpoint, tokenizer = read_checkpoint(source), Tokenizer(source)
+    backend = open_backend(place, threads or machine.usable_cores())
+    config, footprints = checkpoint.config, backend.footprints(checkpoint)
+    if engine_budget:
+        # The engine sized the KV cache before this process took any memory, so it may shrink.
+        tokens = resources.size_cache(
+            footprints, config.max_context, kv_cache_tokens, may_shrink=True
+        )
+        budget = replace(engine_budget, cache_tokens=tokens)
+    else:
+        workload = Workload([], config.vocabulary, config.max_context, footprints, uses_lookup=True)
+        budget = plan_memory(workload, kv_cache_tokens, prefix_cache_tokens)
+    INDEX_POOL.capacity = budget.lookup_tokens
+    loaded = backend.load(checkpoint, budget.cache_tokens)
+    draft = DraftModel(loaded, budget.prefix_cache_tokens, logit_rows=budget.draft_logit_rows)
+    server = WorkerServer(listener.socket, draft, model, tokenizer, budget.grammar_bytes)
+    return WorkerParts(server, budget)
 
 
 def build_server(
@@ -27,27 +66,19 @@ def build_server(
     threads: int | None,
     kv_cache_tokens: int | None,
     prefix_cache_tokens: int | None,
-    *,
-    may_shrink: bool = False,
 ) -> WorkerServer:
-    source = open_source(model)
-    checkpoint, tokenizer = read_checkpoint(source), Tokenizer(source)
-    backend = open_backend(place, threads or machine.usable_cores())
-    context = checkpoint.config.max_context
-    footprints = backend.footprints(checkpoint)
-    tokens = resources.size_cache(footprints, context, kv_cache_tokens, may_shrink=may_shrink)
-    prefix_cache_tokens = resources.prefix_cache_tokens(tokens, context, prefix_cache_tokens)
-    draft = DraftModel(backend.load(checkpoint, tokens), prefix_cache_tokens)
-    return WorkerServer(listener.socket, draft, model, tokenizer, 1 << 30)
+    """Builds a worker that has a budget of its own, for a caller that does not report it."""
+    parts = build_worker(listener, model, place, threads, kv_cache_tokens, prefix_cache_tokens)
+    return parts.server
 
 
-def _main(arguments: str, address: str, parent: str) -> None:
+def _main(budget: str, arguments: str, address: str, parent: str) -> None:
     exit_with_parent(int(parent), Path(address.removeprefix("ipc://")).parent)
     try:
         with Listener(address, keys=None) as listener:
-            # The engine sized the KV cache before this process took any memory, so it may shrink.
             settings = msgspec.json.decode(arguments, type=WorkerArguments)
-            build_server(listener, *settings, may_shrink=True).serve_forever()
+            engine_budget = msgspec.json.decode(budget, type=MemoryBudget)
+            build_worker(listener, *settings, engine_budget).server.serve_forever()
     except ForedraftError as error:
         sys.exit(str(error))
 

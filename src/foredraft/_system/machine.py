@@ -17,6 +17,13 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
 _GPU_DRIVERS = [Path("/dev/nvidiactl"), Path("/dev/dxg")]  # WSL has /dev/dxg.
 
+# What a cgroup cannot reclaim without swap, as memory.stat names it. Files in shared memory are on
+# the lists of anonymous pages. Version 1 does not report the kernel's own memory there.
+_UNRECLAIMABLE = (
+    *("active_anon", "inactive_anon", "unevictable"),
+    *("slab_unreclaimable", "kernel_stack", "pagetables", "sock"),
+)
+
 
 def usable_cores() -> int:
     """Counts the physical performance cores within the affinity mask and any cgroup quota."""
@@ -44,13 +51,26 @@ def release_freed_memory() -> None:
 def available_memory() -> int:
     """Returns the bytes that can be allocated without swapping or exceeding a cgroup's limit."""
     headrooms = [psutil.virtual_memory().available]
-    limits = [(group, "memory.max", "anon") for group in _cgroups()]
-    limits.append((_CGROUPS / "memory", "memory.limit_in_bytes", "rss"))  # cgroup version 1.
-    for group, limit_file, usage in limits:
-        if (limit := _read(group / limit_file)).isdigit():
-            used = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-            headrooms.append(int(limit) - int(used.get(usage, 0)))
+    for group in _cgroups():
+        stat = _memory_stat(group)
+        used = max(stat.get("anon", 0), sum(stat.get(name, 0) for name in _UNRECLAIMABLE))
+        # Above memory.high, the kernel slows a process almost to a halt.
+        limits = [_read(group / name) for name in ("memory.max", "memory.high")]
+        headrooms += [int(limit) - used for limit in limits if limit.isdigit()]
+    for group in _cgroups("memory"):
+        stat = _memory_stat(group)
+        used = sum(stat.get(f"total_{name}", 0) for name in _UNRECLAIMABLE)
+        used = max(stat.get("total_rss", 0), used)
+        if (limit := _read(group / "memory.limit_in_bytes")).isdigit():
+            # The hierarchical limit includes those of ancestors that a container cannot see.
+            headrooms.append(
+                min(int(limit), stat.get("hierarchical_memory_limit", int(limit))) - used
+            )
     return max(0, min(headrooms))
+
+
+def resident_memory() -> int:
+    return int(psutil.Process().memory_info().rss)
 
 
 def processor_name() -> str:
@@ -67,16 +87,30 @@ def may_have_cuda() -> bool:
 def _cpu_quotas() -> list[int]:
     """Returns the whole cores that each cgroup with a CPU quota allows."""
     quotas = [_read(group / "cpu.max").partition(" ")[::2] for group in _cgroups()]
-    version_1 = _CGROUPS / "cpu"
-    quotas.append((_read(version_1 / "cpu.cfs_quota_us"), _read(version_1 / "cpu.cfs_period_us")))
+    for group in _cgroups("cpu"):
+        quotas.append((_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")))
     return [int(quota) // int(period) for quota, period in quotas if quota.isdigit()]
 
 
-def _cgroups() -> list[Path]:
-    """Returns this process's version 2 cgroup and its ancestors, each of which may set limits."""
-    lines = _read(_OWN_CGROUP).splitlines()
-    own = Path(next((line[3:] for line in lines if line.startswith("0::")), "").lstrip("/"))
-    return [_CGROUPS / group for group in (own, *own.parents)]
+def _cgroups(controller: str = "") -> list[Path]:
+    """Returns this process's cgroup and its ancestors, each of which may set limits.
+
+    Version 1 has a hierarchy for each `controller`. Version 2 has one, with an empty name.
+    """
+    root, names = _CGROUPS / controller, []
+    for line in _read(_OWN_CGROUP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            names = list(filter(None, path.split("/")))
+    # A container may be told the host's path, though only its own part of the tree is mounted.
+    while names and not os.access(root.joinpath(*names), os.F_OK):
+        del names[0]
+    return [root.joinpath(*names[:depth]) for depth in range(len(names) + 1)]
+
+
+def _memory_stat(group: Path) -> dict[str, int]:
+    lines = _read(group / "memory.stat").splitlines()
+    return {name: int(count) for name, count in map(str.split, lines)}
 
 
 def _cpu_list(text: str) -> set[int]:

@@ -4,16 +4,20 @@ import os
 from collections.abc import Sequence
 
 from foredraft import _native
-from foredraft._backends.footprint import Footprint
+from foredraft._backends.footprint import Footprint, activation_bytes
 from foredraft._backends.native.logits import NativeLogits
 from foredraft._backends.native.recorder import Recorder
 from foredraft._backends.native.weights import NativeWeights, WeightLoader, packed_bytes
 from foredraft._checkpoint.checkpoint import Checkpoint
-from foredraft._core.records import Batch
+from foredraft._core.records import PREFILL_ROWS, Batch
 from foredraft._models.config import ModelConfig
 from foredraft._models.transformer import forward
 from foredraft._types.errors import ForedraftError
 from foredraft._types.options import Quantization
+
+# Each thread has attention scores for 48 queries, and sorts a copy of the row that it samples.
+_SCORE_BYTES_PER_KEY = 48 * 4
+_SAMPLER_BYTES_PER_TOKEN = 48
 
 
 class NativeModel:
@@ -69,7 +73,17 @@ class NativeBackend:
         config = checkpoint.config
         page = _native.KvCache.page_bytes(config.layers, config.kv_heads, config.head_dim)
         weight_bytes = 0 if loader.is_loaded else packed_bytes(checkpoint, self._quantize)
-        return [Footprint(checkpoint.name, weight_bytes, page // _native.PAGE_SIZE)]
+        activations = activation_bytes(config)
+        footprint = Footprint(
+            checkpoint.name,
+            weight_bytes,
+            page // _native.PAGE_SIZE,
+            working_bytes=PREFILL_ROWS * activations,
+            bytes_per_row=4 * config.vocabulary + activations,
+            bytes_per_key=self._threads * _SCORE_BYTES_PER_KEY,
+            sampler_bytes=self._threads * _SAMPLER_BYTES_PER_TOKEN * config.vocabulary,
+        )
+        return [footprint]
 
     def load(self, checkpoint: Checkpoint, cache_tokens: int) -> NativeModel:
         loader = WeightLoader(checkpoint, self._quantize, instruction_set())

@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import assert_never
 
-from foredraft._backends.footprint import Footprint
+from foredraft._backends.footprint import Footprint, activation_bytes
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._checkpoint.encodings import PLAIN_BYTES
 from foredraft._models.config import ModelConfig
@@ -26,9 +26,11 @@ from foredraft._types.errors import OptionError
 
 _log = logging.getLogger("foredraft")
 
-# Memory to set aside for gathered keys, logits and CUDA graphs, and for the libraries of a rank
-# whose process has not started yet.
+# Memory to set aside for a prefill chunk, gathered keys and CUDA graphs, and for the libraries of a
+# rank whose process has not started yet.
 _WORKING_BYTES = {"cpu": 512 << 20, "accelerator": 2 << 30}
+_GPU_HOST_BYTES = 1 << 30  # An estimate of the host memory that a GPU's libraries take.
+_SAMPLER_BYTES_PER_TOKEN = 64 * 50  # The sampler sorts 64 rows at a time.
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,18 @@ def footprint(
     size = PLAIN_BYTES[compute_dtype(checkpoint)]
     weights = 0 if is_shared else size * shard.num_parameters()
     working = _WORKING_BYTES["cpu" if device == "cpu" else "accelerator"]
-    return Footprint(checkpoint.name, weights, size * shard.kv_values_per_token(), device, working)
+    vocabulary = shard.model.vocabulary
+    return Footprint(
+        checkpoint.name,
+        weights,
+        size * shard.kv_values_per_token(),
+        device,
+        working,
+        # Padding, or gathering the ranks' parts, can double the logits.
+        bytes_per_row=2 * size * vocabulary + activation_bytes(shard.model),
+        sampler_bytes=_SAMPLER_BYTES_PER_TOKEN * vocabulary if shard.rank == 0 else 0,
+        host_bytes=0 if device == "cpu" else _GPU_HOST_BYTES,
+    )
 
 
 def log_conversions(checkpoint: Checkpoint) -> None:
