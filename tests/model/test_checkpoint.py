@@ -1,8 +1,10 @@
 """Checkpoints that cannot be run get one clear message."""
 
+import json
+
 import numpy as np
 import pytest
-from support.checkpoints import CONFIG, edit_json, edit_tensors, random_checkpoint
+from support.checkpoints import CONFIG, edit_json, edit_tensors, random_checkpoint, write_json
 
 from foredraft import LLM, ForedraftError, SamplingParams
 from foredraft._checkpoint.hf_config import parse_config
@@ -19,7 +21,7 @@ from foredraft._checkpoint.siblings import small_sibling
         ("rope_scaling", {"factor": 4.0}),
         ("rope_parameters", {"full_attention": {"rope_type": "yarn"}}),
         ("sliding_window", 4096),
-        ("rope_scaling", {"type": "yarn", "factor": 2.0, "mscale": 0.7}),
+        ("rope_scaling", {"type": "yarn", "factor": 2.0, "mscale": "high"}),
         ("layer_types", ["full_attention", "linear_attention"]),
         ("layer_types", ["full_attention"]),
         ("hidden_act", "gelu"),
@@ -27,6 +29,11 @@ from foredraft._checkpoint.siblings import small_sibling
         ("partial_rotary_factor", 0.5),
         ("rope_interleaved", True),
         ("architectures", ["LlamaForSequenceClassification"]),
+        ("architectures", ["FSDPLlamaForTokenClassification"]),
+        ("architectures", ["LlamaForRewardModel"]),
+        ("architectures", ["LlamaModel"]),
+        ("architectures", ["LlamaBidirectionalModel"]),
+        ("architectures", "LlamaForCausalLM"),
         ("hidden_size", None),
         ("hidden_size", -1),
         ("num_hidden_layers", "two"),
@@ -44,6 +51,80 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(copy, name, value)
 def test_another_architecture_is_refused_by_name(copy):
     edit_json(copy / "config.json", model_type="mamba")
     with pytest.raises(ForedraftError, match="mamba"):
+        LLM(copy)
+
+
+@pytest.mark.parametrize(
+    "name", ["FSDPLlamaForCausalLM", "OptimizedModule", "PeftModelForCausalLM", "WrappedModel"]
+)
+def test_a_trainers_wrapper_class_is_the_model_that_it_wraps(name):
+    assert parse_config(CONFIG | {"architectures": [name]}, "tiny") == parse_config(CONFIG, "tiny")
+
+
+def test_a_wrapper_with_its_own_tensors_or_its_own_code_is_refused(copy):
+    edit_json(copy / "config.json", architectures=["AutoModelForCausalLMWithValueHead"])
+    edit_tensors(copy, lambda tensors: tensors.update({"v_head.weight": np.ones((1, 72), "f4")}))
+    with pytest.raises(ForedraftError, match=r"v_head\.weight"):
+        LLM(copy)
+    own = {"architectures": ["Looped"], "auto_map": {"AutoModelForCausalLM": "modeling.Looped"}}
+    with pytest.raises(ForedraftError, match="own code"):
+        parse_config(CONFIG | own, "tiny")
+
+
+@pytest.mark.parametrize(
+    ("files", "problem"),
+    [
+        ("config.json model-00001-of-00002.safetensors", "shards, such as model-00001.*index"),
+        ("adapter_config.json adapter_model.safetensors", "LoRA adapter.*merge_and_unload"),
+        ("config.json adapter_model.bin", "LoRA adapter"),
+        ("b.gguf a.gguf mmproj.gguf", r"GGUF files \(a.gguf, b.gguf\).* as in .*/model/a.gguf"),
+        ("config.json Q8/m-00002-of-00002.gguf", "as in .*/model/Q8/m-00001-of-00002.gguf"),
+        ("config.json pytorch_model.bin", "pickled weights.*save_pretrained"),
+        ("checkpoint-500/config.json", r"in its folders \(checkpoint-500\)"),
+        ("model.safetensors", "has no config.json; copy it"),
+    ],
+)
+def test_a_folder_that_holds_no_checkpoint_says_what_it_holds(tmp_path, files, problem):
+    for file in files.split():
+        (path := tmp_path / "model" / file).parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, {"model_type": "llama"})
+    with pytest.raises(ForedraftError, match=problem):
+        LLM(tmp_path / "model")
+
+
+def test_a_tokenizer_in_an_older_format_is_named(copy):
+    (copy / "tokenizer.json").rename(copy / "tokenizer.model")
+    with pytest.raises(ForedraftError, match=r"older format.*save_pretrained"):
+        LLM(copy)
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [
+        ("models/tiny-Q4KM.gguf", r"did you mean models/tiny-Q4_K_M.gguf\?"),
+        ("zzzzzzzzzzzzzzzzzzzz.gguf", "check the path"),
+        ("./modles/tiny-Q4_K_M.gguf", "check the path"),
+    ],
+)
+def test_a_mistyped_gguf_path_is_a_missing_file(tmp_path, monkeypatch, name, remedy):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/tiny-Q4_K_M.gguf").touch()
+    with pytest.raises(ForedraftError, match=f"^there is no file {name}; {remedy}"):
+        LLM(name)
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [({"dtype": "F32"}, "does not fit its shape"), ({"data_offsets": [0, 144]}, "does not start")],
+)
+def test_a_header_that_contradicts_itself_is_damage(copy, change, problem):
+    data = (copy / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    text = json.dumps(header | {NORM: header[NORM] | change}).encode()
+    (copy / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+    with pytest.raises(ForedraftError, match=f"damaged .*{problem}"):
         LLM(copy)
 
 

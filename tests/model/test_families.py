@@ -97,6 +97,34 @@ def test_rarer_settings_match_transformers(tmp_path, family, change):
     assert relative_error(last_logits(folder, TOKENS), expected) < 0.003
 
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    ("change", "ignored"),
+    [
+        (
+            {"rope_scaling": YARN | {"attn_factor": 0.5, "finetuned": True}},
+            "attn_factor, finetuned",
+        ),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0, "beta_fast": 4}}, "beta_fast"),
+        ({"rope_scaling": {"rope_type": "default", "factor": 4.0}}, "factor"),
+        ({"rope_scaling": YARN | {"mscale": 3.0}}, None),
+        ({"rope_scaling": YARN | {"mscale": 3.0, "mscale_all_dim": 0.5}}, None),
+        ({"rope_scaling": YARN, "original_max_position_embeddings": 512}, None),
+    ],
+    ids=str,
+)
+def test_a_ropes_keys_are_read_or_ignored_as_in_transformers(tmp_path, caplog, change, ignored):
+    folder, config = tmp_path / "model", SMALL["qwen3"] | change
+    expected = make(folder, config, TOKENS)
+    write_json(folder / "config.json", config)
+    assert relative_error(last_logits(folder, TOKENS), expected) < 0.003
+    assert [each.getMessage() for each in caplog.records if each.name == "foredraft"] == [
+        f"Ignoring {ignored} of rope_scaling in config.json of {folder}, as transformers does"
+    ] * bool(ignored)
+
+
 @pytest.mark.parametrize("family", ["smollm3", "granite"])
 def test_absent_settings_have_the_defaults_of_transformers(family):
     sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

@@ -100,6 +100,35 @@ def test_the_common_types_repack_without_loss(blocky, tmp_path, kind, quantize):
     assert relative_error(kept, stored) < 0.01
 
 
+@pytest.mark.parametrize("quantize", ["int4", "int8"])
+def test_quantizing_leaves_types_of_four_bits_or_fewer_alone(blocky, tmp_path, quantize):
+    narrow = [Kind.MXFP4, Kind.IQ4_NL, Kind.IQ4_XS, Kind.Q2_K, Kind.Q3_K, Kind.IQ2_XXS]
+    names = [(layer, module) for layer in (0, 1) for module in ("up", "gate", "down")]
+    rng = np.random.default_rng(0)
+    extra = {
+        f"blk.{layer}.ffn_{module}.weight": (random_blocks(rng, kind, (256, 256)), kind)
+        for (layer, module), kind in zip(names, narrow, strict=True)
+    }
+    wider = {"blk.0.attn_q.weight": (random_blocks(rng, Kind.Q5_0, (96, 256)), Kind.Q5_0)}
+    path = convert(blocky, tmp_path / "m.gguf", extra=extra | wider)
+    model, plain = load_model(path, quantize), load_model(path)
+    for (layer, module), stored in zip(names, extra.values(), strict=True):
+        kept, unquantized = (
+            read_out(each._device, each._weights.matrices[f"{layer}.{module}"])
+            for each in (model, plain)
+        )
+        np.testing.assert_array_equal(kept, unquantized)
+        assert relative_error(kept, gguf.dequantize(*stored)) < 0.01
+    assert model._weights.matrices["0.query"].format.name == quantize
+
+
+def test_the_list_of_template_names_is_not_a_template(target, tmp_path):
+    named = {"tokenizer.chat_template.tool_use": "tools", "tokenizer.chat_templates": ["tool_use"]}
+    ours = Tokenizer(open_source(str(convert(target, tmp_path / "m.gguf", metadata=named))))
+    theirs = Tokenizer(open_source(str(target)))
+    assert ours.template.render(HELLO, None) == theirs.template.render(HELLO, None)
+
+
 def test_a_mixture_of_types_runs_and_says_which_it_converts(blocky, tmp_path, caplog):
     caplog.set_level(logging.INFO, "foredraft")
     rng, kinds = np.random.default_rng(0), {"up": Kind.Q4_K, "down": Kind.Q6_K}

@@ -14,6 +14,11 @@ _FLOAT16_FIELDS = {
     Kind.Q4_1: (0, [2e-2, -0.15]),
     Kind.Q4_K: (0, [4e-4, 3e-3]),
     Kind.Q6_K: (208, [5e-5]),
+    Kind.Q2_K: (80, [1e-2, 1e-2]),
+    Kind.Q3_K: (108, [2e-3]),
+    Kind.IQ4_NL: (0, [1e-3]),
+    Kind.IQ4_XS: (0, [1e-4]),
+    Kind.IQ2_XXS: (0, [2e-3]),
 }
 # The converter reorders the query and key rows of every model whose class derives from Llama's.
 _LIKE_LLAMA = ("llama", "smollm3", "granite")
@@ -26,6 +31,8 @@ _GRANITE_KEYS = {
 
 
 def random_blocks(rng, kind, shape):
+    if kind not in _FLOAT16_FIELDS:
+        return gguf.quantize(rng.normal(0, 0.1, shape).astype(np.float32), kind)
     numbers, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(0, 256, (shape[0], shape[1] // numbers, size), np.uint8)
     start, sizes = _FLOAT16_FIELDS[kind]

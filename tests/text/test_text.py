@@ -4,7 +4,8 @@ import pytest
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.checkpoints import BOS, VOCABULARY, edit_json, ids, make_tokenizer
+from support.checkpoints import BOS, VOCABULARY, edit_json, ids, make_tokenizer, write_json
+from transformers import AutoTokenizer
 
 from foredraft import ForedraftError
 from foredraft._checkpoint.source import open_source
@@ -52,6 +53,7 @@ def test_a_users_text_is_not_a_template(target):
         ("{{ {'a': '<é>'} | tojson }}", '{"a": "<é>"}'),
         ("{% generation %}{{ messages[0].content }}{% endgeneration %}", "hello"),
         ([{"name": "tools", "template": "b"}, {"name": "default", "template": "a"}], "a"),
+        ({"tools": "b", "default": "a"}, "a"),
     ],
 )
 def test_templates_speak_the_dialect_of_transformers(copy, template, text):
@@ -61,6 +63,36 @@ def test_templates_speak_the_dialect_of_transformers(copy, template, text):
 
 def test_a_template_file_takes_precedence(copy):
     (copy / "chat_template.jinja").write_text("{{ messages[0].role }}")
+    assert encode_chat(load(copy), HELLO) == ids("user")
+
+
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "d", "parameters": {}}}]
+TOOL_USE = (
+    "{{ tools | tojson }}{% for message in messages %}{{ message.role }}{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
+    "{% endfor %}{% endfor %}{# It knows the developer role. #}"
+)
+
+
+@pytest.mark.parametrize("as_files", [True, False])
+def test_named_templates_are_chosen_as_transformers_chooses_them(copy, as_files):
+    saved = AutoTokenizer.from_pretrained(copy)
+    saved.chat_template = {"default": "plain", "tool_use": TOOL_USE, "rag": "unused"}
+    saved.save_pretrained(copy, save_jinja_files=as_files)
+    assert (copy / "additional_chat_templates/tool_use.jinja").exists() == as_files
+    if as_files:
+        edit_json(copy / "tokenizer_config.json", chat_template="outdated")
+    write_json(copy / "chat_template.json", {"chat_template": "a processor's"})
+    ours, theirs = load(copy).template, AutoTokenizer.from_pretrained(copy)
+    messages = [{"role": "developer", "content": "Be brief."}, *HELLO]
+    for tools in (None, TOOLS):
+        expected = theirs.apply_chat_template(messages, tools, tokenize=False)
+        assert ours.render(messages, None, tools or ()) == expected
+
+
+def test_a_processors_template_is_used_if_there_is_no_other(copy):
+    edit_json(copy / "tokenizer_config.json", chat_template=None)
+    write_json(copy / "chat_template.json", {"chat_template": "{{ messages[0].role }}"})
     assert encode_chat(load(copy), HELLO) == ids("user")
 
 

@@ -20,18 +20,25 @@ from foredraft._types.validation import checked
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    location: Path  # Another process can open this path without downloading anything.
+    is_gguf: bool
     config: ModelConfig
     tensors: StoredTensors  # Keyed by the names in ModelConfig.tensors.
     end_tokens: frozenset[int]
     defaults: SamplingParams
 
+    def download(self) -> Path:
+        """Downloads the weights unless they are on disk, and returns one of their files."""
+        return next(iter(self.tensors.values())).path
+
+    @property
+    def location(self) -> Path:
+        """Where another process can open the model. Asking for it downloads the weights."""
+        path = self.download()
+        return path if self.is_gguf else path.parent
+
 
 def read_checkpoint(source: CheckpointSource) -> Checkpoint:
-    """Reads everything but the tensors' values.
-
-    An unsupported config.json is refused before any safetensors file is downloaded.
-    """
+    """Reads everything but the tensors' values, so it downloads no weights."""
     if isinstance(source, GgufFile):
         config, stored = gguf_model.read_model(source)
         layout = GGUF_LAYOUT
@@ -39,9 +46,11 @@ def read_checkpoint(source: CheckpointSource) -> Checkpoint:
     else:
         source.require("config.json")
         hf_config, origin = source.read_json("config.json"), f"config.json of {source.name}"
-        layout, config = family_of(hf_config, origin).layout, parse_config(hf_config, origin)
-        generation = source.read_json("generation_config.json")
+        layout = family_of(hf_config, origin).layout
+        # The weights come before the other settings, because a GGUF repository's config is a stub.
         stored = layout.prepare(list_tensors(source))
+        config = parse_config(hf_config, origin)
+        generation = source.read_json("generation_config.json")
     embedding, output = layout.name("embedding"), layout.name("output")
     if output in stored:
         # A tied table can be stored under either name. If both are stored, they are not tied.
@@ -51,7 +60,7 @@ def read_checkpoint(source: CheckpointSource) -> Checkpoint:
             config = replace(config, tied_output=False)
     return Checkpoint(
         source.name,
-        source.location,
+        isinstance(source, GgufFile),
         config,
         _match_tensors(config, stored, layout, source.name),
         _end_tokens(hf_config, source.name) | _end_tokens(generation, source.name),

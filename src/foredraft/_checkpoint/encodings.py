@@ -24,6 +24,12 @@ def block_size(dtype: str) -> tuple[int, int]:
     return gguf.GGML_QUANT_SIZES[_gguf_type(dtype)]
 
 
+def bits(dtype: str) -> int:
+    """Returns the bits that one number takes, with its share of any scales, rounded down."""
+    numbers, size = (1, PLAIN_BYTES[dtype]) if dtype in PLAIN_BYTES else block_size(dtype)
+    return 8 * size // numbers
+
+
 def can_dequantize(dtype: str) -> bool:
     try:
         to_floats(dtype, np.zeros((1, block_size(dtype)[1]), np.uint8))

@@ -39,7 +39,7 @@ class GgufConventions:
 class Family:
     """How to read a family's checkpoints. The defaults describe Llama's layers and settings."""
 
-    architectures: tuple[str, ...]  # The values that config.json may give in "architectures".
+    architectures: tuple[str, ...]  # The names of its language model's class in transformers.
     layout: TensorLayout = LLAMA_LAYOUT
     gguf: GgufConventions | None = None  # None refuses the family's GGUF files.
 

@@ -4,16 +4,15 @@ The gguf package's own reader takes many seconds over a large vocabulary, and tr
 damaged file.
 """
 
-import mmap
 import re
 import struct
+from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from foredraft._checkpoint import encodings
-from foredraft._checkpoint.files import damaged
-from foredraft._checkpoint.tensors import StoredTensor
+from foredraft._checkpoint.tensors import StoredTensor, StoredTensors
+from foredraft._checkpoint.weight_files import HeaderReader, WeightFile, damaged
 from foredraft._types.errors import ForedraftError
 from foredraft._types.options import Count
 from foredraft._types.validation import checked
@@ -22,6 +21,11 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _MAX_LIST_LENGTH = 1 << 22  # Vocabularies have a few hundred thousand entries.
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$", re.IGNORECASE)
+
+
+def is_gguf_model(filename: str) -> bool:
+    # The files that are named mmproj hold a vision encoder.
+    return filename.lower().endswith(".gguf") and "mmproj" not in filename
 
 
 def parts_of(filename: str) -> list[str]:
@@ -33,14 +37,12 @@ def parts_of(filename: str) -> list[str]:
 
 
 class GgufFile:
-    def __init__(self, name: str, path: Path) -> None:
+    def __init__(self, name: str, parts: Sequence[WeightFile]) -> None:
         self.name = name
-        self.location = path.absolute()
-        first, *rest = (self.location.with_name(each) for each in parts_of(path.name))
-        self.metadata, self.tensors = self._read(first)
-        for part in rest:
-            self.tensors |= self._read(part)[1]
-        if (count := self.setting("split.count", Count, 0)) > 1 + len(rest):
+        self.metadata, self.tensors = _read_header(parts[0])
+        for part in parts[1:]:
+            self.tensors |= _read_header(part)[1]
+        if (count := self.setting("split.count", Count, 0)) > len(parts):
             raise ForedraftError(
                 f"{name} is one of {count} parts; keep them together, "
                 f"with names that end like -00001-of-{count:05}.gguf"
@@ -53,31 +55,28 @@ class GgufFile:
     def tokens(self) -> list[str]:
         return list(self.setting("tokenizer.ggml.tokens", list[str]))
 
-    def _read(self, path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
-        try:
-            with path.open("rb") as file:
-                if file.read(4) != b"GGUF":
-                    raise ForedraftError(
-                        f"{path} is not a GGUF file; for a checkpoint, give its folder"
-                    )
-                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                    return _HeaderParser(path, data).read()
-        except OSError as error:
-            raise ForedraftError(f"cannot read {path}: {error.strerror}") from None
-        except (struct.error, ValueError) as error:
-            raise damaged(path, error) from None
+
+def _read_header(file: WeightFile) -> tuple[dict[str, Any], StoredTensors]:
+    try:
+        return _HeaderParser(file).read()
+    except ValueError as error:
+        raise damaged(file, error) from None
 
 
 class _HeaderParser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path = path
-        self._data = data
-        self._offset = 4
+    def __init__(self, file: WeightFile) -> None:
+        self._file = file
+        self._reader = HeaderReader(file)
 
-    def read(self) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+    def read(self) -> tuple[dict[str, Any], StoredTensors]:
+        if self._file.size < 4 or self._reader.read(4) != b"GGUF":
+            raise ForedraftError(
+                f"{self._file.name} is not a GGUF file; for a checkpoint, give its folder"
+            )
         if (version := self._number("I")) not in (2, 3):
             raise ForedraftError(
-                f"{self._path} has GGUF version {version}; only 2 and 3, little-endian, can be read"
+                f"{self._file.name} has GGUF version {version}; "
+                "only 2 and 3, little-endian, can be read"
             )
         tensor_count, key_count = self._count(), self._count()
         metadata = {self._string(): self._value(self._number("I")) for _ in range(key_count)}
@@ -85,16 +84,16 @@ class _HeaderParser:
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1:
             raise ValueError("general.alignment is not a positive number")
-        start, mtime_ns = self._offset + -self._offset % alignment, self._path.stat().st_mtime_ns
+        start = self._reader.offset + -self._reader.offset % alignment
         tensors = {
-            name: StoredTensor(self._path, mtime_ns, start + offset, dtype, shape)
+            name: StoredTensor(self._file, start + offset, dtype, shape)
             for name, shape, dtype, offset in entries
         }
         end = start
         for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
             if tensor.offset < end or tensor.offset % alignment:
                 raise ValueError(f"the tensor {name!r:.80} overlaps another or is misaligned")
-            if (end := tensor.offset + tensor.size) > len(self._data):
+            if (end := tensor.offset + tensor.size) > self._file.size:
                 raise ValueError(f"the tensor {name!r:.80} runs past the end")
         return metadata, tensors
 
@@ -108,8 +107,8 @@ class _HeaderParser:
             dtype = gguf.GGMLQuantizationType(code := self._number("I")).name.lower()
         except ValueError:
             raise ForedraftError(
-                f"{self._path} has a tensor of type {code}, which the gguf package does not know; "
-                "upgrade that, or choose another file"
+                f"{self._file.name} has a tensor of type {code}, which the gguf package does not "
+                "know; upgrade that, or choose another file"
             ) from None
         if shape[-1] % encodings.block_size(dtype)[0]:
             raise ValueError(f"a row of {shape[-1]} is not a whole number of {dtype} blocks")
@@ -128,12 +127,10 @@ class _HeaderParser:
         return self._numbers(_SCALARS[kind], count)
 
     def _string(self) -> str:
-        length = self._count()
-        self._offset += length
-        return self._data[self._offset - length : self._offset].decode(errors="replace")
+        return self._reader.read(self._count()).decode(errors="replace")
 
     def _count(self) -> int:
-        if (count := self._number("Q")) > min(_MAX_LIST_LENGTH, len(self._data) - self._offset):
+        if (count := int.from_bytes(self._reader.read(8), "little")) > _MAX_LIST_LENGTH:
             raise ValueError(f"a length of {count} is too large")
         return count
 
@@ -142,6 +139,4 @@ class _HeaderParser:
 
     def _numbers(self, code: str, count: int) -> list[Any]:
         layout = f"<{count}{code}"
-        values = struct.unpack_from(layout, self._data, self._offset)
-        self._offset += struct.calcsize(layout)
-        return list(values)
+        return list(struct.unpack(layout, self._reader.read(struct.calcsize(layout))))

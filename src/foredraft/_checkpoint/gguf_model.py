@@ -65,11 +65,10 @@ def read_model(file: GgufFile) -> tuple[ModelConfig, StoredTensors]:
         hf_config[name] = file.setting(prefix + key, PositiveFloat)
     config = parse_config(hf_config, file.name)
     _refuse_unknown_keys(file.name, keys, conventions, config.head_dim)
-    if divisors := tensors.pop(_ROPE_DIVISORS, None):
-        if hf_config["rope_scaling"] or not _are_valid_divisors(divisors, config.head_dim):
+    if stored := tensors.pop(_ROPE_DIVISORS, None):
+        if hf_config["rope_scaling"] or not (divisors := _read_divisors(stored, config.head_dim)):
             raise ForedraftError(f"{_ROPE_DIVISORS} of {file.name} does not fit its other settings")
-        scaling = ListedScaling(tuple(divisors.read_floats().tolist()))
-        config = parse_config(hf_config, file.name, scaling)
+        config = parse_config(hf_config, file.name, ListedScaling(divisors))
     if conventions.interleaved_rope:
         for spec in config.tensors.values():
             name = GGUF_LAYOUT.name_of(spec)
@@ -141,6 +140,10 @@ def _refuse_unknown_keys(
             )
 
 
-def _are_valid_divisors(tensor: StoredTensor, head_dim: int) -> bool:
-    fits = tensor.shape == (head_dim // 2,) and tensor.dtype in encodings.PLAIN_BYTES
-    return fits and bool(np.all(tensor.read_floats() > 0))
+def _read_divisors(tensor: StoredTensor, head_dim: int) -> tuple[float, ...] | None:
+    """Returns None if they are not valid. They are settings, so reading them downloads nothing."""
+    if tensor.shape != (head_dim // 2,) or tensor.dtype not in encodings.PLAIN_BYTES:
+        return None
+    data = np.frombuffer(tensor.file.peek(tensor.offset, tensor.size), np.uint8)
+    values = encodings.to_floats(tensor.dtype, data)
+    return tuple(values.tolist()) if np.all(values > 0) else None

@@ -3,9 +3,11 @@
 A setting that is not implemented is refused by name, because ignoring it would give wrong text.
 """
 
+import logging
+import re
 from dataclasses import replace
 from itertools import compress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta
 
@@ -20,6 +22,8 @@ from foredraft._types.errors import ForedraftError
 from foredraft._types.options import Size
 from foredraft._types.validation import checked
 
+_log = logging.getLogger("foredraft")
+
 _LayerType = Literal["full_attention", "sliding_attention"]
 
 _ACTIVATION_NAMES = {"silu": ["silu", "swish"], "gelu": ["gelu_new", "gelu_pytorch_tanh"]}
@@ -28,6 +32,11 @@ _SUPPORTED: dict[str, list[Any]] = {
     "quantization_config": [],
     "partial_rotary_factor": [1],
     "rope_interleaved": [False],
+}
+# The keys that transformers reads for each type of rope.
+_ROPE_KEYS = {
+    each.__struct_config__.tag: {"rope_type", "partial_rotary_factor", *each.__struct_fields__}
+    for each in get_args(ConfigScaling)
 }
 
 
@@ -50,6 +59,7 @@ def parse_config(
         {**family.defaults, **_text_config(config, origin)}, family.aliases, origin
     )
     _refuse_unsupported(family, settings)
+    _refuse_other_heads(family, settings)
     norm = NormConfig(settings.factor("rms_norm_eps", 1e-6), family.layer_norm)
     mixers = _attention_layers(family, settings, norm, rope_scaling)
     mlp, residual_scale = _mlp(family, settings), family.residual_scale(settings)
@@ -81,7 +91,6 @@ def _refuse_unsupported(family: Family, settings: HfSettings) -> None:
     supported = {
         **_SUPPORTED,
         **family.supported,
-        "architectures": [[each] for each in family.architectures],
         family.aliases.get("hidden_act", "hidden_act"): _ACTIVATION_NAMES[family.activation],
     }
     for name, values in supported.items():
@@ -89,6 +98,27 @@ def _refuse_unsupported(family: Family, settings: HfSettings) -> None:
             raise ForedraftError(
                 f"{settings.origin} sets {name} to {value!r:.200}, which is not supported"
             )
+
+
+def _refuse_other_heads(family: Family, settings: HfSettings) -> None:
+    """Refuses a class that computes something else than the family's language model.
+
+    Trainers save their wrappers' names, such as FSDPLlamaForCausalLM or OptimizedModule, so an
+    unknown name passes. Any tensor that a wrapper adds is refused later.
+    """
+    stem = re.split("For|LMHead", family.architectures[0])[0]
+    other_head = rf"For(?!CausalLM|ConditionalGeneration)[A-Z]|{stem}\w*(?<!LMHead)Model$"
+    own_code = str(settings.values.get("auto_map"))
+    for name in settings.get("architectures", list[str], []):
+        if name in family.architectures:
+            continue
+        if re.search(other_head, name):
+            problem = "which is not a model that generates text"
+        elif f".{name}" in own_code:
+            problem = "a class in the checkpoint's own code, which is never run"
+        else:
+            continue
+        raise ForedraftError(f"{settings.origin} sets architectures to {name!r:.80}, {problem}")
 
 
 def _mlp(family: Family, settings: HfSettings) -> MlpConfig:
@@ -170,15 +200,29 @@ def _rope(settings: HfSettings, layer_type: _LayerType) -> Rope:
     fields = {key: value for key, value in fields.items() if value is not None}
 
     theta = fields.pop("rope_theta", settings.get(theta_name, RopeTheta, 10000.0))
+    if "rope_type" in fields or "type" in fields:  # With no type, a factor is ambiguous.
+        fields = _without_unread_keys(fields, f"{name} in {settings.origin}")
     fields.setdefault("rope_type", fields.pop("type", "default"))
     if fields.get("partial_rotary_factor") == 1:
         del fields["partial_rotary_factor"]
-    if fields["rope_type"] == "yarn":
-        fields.setdefault("original_max_position_embeddings", _trained_context(settings))
+    if fields["rope_type"] in ("yarn", "llama3"):
+        # As in transformers, this setting wins if it is also given outside the rope's own.
+        key = "original_max_position_embeddings"
+        fields[key] = settings.get(key, Size | None) or fields.get(key, _trained_context(settings))
     return Rope(
         checked(f"rope_theta in {settings.origin}", theta, RopeTheta),
         checked(f"{name} in {settings.origin}", fields, ConfigScaling),
     )
+
+
+def _without_unread_keys(fields: ConfigDict, where: str) -> ConfigDict:
+    """Drops the keys that transformers ignores, such as attn_factor, and warns as it does."""
+    rope_type = fields.get("rope_type", fields.get("type"))
+    if not (known := _ROPE_KEYS.get(str(rope_type))):
+        return fields  # The type is refused later.
+    if unread := sorted(fields.keys() - known - {"type"}):
+        _log.warning("Ignoring %.200s of %s, as transformers does", ", ".join(unread), where)
+    return {key: value for key, value in fields.items() if key not in unread}
 
 
 def _trained_context(settings: HfSettings) -> int:

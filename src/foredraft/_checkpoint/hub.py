@@ -7,12 +7,18 @@ import logging
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from foredraft._checkpoint.diagnosis import gguf_models
 from foredraft._checkpoint.files import CheckpointFiles
-from foredraft._checkpoint.gguf_file import parts_of
+from foredraft._checkpoint.gguf_file import is_gguf_model, parts_of
+from foredraft._checkpoint.weight_files import LocalFile, WeightFile
 from foredraft._types.errors import ForedraftError
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfFileMetadata
 
 _log = logging.getLogger("foredraft")
 
@@ -38,20 +44,23 @@ class HubName(NamedTuple):
 class Repository(CheckpointFiles):
     """Prefers what is cached, so that a downloaded model starts at once and works offline."""
 
+    _GGUF_SEPARATOR = ":"
+
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._repository, self._revision, _ = HubName.of(name)
         self._hub_error: Exception | None = None
-        self._has_files = False
+        self._has_warned = False
+        self._weight_files: list[HubFile] = []
+        self._paths: dict[str, Path] = {}  # Of the files that have been found.
 
     def find(self, filename: str, *, download: bool = True) -> Path | None:
         import huggingface_hub as hub
 
-        try:
-            found = hub.try_to_load_from_cache(self._repository, filename, revision=self._revision)
-        except (ValueError, OSError):
-            raise self._unknown() from None
-        if found is None and download and self._is_served(filename):
+        if filename in self._paths:
+            return self._paths[filename]
+        found = self._look_in_cache(filename)
+        if found is None and download and self._metadata(filename):
             try:
                 found = hub.hf_hub_download(self._repository, filename, revision=self._revision)
             except Exception as error:  # The hub's client lets its transport's own errors through.
@@ -61,29 +70,72 @@ class Repository(CheckpointFiles):
         if not isinstance(found, str):
             return None
         # Pinning the commit keeps later files consistent with this one.
-        self._revision = Path(found).parents[filename.count("/")].name
-        self._has_files = True
-        return Path(found)
+        self._revision = _commit_of(Path(found), filename)
+        return self._paths.setdefault(filename, Path(found))
 
-    def fetch_gguf(self, tag: str) -> Path:
-        """Downloads every part of the file that the tag picks, and returns the first's path."""
+    def has(self, filename: str) -> bool:
+        return bool(self.find(filename, download=False) or self._metadata(filename))
+
+    def filenames(self) -> list[str]:
+        try:
+            return self._served_files()
+        except Exception:
+            return []
+
+    def read_text(self, filename: str) -> str | None:
+        text = super().read_text(filename)
+        if text is None and self._hub_error and not self._has_warned and self._may_exist(filename):
+            _log.warning("Cannot ask the hub for %s of %s; going on without", filename, self.name)
+            self._has_warned = True
+        return text
+
+    def weight_file(self, filename: str) -> WeightFile:
+        if path := self.find(filename, download=False):
+            commit, size = _commit_of(path, filename), LocalFile.at(path).size
+        elif (served := self._metadata(filename)) and served.commit_hash and served.size:
+            commit, size = served.commit_hash, served.size
+        else:  # The download either raises the right error, or shows what the hub did not say.
+            self.require(filename)
+            return self.weight_file(filename)
+        self._weight_files.append(HubFile(self._repository, commit, filename, size, self))
+        return self._weight_files[-1]
+
+    def gguf_parts(self, tag: str) -> list[WeightFile]:
+        """Returns every part of the file that the tag picks."""
         if not (filename := _match_tag(tag, self._cached_files())):
-            served = self._served_files()
+            try:
+                served = self._served_files()
+            except Exception as error:
+                self._hub_error = error
+                raise self._absent("the file") from None
             if not (filename := _match_tag(tag, served)):
-                names = [each for each in served if each.lower().endswith(".gguf")]
                 raise ForedraftError(
                     f"{self._repository} has no GGUF file for {tag!r}; "
-                    f"it has {', '.join(sorted({parts_of(each)[0] for each in names})) or 'none'}"
+                    f"it has {', '.join(gguf_models(served)) or 'none'}"
                 )
-        first, *_ = map(self.require, parts_of(filename))
-        return first
+        return [self.weight_file(each) for each in parts_of(filename)]
 
-    def read_text(self, filename: str, *, download: bool = True) -> str | None:
-        was_reachable = not self._hub_error
-        text = super().read_text(filename, download=download)
-        if was_reachable and self._hub_error:
-            _log.warning("Cannot ask the hub for %s of %s; going on without", filename, self.name)
-        return text
+    def download_weights(self) -> None:
+        """Downloads every weight file that was opened.
+
+        A file that holds no tensor in use is included, since the model would not open without it.
+        """
+        for file in self._weight_files:
+            if _commit_of(self.require(file.filename), file.filename) != file.commit:
+                raise ForedraftError(f"{self.name} changed on the hub while it loaded; try again")
+
+    def _may_exist(self, filename: str) -> bool:
+        """Returns False if the cache has noted that the repository lacks the file."""
+        return self._look_in_cache(filename) is None
+
+    def _look_in_cache(self, filename: str) -> object:
+        """Returns the file's path, None if nothing is known, or a marker if it is noted absent."""
+        import huggingface_hub as hub
+
+        try:
+            return hub.try_to_load_from_cache(self._repository, filename, revision=self._revision)
+        except (ValueError, OSError):
+            raise self._unknown() from None
 
     def _cached_files(self) -> list[str]:
         import huggingface_hub as hub
@@ -104,45 +156,41 @@ class Repository(CheckpointFiles):
     def _served_files(self) -> list[str]:
         import huggingface_hub as hub
 
-        try:
-            listing = hub.model_info(
-                self._repository, revision=self._revision, timeout=_HUB_TIMEOUT_SECONDS
-            )
-        except Exception as error:
-            self._hub_error = error
-            raise self._absent("the file") from None
+        listing = hub.model_info(
+            self._repository, revision=self._revision, timeout=_HUB_TIMEOUT_SECONDS
+        )
         return [file.rfilename for file in listing.siblings or []]
 
-    def _is_served(self, filename: str) -> bool:
-        """Asks the hub once whether it has the file.
+    def _metadata(self, filename: str) -> "HfFileMetadata | None":
+        """Asks the hub once about the file. Returns None if the file cannot be had.
 
         A failing download would retry for half a minute, and its error would hide the cause.
         """
         import huggingface_hub as hub
         from huggingface_hub import errors
 
-        if self._hub_error:
-            return False
+        if self._hub_error or not self._may_exist(filename):
+            return None
         try:
             url = hub.hf_hub_url(self._repository, filename, revision=self._revision)
-            hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS)
+            return hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS)
         except errors.RemoteEntryNotFoundError:
             # A failed download notes the absence in the cache, so the next start need not ask.
             with suppress(Exception):
                 hub.hf_hub_download(self._repository, filename, revision=self._revision)
-            return False
         except Exception as error:
             # A mirror's 404 does not say whether the file or the repository is missing. If another
-            # file has been found, it must be the file.
-            if not (self._has_files and _status(error) == 404):
+            # file has been found, it must be the file. Mirrors on object stores answer 403 instead.
+            is_absent = _status(error) in (403, 404) and type(error) is not errors.GatedRepoError
+            if not (self._paths and is_absent):
                 self._hub_error = error  # It is raised only if the file proves to be required.
-            return False
-        return True
+        return None
 
     def _absent(self, filename: str) -> ForedraftError:
         from huggingface_hub import errors
 
-        if self._hub_error is None:
+        # After a mirror's 404, only a list of files shows that the repository exists.
+        if self._hub_error is None or (_status(self._hub_error) == 404 and self.filenames()):
             return super()._absent(filename)
         if isinstance(self._hub_error, errors.GatedRepoError):
             return ForedraftError(
@@ -168,6 +216,54 @@ class Repository(CheckpointFiles):
         )
 
 
+@dataclass(frozen=True)
+class HubFile:
+    """A WeightFile that compares equal before and after its download."""
+
+    repository: str
+    commit: str
+    filename: str
+    size: int
+    source: Repository = field(compare=False)
+
+    @property
+    def name(self) -> str:
+        path = self.source.find(self.filename, download=False)
+        return str(path or f"{self.filename} of {self.repository} on the hub")
+
+    def peek(self, offset: int, count: int) -> bytes:
+        if not self.source.find(self.filename, download=False):
+            with suppress(Exception):  # The download retries, and explains its own failure.
+                return self._request_range(offset, offset + count)
+        return LocalFile.at(self.source.require(self.filename)).peek(offset, count)
+
+    def fetch(self) -> Path:
+        self.source.download_weights()
+        return self.source.require(self.filename)
+
+    def _request_range(self, start: int, end: int) -> bytes:
+        import huggingface_hub as hub
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        url = hub.hf_hub_url(self.repository, self.filename, revision=self.commit)
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        with hub.get_session().stream(
+            "GET", url, headers=build_hf_headers() | headers, timeout=_HUB_TIMEOUT_SECONDS
+        ) as response:
+            response.raise_for_status()
+            # A mirror may ignore the range, and send the file from its start.
+            first, data = start if response.status_code == 206 else 0, bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk
+                if first + len(data) >= end:
+                    return bytes(data[start - first : end - first])
+        raise EOFError
+
+
+def _commit_of(cached: Path, filename: str) -> str:
+    return cached.parents[filename.count("/")].name
+
+
 def _status(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
@@ -176,9 +272,6 @@ def _match_tag(tag: str, filenames: Iterable[str]) -> str | None:
     """Returns the GGUF file with the shortest name that ends in the tag, such as Q4_K_M."""
     ending = rf"(^|[-._/]){re.escape(tag)}((-\d{{5}}-of-\d{{5}})?\.gguf)?$"
     matches = [
-        each
-        for each in filenames
-        if re.search(ending, each, re.IGNORECASE) and each.lower().endswith(".gguf")
-        if "mmproj" not in each  # These files hold a vision encoder.
+        each for each in filenames if re.search(ending, each, re.IGNORECASE) and is_gguf_model(each)
     ]
     return min(matches, key=lambda each: (len(each), each), default=None)

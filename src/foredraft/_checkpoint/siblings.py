@@ -2,7 +2,7 @@
 
 import re
 
-from foredraft._checkpoint.hub import HubName
+from foredraft._checkpoint.hub import HubName, Repository
 from foredraft._checkpoint.source import is_on_disk
 
 # Each row has a pattern for the start of the target's name, the draft's name, and what fills the {}
@@ -24,6 +24,8 @@ _SIBLINGS = (
     ("gemma-3-(1|4|12|27)b", "google/gemma-3-270m{}", "", "-it"),
     ("gpt2(-medium|-large|-xl)?$", "distilbert/distilgpt2", "", ""),
 )
+# These owners' drafts are gated. Unsloth publishes ungated copies of them under the same names.
+_MIRROR_OWNERS = {"meta-llama": "unsloth", "google": "unsloth"}
 
 
 def small_sibling(model: str) -> str | None:
@@ -35,3 +37,17 @@ def small_sibling(model: str) -> str | None:
         if re.match(rf"([a-z-]+_)?{pattern}", name):  # Some conversions begin with the owner.
             return sibling.format(tuned if is_tuned else base)
     return None
+
+
+def accessible_copy(sibling: str) -> str:
+    """Returns the draft's name, or its ungated mirror's if the user cannot get the original.
+
+    A copy that is cached wins, so that later starts need no network.
+    """
+    owner, _, name = sibling.partition("/")
+    if owner in _MIRROR_OWNERS:
+        for download in (False, True):
+            for copy in (sibling, f"{_MIRROR_OWNERS[owner]}/{name}"):
+                if Repository(copy).find("config.json", download=download):
+                    return copy
+    return sibling

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from foredraft._checkpoint import encodings
 from foredraft._checkpoint.encodings import ByteRows
+from foredraft._checkpoint.weight_files import WeightFile
 from foredraft._types.errors import ForedraftError
 
 _CHUNK_BYTES = 1 << 20  # A chunk this small is still in the CPU's cache when it is packed.
@@ -23,11 +24,15 @@ _ViewT = TypeVar("_ViewT", bound="StoredTensor")
 
 @dataclass(frozen=True)
 class StoredTensor:
-    path: Path
-    mtime_ns: int  # Keeps a rewritten file from matching weights that are already loaded.
+    file: WeightFile
     offset: int
     dtype: str  # In lower case, such as bf16 or q4_k.
     shape: tuple[int, ...]
+
+    @property
+    def path(self) -> Path:
+        """The file's path. Asking for it, or for any values, downloads the model's weights."""
+        return self.file.fetch()
 
     @property
     def row_bytes(self) -> int:
@@ -54,15 +59,15 @@ class StoredTensor:
         return view(**vars(self) | fields)
 
     def _read(self, rows_at_a_time: int) -> Iterator[ByteRows]:
-        step = rows_at_a_time * self.row_bytes
+        path, step = self.path, rows_at_a_time * self.row_bytes
         for start in range(0, self.size, step):
             size = min(step, self.size - start)
             try:
-                data = np.fromfile(self.path, np.uint8, size, offset=self.offset + start)
+                data = np.fromfile(path, np.uint8, size, offset=self.offset + start)
             except OSError as error:
-                raise ForedraftError(f"cannot read {self.path}: {error}") from None
+                raise ForedraftError(f"cannot read {path}: {error}") from None
             if len(data) < size:
-                raise ForedraftError(f"{self.path} was truncated while it was being read")
+                raise ForedraftError(f"{path} was truncated while it was being read")
             yield data.reshape(-1, self.row_bytes)
 
 

@@ -16,6 +16,7 @@ RopeTheta = Annotated[float, Meta(gt=1, le=1e30)]
 RopeFrequencies = tuple[float, ...]
 
 _Frequencies = NDArray[np.float64]
+_Weight = Annotated[float, Meta(ge=0, le=1e30)]
 
 
 class RopeScaling(Struct, frozen=True, forbid_unknown_fields=True, tag_field="rope_type"):
@@ -69,6 +70,8 @@ class YarnScaling(RopeScaling, frozen=True, tag="yarn"):
     factor: PositiveFloat
     original_max_position_embeddings: Size
     attention_factor: PositiveFloat | None = None
+    mscale: _Weight = 0
+    mscale_all_dim: _Weight = 0
     beta_fast: PositiveFloat = 32
     beta_slow: PositiveFloat = 1
     truncate: bool = True
@@ -83,7 +86,12 @@ class YarnScaling(RopeScaling, frozen=True, tag="yarn"):
 
     @property
     def amplitude(self) -> float:
-        return self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
+        if self.attention_factor:
+            return self.attention_factor
+        growth = 0.1 * math.log(max(self.factor, 1))
+        if self.mscale and self.mscale_all_dim:  # transformers ignores either without the other.
+            return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
+        return 1 + growth
 
     @property
     def context(self) -> int:

@@ -1,13 +1,14 @@
-"""Resolves the options against the models and the machine, before any weights are loaded."""
+"""Resolves the options against the models and the machine, before the target is downloaded."""
 
 import logging
 from dataclasses import dataclass
 
-from foredraft._backends.backend import Placement, weight_bytes
+from foredraft._backends.backend import Placement, open_backend, weight_bytes
 from foredraft._checkpoint.checkpoint import Checkpoint, read_checkpoint
-from foredraft._checkpoint.siblings import small_sibling
+from foredraft._checkpoint.siblings import accessible_copy, small_sibling
 from foredraft._checkpoint.source import open_source
 from foredraft._drafters.ssd import sockets
+from foredraft._runtime import resources
 from foredraft._runtime.layout import DeviceLayout, draft_has_own_hardware
 from foredraft._runtime.placement import PlacementPolicy
 from foredraft._system import machine
@@ -64,6 +65,8 @@ class _Resolver:
             if self._speculation.method == "auto":
                 _log.warning("Continuing without the draft model")
                 self._draft, self._method = None, "lookup"
+        if self._options.draft == "auto" and isinstance(self._draft, DraftConfig):
+            self._download_automatic_draft(self._draft)
         cores = machine.usable_cores()
         threads, draft_threads = self._layout().thread_counts(cores, self._options)
         if (total := threads + draft_threads) > cores:
@@ -92,25 +95,40 @@ class _Resolver:
             _log.info("No draft model is known for %s", self._target.name)
             return None
         try:
-            draft = self._open_draft(sibling)
+            return self._open_draft(accessible_copy(sibling))
         except ForedraftError as error:
-            if (method := self._speculation.method) != "auto":
-                raise OptionError(f"the method {method!r} needs a draft model: {error}") from error
-            _log.warning("Continuing without a draft model: %s", error)
+            self._report_lost_draft(error)
             return None
-        _log.info("Drafting with %s", sibling)
-        return draft
+
+    def _download_automatic_draft(self, draft: DraftConfig) -> None:
+        """Other weights are downloaded as they load, but the engine can do without these."""
+        options = self._options
+        models = open_backend(self._placement, 1).footprints(self._target)
+        models += open_backend(draft.placement, 1).footprints(draft.checkpoint)
+        context = options.max_context or self._target.config.max_context
+        try:
+            resources.size_cache(models, context, options.kv_cache_tokens)
+            draft.checkpoint.download()
+        except ForedraftError as error:
+            self._report_lost_draft(error)
+            self._draft, self._method = None, "lookup"
+        else:
+            _log.info("Drafting with %s", draft.checkpoint.name)
+
+    def _report_lost_draft(self, error: ForedraftError) -> None:
+        if (method := self._speculation.method) != "auto":
+            raise OptionError(f"the method {method!r} needs a draft model: {error}") from error
+        _log.warning("Continuing without a draft model: %s", error)
 
     def _open_draft(self, name: str) -> DraftConfig:
         source = open_source(name)
-        tokenizer = Tokenizer(source)
+        checkpoint, tokenizer = read_checkpoint(source), Tokenizer(source)
         is_cross_tokenizer = tokenizer.fingerprint != self._tokenizer.fingerprint
         if is_cross_tokenizer and self._speculation.method == "ssd":
             raise OptionError(
                 f"the draft {name} has another tokenizer than {self._target.name}, which 'ssd' "
                 "cannot use; choose another method, or a draft with the same tokenizer"
             )
-        checkpoint = read_checkpoint(source)
         # Only SSD gains from a second GPU, and it needs the target's tokenizer.
         may_use_ssd = self._speculation.method in ("auto", "ssd") and not is_cross_tokenizer
         placement = self._policy.place_draft(checkpoint, prefers_own_gpu=may_use_ssd)

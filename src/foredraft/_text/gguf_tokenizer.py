@@ -65,11 +65,11 @@ def read_tokenizer(file: GgufFile) -> tuple[Tokenizer, dict[str, Any]]:
         tokenizer.post_processor = processors.TemplateProcessing(
             "first $A", special_tokens=[{"id": "first", "ids": [ids["bos_token"]], "tokens": [""]}]
         )
-    templates = [
-        {"name": key.partition("template.")[2] or "default", "template": text}
+    templates = {
+        key.partition("template.")[2] or "default": text
         for key, text in file.metadata.items()
-        if key.startswith("tokenizer.chat_template")
-    ]
+        if f"{key}.".startswith("tokenizer.chat_template.")
+    }
     return tokenizer, {**config, "chat_template": templates}
 
 

@@ -30,14 +30,19 @@ _SAMPLE_MESSAGES = [
 ]
 
 
+def named_templates(stored: object) -> dict[str, str]:
+    """Reads a chat_template setting: one template, or several in a list or an object."""
+    named = stored if isinstance(stored, dict) else {"default": stored}
+    if isinstance(stored, list):
+        named = {
+            str(each.get("name")): each.get("template") for each in stored if type(each) is dict
+        }
+    return {name: text for name, text in named.items() if isinstance(text, str)}
+
+
 class ChatTemplate:
     def __init__(self, text: object, special_tokens: Mapping[str, str], model: str) -> None:
-        named = {"default": text}
-        if isinstance(text, list):  # The checkpoint has several named templates.
-            named = {
-                str(each.get("name")): each.get("template") for each in text if type(each) is dict
-            }
-        self._texts = {name: text for name, text in named.items() if isinstance(text, str)}
+        self._texts = named_templates(text)
         self._special_tokens = special_tokens
         self._model = model
 
@@ -56,7 +61,9 @@ class ChatTemplate:
                 f"{self._model} has no chat template; give it plain text with generate(), --raw "
                 "or /v1/completions"
             )
-        knows_developer = "developer" in self._texts["default"]
+        knows_developer = "developer" in self._text_for(
+            tools if tools and self._own_call_format else ()
+        )
         conversation = normalise(messages, knows_developer=knows_developer)
         has_calls = any("tool_calls" in message for message in conversation)
         if (tools or has_calls) and not self._own_call_format:
@@ -78,6 +85,9 @@ class ChatTemplate:
             return TAGGED
         return BARE if BARE.write("sample", '{"key": 1}') in text else None
 
+    def _text_for(self, tools: Sequence[Mapping[str, Any]]) -> str:
+        return self._texts["tool_use" if tools and "tool_use" in self._texts else "default"]
+
     def _run(
         self,
         conversation: Conversation,
@@ -93,9 +103,8 @@ class ChatTemplate:
             **({"tools": tools} if tools else {}),
             "messages": conversation,
         }
-        name = "tool_use" if tools and "tool_use" in self._texts else "default"
         try:
-            return _compile(self._texts[name]).render(variables)
+            return _compile(self._text_for(tools)).render(variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise OptionError(f"the chat template of {self._model} failed: {error}") from None
 

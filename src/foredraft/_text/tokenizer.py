@@ -12,10 +12,15 @@ from foredraft._checkpoint.files import CheckpointFiles
 from foredraft._checkpoint.gguf_file import GgufFile
 from foredraft._checkpoint.source import CheckpointSource
 from foredraft._text.gguf_tokenizer import read_tokenizer
-from foredraft._text.template import ChatTemplate
+from foredraft._text.template import ChatTemplate, named_templates
 from foredraft._types.errors import ForedraftError, OptionError
 
 _SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+# Where save_pretrained writes the two named templates that are ever chosen.
+_TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
 
 
 class Tokenizer:
@@ -119,9 +124,26 @@ def _read_files(files: CheckpointFiles) -> tuple[tokenizers.Tokenizer, dict[str,
     config = files.read_json("tokenizer_config.json")
     if "eos_token" not in config:
         config |= files.read_json("special_tokens_map.json")
-    inline = config.get("chat_template")
-    separate = files.read_text("chat_template.jinja", download=inline is None)
-    return tokenizer, config | {"chat_template": separate or inline}
+    return tokenizer, config | {"chat_template": _read_templates(files, config)}
+
+
+def _read_templates(files: CheckpointFiles, config: dict[str, Any]) -> dict[str, str]:
+    """As in transformers, template files replace the templates in tokenizer_config.json.
+
+    Its tokenizers never read chat_template.json, which processors wrote, so that file comes last.
+    """
+    separate = {
+        name: text
+        for name, filename in _TEMPLATE_FILES.items()
+        # Most models lack these files, so being unable to ask the hub for them needs no warning.
+        if files.find(filename) and (text := files.read_text(filename))
+    }
+    if "default" in separate:
+        return separate
+    inline = config.get("chat_template") or files.read_json("chat_template.json").get(
+        "chat_template"
+    )
+    return named_templates(inline) | separate
 
 
 def _text_of(config: dict[str, Any], role: str) -> str | None:

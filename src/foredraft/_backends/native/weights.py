@@ -34,7 +34,7 @@ _loaded: WeakValueDictionary[Hashable, NativeWeights] = WeakValueDictionary()
 
 class WeightLoader:
     def __init__(self, checkpoint: Checkpoint, quantize: Quantization | None, isa: str) -> None:
-        self._name = checkpoint.name
+        self._checkpoint = checkpoint
         self._tensors = checkpoint.tensors
         self._formats = _formats(checkpoint, quantize)
         self._key = (tuple(self._tensors.items()), tuple(self._formats.values()), isa)
@@ -47,6 +47,7 @@ class WeightLoader:
         return _loaded.get(self._key) or _loaded.setdefault(self._key, self._pack(device, threads))
 
     def _pack(self, device: _native.Device, threads: int) -> NativeWeights:
+        self._checkpoint.download()  # Ctrl-C could not stop a download on the pool's threads.
         self._log_conversions()
         weights = NativeWeights()
         for name, tensor in self._tensors.items():
@@ -68,7 +69,8 @@ class WeightLoader:
     def _log_conversions(self) -> None:
         pairs = {(self._tensors[name].dtype, packed.name) for name, packed in self._formats.items()}
         if changes := sorted(f"{old.upper()} as {new}" for old, new in pairs if old not in _KEPT):
-            _log.info("Running the tensors of %s that are %s", self._name, ", and ".join(changes))
+            name = self._checkpoint.name
+            _log.info("Running the tensors of %s that are %s", name, ", and ".join(changes))
 
 
 def packed_bytes(checkpoint: Checkpoint, quantize: Quantization | None) -> int:
@@ -87,12 +89,16 @@ def _formats(checkpoint: Checkpoint, quantize: Quantization | None) -> dict[str,
 
 
 def _format(tensor: StoredTensor, narrowest: Precision, quantize: Quantization | None) -> Format:
-    """Quantizing leaves a tensor as it is if it already has no more bits than were asked for."""
+    """Quantizing leaves a tensor as it is if it already has no more bits than were asked for.
+
+    That includes the narrow types that run as int8, such as IQ4_XS and Q2_K. Rounding their levels
+    to int4's would add a second error as large as the first.
+    """
     kept = _KEPT.get(tensor.dtype, Format.int8)
     if quantize is None or narrowest == "float":
         return kept
     wanted = Format.int8 if narrowest == "int8" else Format[quantize]
-    return kept if kept.bits <= wanted.bits else wanted
+    return kept if min(kept.bits, encodings.bits(tensor.dtype)) <= wanted.bits else wanted
 
 
 def _for_packing(dtype: str, rows: ByteRows, packed: Format) -> tuple[Format, ByteRows]:
