@@ -157,6 +157,17 @@ def test_training_runs_each_family_and_transformers_loads_the_result(
     assert AutoTokenizer.from_pretrained(tmp_path).chat_template
 
 
+def test_a_trained_draft_keeps_its_named_templates(copy, tmp_path):
+    (copy / "additional_chat_templates").mkdir()
+    (copy / "additional_chat_templates/tool_use.jinja").write_text("with tools")
+    source, out = open_source(str(copy)), tmp_path / "out"
+    out.mkdir()
+    Exporter(source, read_checkpoint(source), folder.JobFolder(out, None)).write(
+        {}, Scores(0, 1, 1)
+    )
+    assert (out / "additional_chat_templates/tool_use.jinja").read_text() == "with tools"
+
+
 def test_the_loss_is_least_where_the_draft_is_the_target():
     generator = torch.Generator().manual_seed(0)
     logits = 3 * torch.randn(50, 40, generator=generator)

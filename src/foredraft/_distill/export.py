@@ -14,7 +14,8 @@ from foredraft._checkpoint.files import CheckpointFiles
 from foredraft._checkpoint.safetensors_files import list_tensors
 from foredraft._checkpoint.tensors import Transposed
 from foredraft._distill.folder import JobFolder, save_tensors, stored_tensors
-from foredraft._system.atomic import write_atomically
+from foredraft._system.atomic import write_atomically, writing
+from foredraft._text.tokenizer import TEMPLATE_FILES
 
 _COPIED_FILES = (
     "config.json",
@@ -22,7 +23,8 @@ _COPIED_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    "chat_template.json",
+    *TEMPLATE_FILES.values(),
 )
 
 
@@ -53,7 +55,9 @@ class Exporter:
     def write(self, trained: Mapping[str, Tensor], scores: Scores) -> None:
         for filename in _COPIED_FILES:
             if original := self._source.find(filename, download=False):
-                write_atomically(self._folder.path / filename, partial(shutil.copyfile, original))
+                with writing(copy := self._folder.path / filename):
+                    copy.parent.mkdir(exist_ok=True)
+                write_atomically(copy, partial(shutil.copyfile, original))
         files = map(load_file, {path for path, _ in self._names})
         tensors = {name: tensor.clone() for file in files for name, tensor in file.items()}
         for name, weight in trained.items():

@@ -15,7 +15,7 @@ from foredraft._backends.backend import free_memory
 from foredraft._bench.clients import LocalClient
 from foredraft._bench.compare import compare
 from foredraft._checkpoint.files import CheckpointFiles
-from foredraft._checkpoint.siblings import small_sibling
+from foredraft._checkpoint.siblings import accessible_copy, small_sibling
 from foredraft._checkpoint.source import is_on_disk, open_source
 from foredraft._distill import examples
 from foredraft._distill.clock import JobClock
@@ -110,6 +110,7 @@ class _Distillation:
             )
         if manifest.stage != "measure":
             device = self._training_device(folder)
+            self._draft.download()  # If this fails, no time has gone into answers yet.
         if manifest.stage == "answer":
             self._answer(folder, clock, until=_ANSWERING_SHARE * seconds)
             manifest.stage = "train"
@@ -217,9 +218,9 @@ class _Distillation:
 
 def _draft_name(args: DistillArgs) -> str:
     name = args.options.draft
-    if name == "auto":
-        name = small_sibling(args.target)
-    if name is None:
+    if name == "auto" and (sibling := small_sibling(args.target)):
+        return accessible_copy(sibling)
+    if name is None or name == "auto":
         raise OptionError(f"no draft model is known for {args.target}; name one with --draft")
     return name
 

@@ -17,7 +17,7 @@ from foredraft._types.errors import ForedraftError, OptionError
 
 _SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 # Where save_pretrained writes the two named templates that are ever chosen.
-_TEMPLATE_FILES = {
+TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
 }
@@ -134,7 +134,7 @@ def _read_templates(files: CheckpointFiles, config: dict[str, Any]) -> dict[str,
     """
     separate = {
         name: text
-        for name, filename in _TEMPLATE_FILES.items()
+        for name, filename in TEMPLATE_FILES.items()
         # Most models lack these files, so being unable to ask the hub for them needs no warning.
         if files.find(filename) and (text := files.read_text(filename))
     }
