@@ -6,7 +6,15 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft._core.records import Batch, Draft, DraftRequest, Prices, SampleRequest, TopK
+from foredraft._core.records import (
+    Batch,
+    Draft,
+    DrafterStatus,
+    DraftRequest,
+    Prices,
+    SampleRequest,
+    TopK,
+)
 from foredraft._types.results import TokenLogprob
 
 
@@ -54,5 +62,13 @@ class Drafter(Protocol):
 
     def release(self, sequence_id: int) -> None:
         """Frees what the drafter holds for a sequence. An unknown id is ignored."""
+
+    def status(self) -> DrafterStatus:
+        """Whether it works, as of its latest round. Any thread may call it."""
+        return DrafterStatus()
+
+    def halt(self) -> None:
+        """Says that the engine is closing, so failures are expected. Any thread may call it."""
+        return
 
     def close(self) -> None: ...

@@ -117,6 +117,11 @@ class DraftRequest(NamedTuple):
     stats: Stats | None = None  # A drafter may add to the counters that only it knows.
 
 
+class DrafterStatus(NamedTuple):
+    is_up: bool = True  # False during an outage.
+    outages: int = 0
+
+
 class Prices(NamedTuple):
     """What drafting costs in one round, measured in the tokens that the same time would yield."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 
+from foredraft._core.interfaces import Drafter
 from foredraft._core.records import Draft, DraftRequest, Prices
 from foredraft._drafters.builder import TreeBuilder, grow
 from foredraft._drafters.sit_out import SitOutRule
@@ -10,7 +11,7 @@ from foredraft._drafters.sources.base import ModelState, finish
 from foredraft._drafters.state import DraftCursor, DraftState, SourceSet, TreeConfig
 
 
-class LocalDrafter:
+class LocalDrafter(Drafter):
     def __init__(self, sources: SourceSet, config: TreeConfig) -> None:
         self.sources = sources
         self._config = config
@@ -31,8 +32,9 @@ class LocalDrafter:
         return [draft for builder in builders for draft in builder.drafts]
 
     def release(self, sequence_id: int) -> None:
-        if state := self._states.pop(sequence_id, None):
+        if state := self._states.get(sequence_id):
             state.free()
+            del self._states[sequence_id]
 
     def close(self) -> None:
         self._states.clear()

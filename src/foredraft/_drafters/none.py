@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from foredraft._core.interfaces import Drafter
 from foredraft._core.records import Draft, DraftRequest, Prices
 
 
-class NoDrafter:
+class NoDrafter(Drafter):
     def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> list[Draft]:
         return [Draft()] * len(requests)
 

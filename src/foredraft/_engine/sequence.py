@@ -28,7 +28,8 @@ class SequenceState:
         self.request = request
         self.output = output
         self.table = table
-        self.emit = emit
+        self._emit = emit
+        self.has_ended = False  # Whether its caller has had its completion or an error.
         self.tokens = list(request.prompt)  # The prompt, and then the committed tokens.
         self.num_cached_tokens = 0  # This many of them are in the KV cache.
         self.matcher = request.grammar.matcher() if request.grammar else None
@@ -38,6 +39,10 @@ class SequenceState:
     @property
     def is_decoding(self) -> bool:
         return bool(self.output.tokens) and self.num_cached_tokens == len(self.tokens) - 1
+
+    def emit(self, event: Event) -> None:
+        self._emit(event)
+        self.has_ended = not isinstance(event, Piece) or event.completion is not None
 
     def reuse_prefix(self) -> None:
         """Skips tokens that are in the prefix cache, up to the first whose logits are needed."""

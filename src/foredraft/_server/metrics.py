@@ -68,11 +68,13 @@ class Metrics(Collector):
             ("prompt_tokens", "Prompt tokens, counted for each sequence.", self._prompt_tokens),
             ("generated_tokens", "Generated tokens.", self._generated_tokens),
             ("preemptions", "Times that a sequence was preempted.", status.preemptions),
+            ("drafter_outages", "Outages of the drafter or its worker.", status.drafter.outages),
         ):
             yield CounterMetricFamily(f"foredraft_{name}", description, count)
         for name, description, value in (
             ("running", "Sequences that are running.", status.running),
             ("waiting", "Sequences that are waiting to run.", status.waiting),
+            ("drafter_up", "0 during an outage of the drafter, else 1.", int(status.drafter.is_up)),
             ("cache_pages", "The KV cache's size in pages.", status.pages),
             ("cache_held_pages", "KV cache pages that running sequences hold.", status.held_pages),
             (

@@ -32,7 +32,7 @@ from time import perf_counter
 
 from foredraft._core.ema import Ema
 from foredraft._core.interfaces import Drafter
-from foredraft._core.records import Draft, DraftRequest, Prices
+from foredraft._core.records import Draft, DrafterStatus, DraftRequest, Prices
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.backup import BackupChooser
 from foredraft._drafters.ssd.connection import Connection
@@ -67,7 +67,7 @@ class _PendingDraft:
         return self.outcome in self.sequence.cache
 
 
-class SsdDrafter:
+class SsdDrafter(Drafter):
     def __init__(
         self,
         connection: Connection,
@@ -85,6 +85,7 @@ class SsdDrafter:
         self._round = 0
         self._sent_at = 0.0
         self._answered_round = 0  # The latest round for which the worker has sent a cache.
+        self._has_heard = False  # Whether a cache or a draft has come in this call of `propose`.
         self._is_lagging = False
         self._backoff_seconds = 0.0
         self._backoff_ends_at = 0.0
@@ -95,12 +96,15 @@ class SsdDrafter:
     def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> list[Draft]:
         if self._verifying_since:
             self._verify_seconds.add(perf_counter() - self._verifying_since)
+        self._has_heard = False
         self._receive()
         batch = list(map(self._begin, requests, self._instant.propose(requests, prices)))
         self._choose_drafts(batch)
         self._send_round(batch, prices)
         if asked := [pending for pending in batch if pending.draft is None]:
             self._await_drafts(asked)
+        if self._has_heard and self.connection.is_open and not self._is_lagging:
+            self.connection.outages.count_good_round()
         self._timeline.hits = []
         drafts = [self._finish(pending) for pending in batch]
         # A pass with prefill in it says nothing about how long verification takes.
@@ -110,10 +114,14 @@ class SsdDrafter:
 
     def release(self, sequence_id: int) -> None:
         self._instant.release(sequence_id)
-        if self._sequences.pop(sequence_id, None):
+        if sequence_id in self._sequences:
             self.connection.send(wire.Release(sequence_id))
+            del self._sequences[sequence_id]
         if not self._sequences:
             self._verifying_since = None
+
+    def status(self) -> DrafterStatus:
+        return self.connection.outages.status()
 
     def close(self) -> None:
         self._receive()  # The worker's last spans may still be waiting.
@@ -196,7 +204,7 @@ class SsdDrafter:
             self._is_lagging = True
             self._backoff_seconds = min(2 * self._backoff_seconds + waited, timeouts.last_retry)
             self._backoff_ends_at = perf_counter() + self._backoff_seconds
-            self.connection.warn("is late")
+            self.connection.report("is late")
 
     def _finish(self, pending: _PendingDraft) -> Draft:
         """Counts the hit or miss, and empties the sequence's cache for the round to come."""
@@ -204,14 +212,18 @@ class SsdDrafter:
         draft = pending.instant if pending.draft is None else pending.draft
         is_instant = draft is pending.instant
         is_hit = pending.is_hit and not is_instant
+        # A sequence that starts afresh has no outcome to look up. That is so when its round is
+        # retried, and the first try has counted already.
+        has_outcome = sequence.length > 0
         sequence.length, sequence.cache = len(request.tokens), {}
         sequence.round = self._round if self.connection.is_open else 0
         sequence.tokens_per_round = None
         if request.budget:
             backup = self._backup
-            backup.hit_rate.add(is_hit)
             sequence.tokens_per_round = backup.lookup_tokens if is_instant else backup.model_tokens
             self._timeline.hits.append(is_hit)
+        if request.budget and has_outcome:
+            self._backup.hit_rate.add(is_hit)
             if request.stats:
                 request.stats.outcome_hits += is_hit
                 request.stats.outcome_misses += not is_hit
@@ -233,7 +245,7 @@ class SsdDrafter:
         """Stores the caches that the worker has sent. Those for earlier rounds are dropped."""
         for message in self.connection.messages(timeout):
             if isinstance(message, wire.Speculations):
-                self._answered_round = message.round
+                self._answered_round, self._has_heard = message.round, True
                 sequence = self._sequences.get(message.sequence)
                 if sequence and sequence.round == message.round:
                     sequence.cache = dict(message.entries)
@@ -241,5 +253,6 @@ class SsdDrafter:
                 sent_at = self._sent_at if message.round == self._round else None
                 self._timeline.add_worker_span(message, sent_at)
             elif until_reply and isinstance(message, wire.Drafts) and message.round == self._round:
+                self._has_heard = True
                 return message
         return None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import monotonic
 
+from foredraft._drafters.outages import RECOVERY_ROUNDS, OutageTracker
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.link import Link, LinkError
 from foredraft._types.errors import ForedraftError
@@ -33,6 +34,7 @@ class Connection:
         self.is_open = False  # Whether the worker has completed the handshake on this link.
         self.handshakes = 0
         self.timeouts = timeouts
+        self.outages = OutageTracker()
         self._name = name
         self._connect = connect
         self._hello = hello
@@ -40,7 +42,6 @@ class Connection:
         self._retry_at = 0.0
         self._retry_delay = timeouts.first_retry
         self._opened_at = 0.0
-        self._has_warned = False
         self._starting = True
         self._reconnect()
 
@@ -88,16 +89,13 @@ class Connection:
         problem = str(error) if isinstance(error, LinkError) else f"was refused: {error}"
         if self._starting:
             raise ForedraftError(f"{self._name} {problem}")
-        self.warn(problem)
+        # A worker that was out of reach is back as soon as it answers a round.
+        self.report(problem, 1 if isinstance(error, LinkError) else RECOVERY_ROUNDS)
 
-    def warn(self, problem: str) -> None:
-        level = logging.DEBUG if self._has_warned else logging.WARNING
-        self._has_warned = True
-        _log.log(
-            level,
-            "Drafting by lookup until the drafter is back: %s %s",
-            self._name,
-            wire.printable(problem),
+    def report(self, problem: str, recovery_rounds: int = RECOVERY_ROUNDS) -> None:
+        self.outages.count_failure(
+            f"Drafting by lookup until the drafter is back: {self._name} {wire.printable(problem)}",
+            recovery_rounds,
         )
 
     def close(self) -> None:
