@@ -24,6 +24,7 @@ from foredraft._backends.backend import Placement
 from foredraft._bench.compare import total
 from foredraft._core.interfaces import Logits, Model
 from foredraft._core.records import Batch
+from foredraft._drafters.guard import GuardedDrafter
 from foredraft._drafters.local import LocalDrafter
 from foredraft._drafters.sources.model import DraftModelSource
 from foredraft._drafters.ssd.listener import Listener
@@ -163,8 +164,9 @@ def main() -> None:
             llms[name] = stack.enter_context(LLM(TARGET, quantize="int8", **options))
             engine = llms[name]._service._engine_thread._engine
             target.apply(engine.model)
-            if isinstance(engine.drafter, LocalDrafter) and isinstance(
-                source := engine.drafter.sources.model, DraftModelSource
+            assert isinstance(engine.drafter, GuardedDrafter)
+            if isinstance(engine.drafter.inner, LocalDrafter) and isinstance(
+                source := engine.drafter.inner.sources.model, DraftModelSource
             ):
                 draft.apply(source.model.model)
 

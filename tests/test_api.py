@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support.checkpoints import BOS, VOCABULARY, edit_json, ids
-from support.engines import engine_of
+from support.engines import drafter_of
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation, Stats
 from foredraft._drafters.ssd.client import SsdDrafter
@@ -246,7 +246,7 @@ def test_auto_takes_a_known_sibling_or_else_looks_up(target, draft, tmp_path, mo
     ):
         monkeypatch.setattr(config, "small_sibling", lambda name, sibling=sibling: sibling)
         with LLM(target) as llm:
-            assert bool(engine_of(llm).drafter.sources.model) == has_model
+            assert bool(drafter_of(llm).sources.model) == has_model
         assert words in caplog.text
 
 
@@ -265,14 +265,14 @@ def test_auto_rules_out_a_draft_that_is_too_large(target, draft, caplog):
         ("auto", "int8", False),
     ):
         with LLM(target, draft=draft, speculation=speculation, quantize=quantize) as llm:
-            assert bool(engine_of(llm).drafter.sources.model) == has_model
+            assert bool(drafter_of(llm).sources.model) == has_model
         assert ("too large" in caplog.text) == (quantize == "int8")
         caplog.clear()
 
 
 def test_auto_means_ssd_when_the_drafter_has_its_own_threads(target, draft):
     with LLM(target, draft=draft, draft_threads=1) as llm:
-        assert isinstance(engine_of(llm).drafter, SsdDrafter)
+        assert isinstance(drafter_of(llm), SsdDrafter)
 
 
 def test_an_option_with_no_effect_is_warned_of(target, draft, caplog):

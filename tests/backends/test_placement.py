@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.checkpoints import random_checkpoint
 from support.commands import served_in_thread
-from support.engines import assert_accepted_and_rejected, engine_of, lockstep_llm
+from support.engines import assert_accepted_and_rejected, drafter_of, engine_of, lockstep_llm
 from support.families import TOKENS
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation
@@ -199,7 +199,7 @@ def test_a_worker_process_can_run_on_torch(tmp_path, draft, device):
     with LLM(target, speculation=ssd, **options) as llm, LLM(target, device="cpu") as plain:
         answers = llm.generate("hello", params)
         assert answers[0].token_ids == plain.generate("hello", params)[0].token_ids
-        worker = engine_of(llm).drafter.connection.link.process
+        worker = drafter_of(llm).connection.link.process
         assert '"backend":"torch"' in " ".join(worker.args)
     assert_accepted_and_rejected(answers)
 
@@ -208,7 +208,7 @@ def test_a_worker_process_can_run_on_torch(tmp_path, draft, device):
 def test_a_cpu_drafter_works_beside_a_gpu_and_takes_none_of_its_memory(target, draft):
     with LLM(target, draft=draft, draft_device="cpu") as llm:
         [answer] = llm.generate("hello", SamplingParams(max_tokens=60, ignore_eos=True))
-        worker = psutil.Process(engine_of(llm).drafter.connection.link.process.pid)
+        worker = psutil.Process(drafter_of(llm).connection.link.process.pid)
         libraries = " ".join(each.path for each in worker.memory_maps())
     assert "libcuda" not in libraries
     assert "_native" in libraries

@@ -11,6 +11,7 @@ from support.checkpoints import edit_tensors
 from support.engines import (
     METHODS,
     draft_model_of,
+    drafter_of,
     engine_of,
     essence,
     eventually,
@@ -71,7 +72,7 @@ def test_closing_frees_the_model(target, draft):
 
 def test_an_llm_that_is_garbage_stops_its_worker(target, draft):
     llm = LLM(target, draft=draft, speculation="ssd")
-    worker = psutil.Process(engine_of(llm).drafter.connection.link.process.pid)
+    worker = psutil.Process(drafter_of(llm).connection.link.process.pid)
     del llm
     gc.collect()
     eventually(lambda: not worker.is_running())
@@ -90,7 +91,7 @@ def test_a_failed_pass_reaches_its_caller_and_the_engine_lives_on(target):
 
 
 @pytest.mark.parametrize("method", ["off", "auto", "ssd"])
-@pytest.mark.parametrize("stage", ["drafter", "pass", "text"])
+@pytest.mark.parametrize("stage", ["pass", "text"])
 def test_one_requests_failure_touches_no_other(target, draft, method, stage):
     poison, prompts = [7] * 9, ["one", "another", "a third"]
     params = SamplingParams(max_tokens=20, ignore_eos=True)
@@ -98,7 +99,6 @@ def test_one_requests_failure_touches_no_other(target, draft, method, stage):
         expected = llm.generate(prompts, params)
         engine, tokenizer = engine_of(llm), llm._service.tokenizer
         owner, name, is_poisoned = {
-            "drafter": (engine.drafter, "propose", lambda cs: any(c.tokens == poison for c in cs)),
             "pass": (engine.model, "run", lambda batch: any(s.tokens == poison for s in batch)),
             "text": (tokenizer, "decode", lambda tokens: tokens[:-1] == poison[-4:]),
         }[stage]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.checkpoints import make_tokenizer, random_checkpoint
-from support.engines import draft_model_of, engine_of
+from support.engines import draft_model_of, drafter_of, engine_of
 
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._bench.compare import total
@@ -94,7 +94,7 @@ class Rig:
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
         engine = engine_of(llm)
         self._time(engine.model, target_seconds, is_draft=False)
-        if hasattr(engine.drafter, "sources") and engine.drafter.sources.model:
+        if hasattr(engine.drafter.inner, "sources") and engine.drafter.inner.sources.model:
             self._time(draft_model_of(llm).model, draft_seconds, is_draft=True)
 
     def _time(self, model, seconds, is_draft):
@@ -161,7 +161,7 @@ def test_auto_is_never_much_slower_than_plain_decoding(rig, tmp_path, fault, req
 
 def test_a_costly_draft_model_comes_back_within_one_answer(rig):
     engine = rig(draft_share=0.2)
-    drafter = engine_of(engine.llm).drafter
+    drafter = drafter_of(engine.llm)
     drafter.sources.agreement.value = 0
     engine.generate(tokens=1000)
     assert drafter.sources.agreement.value > 0.3

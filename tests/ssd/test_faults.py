@@ -17,10 +17,11 @@ import pytest
 import zmq
 from proxy import Proxy
 from support.commands import COMMAND
-from support.engines import engine_of, essence, eventually, holds_no_pages
+from support.engines import drafter_of, engine_of, essence, eventually, holds_no_pages
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation
 from foredraft._backends.backend import Placement
+from foredraft._drafters.outages import MAX_WARNINGS
 from foredraft._drafters.ssd import link as link_module
 from foredraft._drafters.ssd.connection import Timeouts
 from foredraft._drafters.ssd.listener import Listener
@@ -54,7 +55,7 @@ def remote(draft):
 
 
 def has_recovered(llm):
-    if not engine_of(llm).drafter.connection.is_open:
+    if not drafter_of(llm).connection.is_open:
         time.sleep(0.1)  # Generating without pause would take the core from a starting worker.
     return llm.generate("again", WARM_UP)[0].stats.outcome_hits > 2
 
@@ -62,7 +63,7 @@ def has_recovered(llm):
 def generate_with_fault(llm, prompts, params, fault, rng):
     """Strikes just before or after one of the engine's first messages, or one of its passes."""
     engine = engine_of(llm)
-    owner, name = rng.choice([(engine.model, "run"), (engine.drafter.connection, "send")])
+    owner, name = rng.choice([(engine.model, "run"), (engine.drafter.inner.connection, "send")])
     original, calls, moment = getattr(owner, name), [], rng.randrange(16)
 
     def tick():
@@ -90,7 +91,7 @@ def test_faults_at_random_points_change_no_token(
             stack.enter_context(LLM(target, draft=drafter, speculation=speculation, threads=1))
             for drafter, speculation in ((None, "off"), (draft, WAITING), (proxy.address, WAITING))
         )
-        connection = engine_of(local).drafter.connection
+        connection = drafter_of(local).connection
 
         def send(number):
             if link := connection.link:
@@ -132,7 +133,8 @@ def test_faults_at_random_points_change_no_token(
 
     assert set(me.children()) == children
     assert not any(Path(address.removeprefix("ipc://")).parent.exists() for address in addresses)
-    assert len(caplog.messages) == 2  # One warning for each engine.
+    assert connection.outages.status().outages >= 50
+    assert len(caplog.messages) == 2 * MAX_WARNINGS  # Two engines, each with its own limit.
 
 
 def test_a_worker_that_cannot_start_says_why(target, draft, monkeypatch):
@@ -187,7 +189,7 @@ def test_a_link_that_cannot_be_made_again_fails_no_request(target, draft, monkey
     with LLM(target, draft=draft, speculation=WAITING) as llm:
         [expected] = llm.generate("hello", WARM_UP)
         monkeypatch.setattr(link_module, "open_socket", exhausted)
-        engine_of(llm).drafter.connection.link.process.kill()
+        drafter_of(llm).connection.link.process.kill()
         while len(attempts) < 2:
             assert llm.generate("hello", WARM_UP)[0].token_ids == expected.token_ids
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 from support.checkpoints import random_checkpoint
-from support.engines import assert_accepted_and_rejected, engine_of, lockstep_llm
+from support.engines import assert_accepted_and_rejected, drafter_of, lockstep_llm
 
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._bench.compare import total
@@ -35,7 +35,7 @@ def run(target, draft, expected):
         with lockstep_llm(
             target, draft=draft, speculation=speculation, link=link, trace=trace
         ) as llm:
-            first_link = engine_of(llm).drafter.connection.link
+            first_link = drafter_of(llm).connection.link
             [completion] = llm.generate("hello", PARAMS)
         assert completion.token_ids == expected
         return completion.stats, first_link
@@ -100,7 +100,7 @@ def test_an_interrupted_worker_finishes_the_right_branch(run):
 def test_a_hit_keeps_its_branch_and_all_branches_share_passes(target, monkeypatch):
     speculation = Speculation("ssd", draft_tokens=4, outcomes=10, fan_out="uniform")
     with lockstep_llm(target, draft=target, draft_quantize=None, speculation=speculation) as llm:
-        model, rows = engine_of(llm).drafter.connection.link.model.model, []
+        model, rows = drafter_of(llm).connection.link.model.model, []
         run = model.run
         model.run = lambda batch: rows.append(len(batch[0].tokens)) or run(batch)
         [completion] = llm.generate([[5, 6, 7]], SamplingParams(max_tokens=16, ignore_eos=True))
@@ -124,7 +124,7 @@ def test_rounds_after_a_backup_have_their_own_rates(target):
     speculation = Speculation("ssd", draft_tokens=4, fan_out="geometric", backup="lookup")
     options = {"draft": target, "draft_quantize": None, "link": {"tamper": lose_some}}
     with lockstep_llm(target, speculation=speculation, **options) as llm:
-        speculator = engine_of(llm).drafter.connection.link.speculator
+        speculator = drafter_of(llm).connection.link.speculator
         llm.generate("hello", SamplingParams(max_tokens=600, ignore_eos=True))
     assert speculator.backup_rates.acceptance < 0.6
     assert speculator.primary_rates.acceptance > 0.95

@@ -36,9 +36,14 @@ def engine_of(llm):
     return llm._service._engine_thread._engine
 
 
+def drafter_of(llm):
+    """The drafter inside the guard."""
+    return engine_of(llm).drafter.inner
+
+
 def draft_model_of(llm):
     """The DraftModel in the engine's process, or in its lockstep worker."""
-    drafter = engine_of(llm).drafter
+    drafter = drafter_of(llm)
     return (
         drafter.connection.link.model
         if hasattr(drafter, "connection")
@@ -48,7 +53,7 @@ def draft_model_of(llm):
 
 def drafted_tokens(llm):
     """A set that gathers every token drafted from now on."""
-    drafter, drafted = engine_of(llm).drafter, set()
+    drafter, drafted = drafter_of(llm), set()
     propose = drafter.propose
 
     def spy(requests, prices):

@@ -12,6 +12,7 @@ from foredraft._backends.backend import Backend, Placement, open_backend, weight
 from foredraft._core.interfaces import Drafter
 from foredraft._core.timeline import NoTimeline, Timeline
 from foredraft._drafters.draft_model import DraftModel
+from foredraft._drafters.guard import GuardedDrafter
 from foredraft._drafters.local import LocalDrafter
 from foredraft._drafters.none import NoDrafter
 from foredraft._drafters.sources.cross_tokenizer import CrossTokenizerSource, TokenizerPair
@@ -108,7 +109,7 @@ class _EngineBuilder:
         )
         is_fixed = self._speculation.draft_tokens or self._config.method == "off"
         planner = (FixedPlanner if is_fixed else AdaptivePlanner)(self._draft_tokens)
-        rows = self._budget.logit_rows
+        drafter, rows = GuardedDrafter(drafter), self._budget.logit_rows
         engine = Engine(model, drafter, rule, planner, timeline, self._prefix_cache_tokens, rows)
         return EngineParts(engine, inputs, self._budget, self._cleanup.pop_all().close)
 
