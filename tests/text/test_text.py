@@ -117,6 +117,44 @@ def test_streamed_text_is_the_decoded_text(prompt, tokens):
     assert streamed(BYTE_LEVEL.decode, ids(prompt), tokens) == BYTE_LEVEL.decode(tokens)
 
 
+# Stray bytes, unfinished characters, and tokens that begin and end inside a character.
+FRAGMENTS = [
+    b"",
+    b"a",
+    b"\x80",
+    b"\xe2",
+    b"\x82",
+    b"\xf0\x9f",
+    b"\x98\x80\xf0\x9f",
+    b"\xef\xbf\xbd",
+]
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(st.lists(st.integers(0, 7), max_size=3), st.integers(1, 50)), max_size=5))
+def test_the_window_stays_short_in_any_run_of_tokens(runs):
+    def decode(tokens):
+        sizes.append(len(tokens))
+        return b"".join(FRAGMENTS[token] for token in tokens).decode(errors="replace")
+
+    tokens, sizes = [token for pattern, times in runs for token in pattern * times], []
+    text = streamed(decode, [1], tokens)
+    assert max(sizes) <= 33
+    assert text == decode(tokens)
+
+
+def test_special_tokens_are_not_decoded_again_and_lose_no_space():
+    def decode(tokens):
+        sizes.append(len(tokens))
+        return words.decode(tokens)
+
+    words, sizes = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁": 1})), []
+    words.decoder = tokenizers.decoders.Metaspace()
+    words.add_special_tokens(["</s>"])
+    assert streamed(decode, [2], [1, 0, *[2] * 100, 0, *[2] * 100, 1, 0]) == " a a  a"
+    assert max(sizes) <= 4
+
+
 def test_spaces_survive_a_tokenizer_that_strips_the_first():
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1, "c": 2}))
     words.decoder = tokenizers.decoders.Metaspace()

@@ -177,6 +177,15 @@ def test_calls_are_read_wherever_the_text_is_split(prose, arguments, rng):
     assert streamed == [call.arguments for call in calls]
 
 
+@pytest.mark.parametrize("ending", ["b", "", TAGGED.write("f", "{}")])
+def test_a_run_of_white_space_is_held_without_being_searched_again(ending):
+    reader = CallReader(TAGGED, after_prose=True)
+    said = [reader.push(text, is_last=False)[0] for text in ["a", *[" \n"] * 500]]
+    assert ("".join(said), reader._held) == ("a", "")
+    prose, _ = reader.push(ending, is_last=True)
+    assert prose == ("" if reader.calls else " \n" * 500 + ending)
+
+
 @pytest.mark.parametrize("text", ['{"nam', '{"names": 1}', f"Like {BARE_TIME}", f" {BARE_TIME}"])
 def test_where_a_call_must_come_first_all_else_is_prose(text):
     reader = CallReader(BARE, after_prose=False)

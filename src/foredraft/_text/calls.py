@@ -46,12 +46,20 @@ class CallReader:
         self._may_call = True
         self._is_calling = False
         self._held = ""
+        self._spaces: list[str] = []  # White space before `_held`. A call would drop it.
         self._arguments: _ObjectScanner | None = None
-        self.calls: list[ToolCall] = []
+        self._parts: list[list[ToolCall]] = []  # Each call's parts so far.
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [
+            replace(parts[0], arguments="".join(part.arguments for part in parts))
+            for parts in self._parts
+        ]
 
     @property
     def has_whole_calls(self) -> bool:
-        return bool(self.calls) and self._arguments is None
+        return bool(self._parts) and self._arguments is None
 
     def push(self, new: str, *, is_last: bool) -> tuple[str, list[ToolCall]]:
         """Takes more text, and returns the prose and the parts of calls that are now certain."""
@@ -60,21 +68,29 @@ class CallReader:
         parts = []
         while self._is_calling and (part := self._take_part()):
             parts.append(part)
+            self._parts[-1].append(part)
         return prose, parts
 
     def _take_prose(self, is_last: bool) -> str:
         """Releases the held text up to where a call begins, or might yet begin."""
         text, opening = self._held, self._opening
         starts = range(len(text) if self._after_prose else int(self._may_call))
-        start = next((at for at in starts if opening.startswith(text[at:][: len(opening)])), None)
+        start = next(
+            (at for at in starts if opening.startswith(text[at : at + len(opening)])), None
+        )
         self._is_calling = start is not None and text.startswith(opening, start)
         self._may_call = start is not None
         if not self._is_calling and (is_last or not (self._after_prose or self._may_call)):
-            cut = len(text)
-        else:  # White space before a call is dropped, so it is held back too.
-            cut = len(text[:start].rstrip())
-        self._held = text[cut:]
-        return text[:cut]
+            prose, self._spaces, self._held = "".join(self._spaces) + text, [], ""
+            return prose
+        before = text[:start]
+        self._held = text[len(before) :]
+        prose = before.rstrip()
+        spaces = before[len(prose) :]
+        if prose:
+            prose, self._spaces = "".join(self._spaces) + prose, []
+        self._spaces.append(spaces)
+        return prose
 
     def _take_part(self) -> ToolCall | None:
         """Parses the next call's name, or more of the current call's arguments."""
@@ -82,16 +98,14 @@ class CallReader:
             if not (head := self._head.search(self._held)):
                 return None
             self._held, self._arguments = self._held[head.end() :], _ObjectScanner()
-            self.calls.append(ToolCall(len(self.calls), head[1], ""))
-            return self.calls[-1]
+            self._parts.append([])
+            return ToolCall(len(self._parts) - 1, head[1], "")
         end = self._arguments.end_in(self._held)
         text = self._held[:end]
         self._held = self._held[len(text) :]
         if end is not None:
             self._arguments = None
-        call = self.calls[-1]
-        self.calls[-1] = replace(call, arguments=call.arguments + text)
-        return replace(call, arguments=text) if text else None
+        return replace(self._parts[-1][0], arguments=text) if text else None
 
 
 class _ObjectScanner:

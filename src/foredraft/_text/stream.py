@@ -5,12 +5,17 @@ from os.path import commonprefix
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _PROMPT_TAIL = 4  # A character has at most four bytes, so it spans at most four tokens.
+_UNFINISHED_BYTES = 3  # Each may be decoded as a replacement character of its own.
+# A window that grows past the first number of tokens is cut to the second.
+_LONGEST_WINDOW = 32
+_CUT_WINDOW = 8
 
 
 class Detokenizer:
     """Decodes a sliding window of tokens, because a token's text depends on its neighbours.
 
     A token may hold only part of a character, and some decoders strip the first token's space.
+    The window stays short whatever the tokens are, so each takes constant time.
     """
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
@@ -26,6 +31,21 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         self._window.append(token)
+        new = self._take_settled()
+        # Special tokens have no text anywhere. A space alone has none either if it is stripped.
+        if not new and not self._decode([token, token]):
+            self._window.pop()
+        return new + self._cut() if len(self._window) > _LONGEST_WINDOW else new
+
+    def flush(self) -> str:
+        text = self._decode(self._window)
+        if text.startswith(self._shown):
+            return text[len(self._shown) :]
+        # A byte-fallback decoder replaces a whole run of bytes if its last character is unfinished.
+        # So decode only the tokens that have not been shown.
+        return self._decode(self._window[self._context :])
+
+    def _take_settled(self) -> str:
         text = self._decode(self._window)
         settled = text.rstrip(_INCOMPLETE)
         if self._shown.startswith(settled):
@@ -39,13 +59,18 @@ class Detokenizer:
             self._shown = self._decode(self._window)
         return new
 
-    def flush(self) -> str:
+    def _cut(self) -> str:
+        """Shortens a run of tokens of which none ends with a whole character.
+
+        Later tokens can complete only the last few bytes, so the text before those is final.
+        """
+        unshown = self.flush()
+        del self._window[:-_CUT_WINDOW]
         text = self._decode(self._window)
-        if text.startswith(self._shown):
-            return text[len(self._shown) :]
-        # A byte-fallback decoder replaces a whole run of bytes if its last character is unfinished.
-        # So decode only the tokens that have not been shown.
-        return self._decode(self._window[self._context :])
+        held = min(len(text) - len(text.rstrip(_INCOMPLETE)), len(unshown), _UNFINISHED_BYTES)
+        self._shown = text[: len(text) - held]
+        self._context = 0 if held else _CUT_WINDOW
+        return unshown[: len(unshown) - held]
 
 
 class StopMatcher:
