@@ -7,6 +7,8 @@ from support.checkpoints import BOS, EOS, ids, reciting_checkpoint
 from support.commands import COMMAND, answer_that_needs_each, assert_refused, foredraft, invoke
 
 from foredraft import LLM
+from foredraft._api.prompt_files import PromptRecord
+from foredraft._cli import display
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +86,33 @@ def test_one_failure_loses_no_other_answer(target, tmp_path):
     assert "line 1: logit_bias" in done.stderr
 
 
-def test_a_bad_record_is_named_before_any_is_answered(reciter, tmp_path):
+def test_a_long_file_is_read_no_faster_than_it_is_answered(reciter, tmp_path, monkeypatch):
+    def interrupt_the_tenth(text):
+        lines.append(text)
+        if len(lines) == 10:
+            raise KeyboardInterrupt
+
+    (tmp_path / "p").write_text("!\n" * 50_000)
+    lines, made, make = [], [], PromptRecord.__init__
+    monkeypatch.setattr(PromptRecord, "__init__", lambda *fields: made.append(0) or make(*fields))
+    monkeypatch.setattr(display, "write", interrupt_the_tenth)
+    done = invoke("generate", reciter, "--raw", "--json", "--prompts", tmp_path / "p")
+    assert (done.returncode, len(lines)) == (130, 10)
+    assert len(made) < 200
+
+
+def test_late_bad_records_are_named_and_lose_no_earlier_answer(reciter, tmp_path):
+    lines = ['"!"'] * 300
+    lines[200], lines[290] = json.dumps("x" * 2000), '{"prompt": '
+    (tmp_path / "p.jsonl").write_text("\n".join(lines))
+    done = invoke("generate", reciter, "--raw", "--json", "--prompts", tmp_path / "p.jsonl")
+    answered = sorted(json.loads(line)["index"] for line in done.stdout.splitlines())
+    assert (done.returncode, answered) == (2, [*range(200), *range(201, 290)])
+    assert "line 201: the prompt has" in done.stderr
+    assert "line 291: not valid JSON" in done.stderr.splitlines()[-1]
+
+
+def test_a_bad_record_near_the_start_is_named_before_any_is_answered(reciter, tmp_path):
     (tmp_path / "prompts.txt").write_text("fine\n" + "x" * 2000)
     assert_refused(invoke("generate", reciter, "--prompts", tmp_path / "prompts.txt"), "line 2")
 
@@ -127,3 +155,12 @@ def test_a_full_disk_is_one_message(reciter):
         )
     assert done.returncode == 2
     assert done.stderr.endswith(b"No space left on device\n")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("tokens", [1, 200])  # A short trace is first written when it is closed.
+def test_a_trace_on_a_full_disk_is_one_warning(target, tokens):
+    flags = "--json", "--ignore-eos", "--max-tokens", tokens, "--speculation", "off"
+    done = invoke("generate", target, "hi", *flags, "--trace", "/dev/full")
+    assert (done.returncode, len(json.loads(done.stdout)["token_ids"])) == (0, tokens)
+    assert done.stderr.count("/dev/full is incomplete: No space left on device") == 1

@@ -1,6 +1,11 @@
+import json
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from foredraft import ForedraftError
+from foredraft._api.json_reader import JsonReader
 from foredraft._api.prompt_files import read_prompts
 
 LINES = [
@@ -47,6 +52,10 @@ def test_a_json_array_is_read(tmp_path, name):
         (b'"a"\n{"prompt": ', "line 2: not valid JSON"),
         (b'"a"\n\n{"text": "a"}', "line 3: a record needs"),
         (b'[\n"a",\nb\n]', "line 3: not valid JSON"),
+        (b'[\n"a"\n"b"]', "line 3: not valid JSON"),
+        (b'["a",]', "line 1: not valid JSON"),
+        (b'["a",\n"b"', "line 2: not valid JSON"),
+        (b'{"prompt":\n"a"\n"b"', "line 1: not valid JSON"),
         (b'{"turns": []}', "line 1: the prompt is empty"),
         (b'{"prompt": 4}', "line 1: prompt"),
         (b'"caf\xe9"', "line 1: not UTF-8"),
@@ -58,3 +67,24 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, content, problem):
     (tmp_path / "prompts.jsonl").write_bytes(content)
     with pytest.raises(ForedraftError, match=problem):
         read_prompts(tmp_path / "prompts.jsonl")
+
+
+VALUES = st.text() | st.dictionaries(st.text(), st.lists(st.text() | st.integers()), max_size=2)
+
+
+@given(st.lists(VALUES), st.sampled_from([None, 0, 2]), st.booleans())
+def test_json_is_read_however_it_is_laid_out(values, indent, is_array):
+    wholes = [values] if is_array else values
+    text = "\n".join(json.dumps(each, indent=indent) for each in wholes)
+    reader = JsonReader(iter(text.splitlines(keepends=True)), "file")
+    assert [value for _, value in reader.values(lambda item: False)] == values
+
+
+@pytest.mark.parametrize("head", [['"a"\n', "{oops\n"], ["[\n", '"a",\n', "{oops\n"]])
+def test_a_record_or_an_error_comes_before_the_rest_is_read(head):
+    lines = iter(head + ['"b",\n'] * 1000)
+    values = JsonReader(lines, "file").values(lambda item: False)
+    assert next(values) == (len(head) - 1, "a")
+    with pytest.raises(ForedraftError, match=f"line {len(head)}: not valid"):
+        next(values)
+    assert len(list(lines)) > 990

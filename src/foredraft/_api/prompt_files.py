@@ -10,6 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from foredraft._api.json_reader import JsonReader
 from foredraft._text.messages import Message, normalise
 from foredraft._types.errors import OptionError
 from foredraft._types.options import SamplingParams
@@ -19,12 +20,9 @@ from foredraft._types.validation import checked
 if TYPE_CHECKING:
     from foredraft._api.llm import LLM
 
-_BLOCK_LINES = 1000
+_HEAD_LINES = 1000  # These tell whether a file is JSON, if its name does not.
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _ANSWER_FIELDS = ("answer", "completion", "response")
-_DECODER = json.JSONDecoder()
-_NOT_SPACE = re.compile(r"\S")
-_NEXT_ITEM = re.compile(r"[^\s,]")
 _JSON_START = re.compile(r'\s*([\[{]\s*)+"')
 
 
@@ -92,7 +90,7 @@ def select(records: list[PromptRecord], question_ids: str) -> list[PromptRecord]
 
 
 def stream_prompts(path: Path) -> Iterator[PromptRecord]:
-    """Yields a file's records.
+    """Yields a file's records as it reads them, so that memory does not grow with the file.
 
     A record is a string, or an object with `prompt`, `messages` or, as in Spec-Bench, `turns`.
     """
@@ -108,59 +106,22 @@ def stream_prompts(path: Path) -> Iterator[PromptRecord]:
 
 
 def _records(lines: Iterator[str], path: Path) -> Iterator[PromptRecord]:
-    """Parses a block of lines at a time, so that memory does not grow with the file.
-
-    A block that is not valid JSON may end in the middle of a value. It is then doubled and parsed
-    again, and the error is raised only at the end of the file.
-    """
-    block, first = list(islice(lines, _BLOCK_LINES)), 1
-    if not (path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match("".join(block))):
-        for number, line in enumerate(chain(block, lines), 1):
-            if line.strip():
-                yield PromptRecord(f"{path}, line {number}", line.removesuffix("\n"))
+    head = list(islice(lines, _HEAD_LINES))
+    if path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match("".join(head)):
+        for number, value in JsonReader(chain(head, lines), str(path)).values(is_part=_is_message):
+            yield _record(f"{path}, line {number}", value)
         return
-    while block:
-        try:
-            values = list(_json_values("".join(block), path, first))
-        except OptionError:
-            if not (more := list(islice(lines, len(block)))):
-                raise
-            block += more
-            continue
-        yield from (_record(f"{path}, line {number}", value) for number, value in values)
-        block, first = list(islice(lines, _BLOCK_LINES)), first + len(block)
-
-
-def _json_values(text: str, path: Path, line: int) -> Iterator[tuple[int, Any]]:
-    """Yields each record with its first line's number. The items of an array are records too."""
-    end = counted = 0
-    while next_value := _NOT_SPACE.search(text, end):
-        start = next_value.start()
-        try:
-            value, end = _DECODER.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            if isinstance(error, json.JSONDecodeError) and text[start] == "[":
-                start = error.pos
-            line += text.count("\n", counted, start)
-            problem = getattr(error, "msg", error)
-            raise OptionError(f"{path}, line {line}: not valid JSON: {problem}") from None
-        is_array = isinstance(value, list) and not _is_conversation(value)
-        for at, record in _items(text, start, value) if is_array else [(start, value)]:
-            line, counted = line + text.count("\n", counted, at), at
-            yield line, record
-
-
-def _items(text: str, start: int, array: list[Any]) -> Iterator[tuple[int, Any]]:
-    """Yields each item of an array with its offset in `text`, which the decoder does not give."""
-    end = start + 1
-    for item in array:
-        start = next(_NEXT_ITEM.finditer(text, end)).start()
-        _, end = _DECODER.raw_decode(text, start)
-        yield start, item
+    for number, line in enumerate(chain(head, lines), 1):
+        if line.strip():
+            yield PromptRecord(f"{path}, line {number}", line.removesuffix("\n"))
 
 
 def _is_conversation(value: object) -> bool:
-    return isinstance(value, list) and any(type(each) is dict and "role" in each for each in value)
+    return isinstance(value, list) and any(map(_is_message, value))
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and "role" in value
 
 
 def _record(location: str, value: Any) -> PromptRecord:

@@ -2,20 +2,25 @@
 
 import json
 import sys
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from io import BufferedReader, BytesIO
+from itertools import islice
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Annotated, Any
 
 import typer
 
-from foredraft._api.prompt_files import PromptRecord, read_lines, read_prompts
+from foredraft._api.prompt_files import PromptRecord, read_lines, stream_prompts
 from foredraft._cli import display, flags
 from foredraft._types.errors import ForedraftError, OptionError
 from foredraft._types.options import EngineOptions, SamplingParams, Speculation
 from foredraft._types.results import Completion, Piece
+
+_Start = Callable[[PromptRecord], Iterator[Piece]]
 
 
 @flags.with_flags(flags.names_of(EngineOptions, Speculation, SamplingParams))
@@ -42,49 +47,85 @@ def generate(
     if as_json and show_drafts:
         raise OptionError("--show-drafts colours text, so it cannot go with --json")
     records = _records(prompt, prompts)
+    # With twice a batch in hand, the engine stays full while answers are printed.
+    first = list(islice(records, 2 * MAX_BATCH))
     # The LLM closes before the pool, so Ctrl-C ends the requests that the pool waits for.
     with ThreadPoolExecutor(MAX_BATCH) as pool, flags.open_llm(model, options) as llm:
-        streams = [record.stream(llm, params, raw=raw) for record in records]
+        start = partial(PromptRecord.stream, llm=llm, params=params, raw=raw)
+        # A mistake that spoils every record is thus one error, and comes before any answer.
+        streams = list(map(start, first))
         if show_drafts:
             display.show_legend()
         if prompts is None:
             _show(streams[0], {}, as_json=as_json, coloured=show_drafts)
-        else:
-            answers = {pool.submit(list, stream): index for index, stream in enumerate(streams)}
-            _show_as_finished(answers, records, as_json=as_json, coloured=show_drafts)
+            return
+        answers = _FileAnswers(pool, as_json=as_json, coloured=show_drafts)
+        for record, stream in zip(first, streams, strict=True):
+            answers.add(record, stream)
+        answers.finish(records, start)
 
 
-def _show_as_finished(
-    answers: dict[Future[list[Piece]], int],
-    records: list[PromptRecord],
-    *,
-    as_json: bool,
-    coloured: bool,
-) -> None:
+class _FileAnswers:
     """Prints each answer as it finishes, so that an interruption or a failure cannot lose it."""
-    failures = 0
-    for answer in as_completed(answers):
-        index = answers.pop(answer)
-        record = records[index]
+
+    def __init__(self, pool: ThreadPoolExecutor, *, as_json: bool, coloured: bool) -> None:
+        self._pool = pool
+        self._as_json = as_json
+        self._coloured = coloured
+        self._pending: dict[Future[list[Piece]], tuple[int, PromptRecord]] = {}
+        self._finished: SimpleQueue[Future[list[Piece]]] = SimpleQueue()
+        self._count = self._failures = 0
+
+    def add(self, record: PromptRecord, stream: Iterator[Piece]) -> None:
+        answer = self._pool.submit(list, stream)
+        self._pending[answer] = self._count, record
+        self._count += 1
+        answer.add_done_callback(self._finished.put)
+
+    def finish(self, rest: Iterator[PromptRecord], start: _Start) -> None:
+        """Adds one of the `rest` for each answer that it prints, so that memory stays constant."""
+        unreadable = None
+        while self._pending:
+            self._show_next()
+            try:
+                self._add_next(rest, start)
+            except OptionError as error:  # The answers under way are still printed.
+                unreadable = error
+        if unreadable:
+            raise unreadable
+        if self._failures:
+            raise ForedraftError(f"{self._failures} of the {self._count} prompts failed")
+
+    def _add_next(self, rest: Iterator[PromptRecord], start: _Start) -> None:
+        for record in rest:
+            try:
+                self.add(record, start(record))
+                return
+            except OptionError as error:
+                self._count += 1
+                self._failures += 1
+                print(error, file=sys.stderr)
+
+    def _show_next(self) -> None:
+        answer = self._finished.get()
+        index, record = self._pending.pop(answer)
         try:
             pieces = answer.result()
         except ForedraftError as error:
-            failures += 1
+            self._failures += 1
             print(f"{record.location}: {error}", file=sys.stderr)
-            continue
-        if not as_json:
+            return
+        if not self._as_json:
             display.write(f"==> {record.location} <==\n")
         labels = {"index": index, "question_id": record.question_id}
-        _show(pieces, labels, as_json=as_json, coloured=coloured)
-    if failures:
-        raise ForedraftError(f"{failures} of the {len(records)} prompts failed")
+        _show(pieces, labels, as_json=self._as_json, coloured=self._coloured)
 
 
-def _records(prompt: str | None, prompts: Path | None) -> list[PromptRecord]:
+def _records(prompt: str | None, prompts: Path | None) -> Iterator[PromptRecord]:
     if prompts is not None:
         if prompt is not None:
             raise OptionError("give a prompt or --prompts, not both")
-        return read_prompts(prompts)
+        return stream_prompts(prompts)
     if prompt is None and sys.stdin:
         if sys.stdin.isatty():
             print("Type a prompt, then press Ctrl-D.", file=sys.stderr)
@@ -92,7 +133,7 @@ def _records(prompt: str | None, prompts: Path | None) -> list[PromptRecord]:
         prompt = "".join(read_lines(piped, "standard input")).removesuffix("\n")
     if not prompt:
         raise OptionError("the prompt is empty; give one after the model, or on standard input")
-    return [PromptRecord("", prompt)]
+    return iter([PromptRecord("", prompt)])
 
 
 def _show(

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from time import perf_counter
 
 from foredraft._types.errors import ForedraftError
@@ -34,17 +35,23 @@ class TraceFile:
         self._write(track, ph="X", name=name, args=details, **microseconds)
 
     def close(self) -> None:
-        with suppress(OSError, ValueError), self._file:
-            self._file.write("\n]\n")
+        if not self._file.closed:
+            with self._ending_on_error(), self._file:
+                self._file.write("\n]\n")
 
     def _write(self, track: str, **event: object) -> None:
-        if self._file.closed:
-            return
-        try:
-            self._file.write(
-                self._separator + json.dumps({"pid": 1, "tid": _TRACKS[track]} | event)
-            )
+        if not self._file.closed:
+            text = json.dumps({"pid": 1, "tid": _TRACKS[track]} | event)
+            with self._ending_on_error():
+                self._file.write(self._separator + text)
             self._separator = ",\n"
-        except OSError as error:  # A full disk ends the trace, but must not fail a request.
-            _log.warning("Cannot write any more of the trace: %s", error.strerror)
-            self.close()
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        """A full disk ends the trace, but must not fail a request."""
+        try:
+            yield
+        except OSError as error:
+            _log.warning("The trace %s is incomplete: %s", self._file.name, error.strerror)
+            with suppress(OSError):  # Closing tries again to write what is buffered.
+                self._file.close()
