@@ -19,10 +19,13 @@ namespace {
 
 using Ids = std::vector<int>;
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Ints = nb::ndarray<const int, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using LogitRows = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using FloatArray = nb::ndarray<nb::numpy, float>;
 using SegmentFields = std::tuple<Ids, int, Ids, Ids, int>;
-using SampleRequestFields = std::tuple<int, const Sampling*, int, Ids, std::optional<Bytes>>;
+using HistoryFields = std::tuple<Ints, Ints, Ids>;
+using SampleRequestFields =
+    std::tuple<int, const Sampling*, int, std::optional<HistoryFields>, std::optional<Bytes>>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Moves `value` to the heap, where it lives as long as the capsule. A NumPy array can then own it.
@@ -57,7 +60,12 @@ const float* row_of(const LogitRows& logits, int row) {
 SampleRequest to_request(SampleRequestFields& fields) {
   auto& [row, sampling, position, history, allowed] = fields;
   require(sampling != nullptr, "a request needs its sampling settings");
-  SampleRequest request{row, sampling, position, std::move(history), std::nullopt};
+  SampleRequest request{row, sampling, position, std::nullopt, std::nullopt};
+  if (history) {
+    auto& [tokens, counts, path] = *history;
+    require(tokens.size() == counts.size(), "a history needs a count for each token");
+    request.history = History{tokens.data(), counts.data(), tokens.size(), std::move(path)};
+  }
   if (allowed) request.allowed = Mask{allowed->data(), allowed->size()};
   return request;
 }
@@ -123,10 +131,10 @@ NB_MODULE(_native, module) {
       .value("gelu", Activation::Gelu);
 
   nb::class_<Sampling>(module, "Sampling")
-      .def(nb::init<int, int, uint64_t, double, int, double, double, float, float, float,
+      .def(nb::init<int, uint64_t, double, int, double, double, float, float, float,
                     std::vector<std::pair<int, float>>, Ids, int>(),
-           "vocabulary"_a, "prompt_length"_a, "seed"_a, "temperature"_a, "top_k"_a, "top_p"_a,
-           "min_p"_a, "repetition_penalty"_a, "presence_penalty"_a, "frequency_penalty"_a, "bias"_a,
+           "vocabulary"_a, "seed"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
+           "repetition_penalty"_a, "presence_penalty"_a, "frequency_penalty"_a, "bias"_a,
            "withheld"_a, "withheld_until"_a);
 
   nb::class_<Device>(module, "Device")

@@ -64,6 +64,36 @@ float* scratch_row(int vocab_size) {
   return scratch.reserve(vocab_size);
 }
 
+bool in_one_binade(float a, float b) {
+  return std::isnormal(a) && std::isnormal(b) && (a < 0) == (b < 0) &&
+         std::ilogb(a) == std::ilogb(b);
+}
+
+// Returns the very float that `count` subtractions of `amount` give, in O(log count) steps. A
+// product would round differently, and change a seed's text.
+//
+// The floats of a binade, which lie between two powers of two, are evenly spaced. So every
+// subtraction within one moves by the same step, except that the first may break a tie the other
+// way. After two of them, all but the last of those that stay in the binade can be taken at once.
+float subtract_repeatedly(float value, float amount, int count) {
+  constexpr int kFewSteps = 32;
+  while (count > kFewSteps) {
+    const float start = value, first = start - amount;
+    value = first - amount;
+    count -= 2;
+    if (value == first || std::isnan(value)) return value;
+    if (!in_one_binade(start, first) || !in_one_binade(first, value)) continue;
+    const double step = double(value) - first, size = std::abs(value);
+    const double lower = std::ldexp(1.0, std::ilogb(value));
+    const double room = (step < 0) == (value < 0) ? 2 * lower - size : size - lower;
+    const int steps = int(std::clamp(room / std::abs(step) - 1, 0.0, double(count)));
+    value = float(value + steps * step);
+    count -= steps;
+  }
+  for (; count > 0; --count) value -= amount;
+  return value;
+}
+
 // Applies a request's penalties, bias and masks to one row of logits, and samples from the result.
 class RowSampler {
  public:
@@ -103,11 +133,11 @@ class RowSampler {
   const float* process_logits(const float* logits, const SampleRequest& request) const {
     const bool withholds = request.position < sampling_.withheld_until;
     const bool masks = withholds || request.allowed;
-    if (request.history.empty() && sampling_.bias.empty() && !masks) return logits;
+    if (!request.history && sampling_.bias.empty() && !masks) return logits;
     thread_local Scratch<float> scratch;
     float* row = scratch.reserve(vocab_size_);
     std::copy_n(logits, vocab_size_, row);
-    apply_penalties(row, request.history);
+    if (request.history) apply_penalties(row, *request.history);
     for (const auto& [token, bias] : sampling_.bias) {
       if (in_vocabulary(token)) row[token] = std::min(row[token] + bias, kMaxLogit);
     }
@@ -128,26 +158,35 @@ class RowSampler {
     for (const auto& [token, logit] : masked) row[token] = logit;
   }
 
-  // The repetition penalty looks at the prompt and the output. The presence and frequency penalties
-  // look at the output only.
-  void apply_penalties(float* row, const std::vector<int>& history) const {
-    if (history.empty()) return;
-    enum Seen : uint8_t { kNever, kAnywhere, kInOutput };
-    std::vector<Seen> seen(vocab_size_, kNever);
-    for (size_t position = 0; position < history.size(); ++position) {
-      const int token = history[position];
-      if (!in_vocabulary(token)) continue;
-      float& logit = row[token];
-      if (seen[token] == kNever) {
-        const float penalty = sampling_.repetition_penalty;
-        logit = std::clamp(logit > 0 ? logit / penalty : logit * penalty, -kMaxLogit, kMaxLogit);
-        seen[token] = kAnywhere;
+  // Merges the path with the committed tokens, so that each distinct token is penalised once.
+  void apply_penalties(float* row, const History& history) const {
+    std::vector<int> path = history.path;
+    std::sort(path.begin(), path.end());
+    size_t at = 0;
+    for (auto drafted = path.begin(); drafted != path.end();) {
+      const int token = *drafted;
+      for (; at < history.size && history.tokens[at] < token; ++at) {
+        penalise(row, history.tokens[at], history.counts[at]);
       }
-      if (int(position) < sampling_.prompt_length) continue;
-      if (seen[token] != kInOutput) logit -= sampling_.presence_penalty;
-      logit -= sampling_.frequency_penalty;
-      seen[token] = kInOutput;
+      int count = at < history.size && history.tokens[at] == token ? history.counts[at++] : 0;
+      for (; drafted != path.end() && *drafted == token; ++drafted) ++count;
+      penalise(row, token, count);
     }
+    for (; at < history.size; ++at) penalise(row, history.tokens[at], history.counts[at]);
+  }
+
+  // The repetition penalty looks at the prompt and the output. The presence and frequency penalties
+  // look at the output only, in which the token occurs `count` times.
+  void penalise(float* row, int token, int count) const {
+    if (!in_vocabulary(token)) return;
+    const float penalty = sampling_.repetition_penalty;
+    float logit = row[token];
+    logit = std::clamp(logit > 0 ? logit / penalty : logit * penalty, -kMaxLogit, kMaxLogit);
+    if (count > 0) {
+      logit -= sampling_.presence_penalty;
+      logit = subtract_repeatedly(logit, sampling_.frequency_penalty, count);
+    }
+    row[token] = logit;
   }
 
   bool in_vocabulary(int token) const { return 0 <= token && token < vocab_size_; }

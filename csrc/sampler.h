@@ -12,7 +12,6 @@ namespace foredraft {
 // Mirrors Sampling in foredraft/_core/records.py, which explains the fields.
 struct Sampling {
   int vocabulary;
-  int prompt_length;
   uint64_t seed;
   double temperature;
   int top_k;
@@ -36,11 +35,19 @@ struct Mask {
   }
 };
 
+// Mirrors History in foredraft/_core/history.py. It borrows `tokens` and `counts`.
+struct History {
+  const int* tokens;
+  const int* counts;
+  size_t size;
+  std::vector<int> path;
+};
+
 struct SampleRequest {
   int row;
   const Sampling* sampling;
   int position;
-  std::vector<int> history;  // The earlier tokens. It may be empty if there are no penalties.
+  std::optional<History> history;
   std::optional<Mask> allowed;
 };
 

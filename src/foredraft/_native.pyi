@@ -46,7 +46,6 @@ class Sampling:
     def __init__(
         self,
         vocabulary: int,
-        prompt_length: int,
         seed: int,
         temperature: float,
         top_k: int,
@@ -73,7 +72,18 @@ class Device:
                 int,
                 Sampling,
                 int,
-                Sequence[int],
+                tuple[
+                    Annotated[
+                        NDArray[numpy.int32],
+                        dict(shape=(None,), order="C", device="cpu", writable=False),
+                    ],
+                    Annotated[
+                        NDArray[numpy.int32],
+                        dict(shape=(None,), order="C", device="cpu", writable=False),
+                    ],
+                    Sequence[int],
+                ]
+                | None,
                 Annotated[
                     NDArray[numpy.uint8],
                     dict(shape=(None,), order="C", device="cpu", writable=False),
@@ -93,7 +103,18 @@ class Device:
             int,
             Sampling,
             int,
-            Sequence[int],
+            tuple[
+                Annotated[
+                    NDArray[numpy.int32],
+                    dict(shape=(None,), order="C", device="cpu", writable=False),
+                ],
+                Annotated[
+                    NDArray[numpy.int32],
+                    dict(shape=(None,), order="C", device="cpu", writable=False),
+                ],
+                Sequence[int],
+            ]
+            | None,
             Annotated[
                 NDArray[numpy.uint8], dict(shape=(None,), order="C", device="cpu", writable=False)
             ]

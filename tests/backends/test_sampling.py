@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from scipy.special import log_softmax
 from support.backends import PLACES, ways
-from support.sampling import SETTINGS, distribution, noise, query
+from support.sampling import COMMITTED, PATH, SETTINGS, distribution, noise, query
 
 from foredraft import _native
 from foredraft._backends.native.logits import NativeLogits
@@ -41,12 +41,12 @@ def test_the_noise_is_the_native_back_ends(device, seed):
 def test_rows_with_different_settings_each_get_their_own_sample(device, size, chosen, masks):
     rng = np.random.default_rng(chosen[0]["seed"])
     values = (rng.normal(size=(len(chosen), size)) * 2).astype(np.float32)
-    requests = [
-        query(size, 6, [0, 1, 1, 3, 3, 3], **c)._replace(row=r) for r, c in enumerate(chosen)
-    ]
+    requests = [query(size, 6, COMMITTED, PATH, **c)._replace(row=r) for r, c in enumerate(chosen)]
     logits = logits_of(device, values)
     for row, p, asked in zip(values, logits.probabilities(requests), requests, strict=True):
-        np.testing.assert_allclose(p, distribution(row, asked), rtol=1e-4, atol=1e-12)
+        np.testing.assert_allclose(
+            p, distribution(row, asked, COMMITTED + PATH), rtol=1e-4, atol=1e-12
+        )
 
     requests.append(requests[0]._replace(sampling=replace(requests[0].sampling, temperature=0.0)))
     if masks:

@@ -1,15 +1,18 @@
 """Sampling on every instruction set, against the definitions written out in NumPy."""
 
+from array import array
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import log_softmax, softmax
 from scipy.stats import chisquare
-from support.sampling import SETTINGS, distribution, noise, query
+from support.sampling import COMMITTED, PATH, SETTINGS, distribution, noise, query
 
 from foredraft import _native
 from foredraft._backends.native.logits import NativeLogits
+from foredraft._core.history import History
 
 
 def logits_of(isa, values):
@@ -23,8 +26,8 @@ def logits_of(isa, values):
 )
 def test_the_sample_is_the_argmax_of_log_p_plus_noise(isa, size, chosen):
     values = (np.random.default_rng(chosen["seed"]).normal(size=size) * 2).astype(np.float32)
-    request = query(size, 6, [0, 1, 1, 3, 3, 3], **chosen)
-    logits, p = logits_of(isa, values), distribution(values, request)
+    request = query(size, 6, COMMITTED, PATH, **chosen)
+    logits, p = logits_of(isa, values), distribution(values, request, COMMITTED + PATH)
     np.testing.assert_allclose(logits.probabilities([request])[0], p, rtol=1e-4, atol=1e-12)
     with np.errstate(divide="ignore"):
         expected = np.argsort(-np.log(p) - noise(chosen["seed"], 6, size))
@@ -32,6 +35,30 @@ def test_the_sample_is_the_argmax_of_log_p_plus_noise(isa, size, chosen):
     assert best.eligible == min(4, np.count_nonzero(p))
     assert best.tokens[: best.eligible] == list(expected[: best.eligible])
     assert best.scores == sorted(best.scores, reverse=True)
+
+
+@settings(max_examples=100)
+@given(
+    seed=st.integers(0, 2**32),
+    # Some of these fall halfway between two floats, some cross zero, and some are lost in rounding.
+    frequency=st.sampled_from([0.1, -0.3, 2**-20, 3 * 2**-22, 1 + 2**-12, 1e-9, -1e6, 0.0])
+    | st.floats(-2, 2, width=32, allow_subnormal=False),
+)
+def test_penalties_have_the_bits_of_one_subtraction_for_each_occurrence(seed, frequency):
+    rng, size = np.random.default_rng(seed), 24
+    values = (rng.normal(size=size) * 10 ** rng.uniform(-2, 3, size)).astype(np.float32)
+    counts = (10 ** rng.uniform(-0.5, 5.2, size)).astype(int).tolist()
+    penalties = {"repetition_penalty": 1.05, "presence_penalty": 0.7}
+    request = query(size, frequency_penalty=frequency, **penalties)._replace(
+        history=History(array("i", range(size)), array("i", counts), [])
+    )
+    expected = np.where(values > 0, values / np.float32(1.05), values * np.float32(1.05))
+    for token in np.flatnonzero(counts):
+        terms = np.full(counts[token] + 2, frequency, np.float32)
+        terms[:2] = expected[token], 0.7
+        expected[token] = np.subtract.accumulate(terms)[-1]
+    [best] = logits_of("portable", values).top_k([request], size)
+    assert dict(zip(best.tokens, best.scores, strict=True)) == dict(enumerate(expected.tolist()))
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])

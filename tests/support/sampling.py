@@ -6,6 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 from scipy.special import softmax
 
+from foredraft._core.history import TokenCounter
 from foredraft._core.records import SampleRequest, Sampling
 
 SETTINGS = st.fixed_dictionaries(
@@ -22,11 +23,15 @@ SETTINGS = st.fixed_dictionaries(
         "withheld_until": st.sampled_from([6, 7]),
     },
 )
+# The drafted path has a token of the prompt, one of the output, and a new one twice.
+COMMITTED, PATH = [0, 1, 1, 3, 3, 3], [2, 3, 0, 2]
 
 
-def query(size, position=3, history=(), **settings):
+def query(size, position=3, history=(), path=(), **settings):
+    """The first two tokens of `history` are the prompt."""
+    sampling = Sampling(vocabulary=size, prompt_length=2, **settings)
     return SampleRequest(
-        0, Sampling(vocabulary=size, prompt_length=2, **settings), position, history
+        0, sampling, position, TokenCounter(2).history(history, path) if history else None
     )
 
 
@@ -42,11 +47,11 @@ def noise(seed, position, size):
     return -np.log(-np.log1p(-((bits >> 12) + 0.5) * 2.0**-52))
 
 
-def distribution(values, asked):
+def distribution(values, asked, history):
     sampling, scores = asked.sampling, values.astype(np.float64)
-    for token in set(asked.history):
+    for token in set(history):
         scores[token] *= sampling.repetition_penalty ** (-1 if scores[token] > 0 else 1)
-    for token, count in Counter(asked.history[sampling.prompt_length :]).items():
+    for token, count in Counter(history[sampling.prompt_length :]).items():
         scores[token] -= sampling.presence_penalty + count * sampling.frequency_penalty
     for token, bias in sampling.bias:
         scores[token] += bias

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
+from foredraft._core.history import History
 from foredraft._types.options import (
     MAX_DRAFT_TOKENS,
     Bias,
@@ -165,7 +166,7 @@ class SampleRequest(NamedTuple):
     row: int
     sampling: Sampling
     position: int
-    history: Sequence[int] = ()  # Every earlier token. Only penalties need it.
+    history: History | None = None  # None without penalties.
     allowed: Mask | None = None  # None without a grammar.
 
 

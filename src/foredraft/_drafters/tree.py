@@ -27,6 +27,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, reduce
 
+from foredraft._core.history import TokenCounter
 from foredraft._core.interfaces import Model
 from foredraft._core.pages import PagePool, PageTable
 from foredraft._core.records import (
@@ -117,6 +118,7 @@ class DraftTree:
         self._model = model
         self._table = PageTable(pool)
         self._mask_after = mask_after
+        self._counter = TokenCounter(sampling.prompt_length)
         self._skipped = self._cached = 0
         self._branches: list[Node] = []
         self._reuse_prefix()
@@ -198,7 +200,7 @@ class DraftTree:
 
     def sample_request(self, node: Node, row: int) -> SampleRequest:
         path = [step.token for step in node.path()]
-        history = self.tokens + path if self.sampling.penalises else ()
+        history = self._counter.history(self.tokens, path) if self.sampling.penalises else None
         allowed = self._mask_after(path) if self._mask_after else None
         return SampleRequest(row, self.sampling, node.position + 1, history, allowed)
 

@@ -1,10 +1,12 @@
 """A request inside the engine, and its part in one pass."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
+from typing import Any
 
+from foredraft._core.history import TokenCounter
 from foredraft._core.pages import PageTable
 from foredraft._core.records import Draft, DraftRequest, SampleRequest, Segment
 from foredraft._engine.output import OutputBuilder
@@ -31,6 +33,7 @@ class SequenceState:
         self._emit = emit
         self.has_ended = False  # Whether its caller has had its completion or an error.
         self.tokens = list(request.prompt)  # The prompt, and then the committed tokens.
+        self.counter = TokenCounter(len(request.prompt))
         self.num_cached_tokens = 0  # This many of them are in the KV cache.
         self.matcher = request.grammar.matcher() if request.grammar else None
         # The ratio rule's random numbers must be independent of those that a drafter draws.
@@ -61,6 +64,25 @@ class SequenceState:
             self.output.stats.cached_prompt_tokens = 0
 
 
+class _Prefix(Sequence[int]):
+    """`tokens[:end]` without a copy. One for each chunk would make a prefill quadratic."""
+
+    def __init__(self, tokens: list[int], end: int) -> None:
+        self._tokens = tokens
+        self._indices = range(end)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.islice(self._tokens, len(self))
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self._tokens[at] for at in self._indices[index]]
+        return self._tokens[self._indices[index]]
+
+
 @dataclass(frozen=True, slots=True)
 class ScheduledSequence:
     """A sequence's rows in one pass: its uncached tokens up to `end`, and then a draft."""
@@ -82,7 +104,7 @@ class ScheduledSequence:
         sequence = self.sequence
         return DraftRequest(
             sequence.id,
-            sequence.tokens if self.samples else sequence.tokens[: self.end],
+            sequence.tokens if self.samples else _Prefix(sequence.tokens, self.end),
             sequence.request.sampling,
             self.budget,
             sequence.matcher.allowed if sequence.matcher else None,
@@ -113,6 +135,6 @@ class ScheduledSequence:
         """Asks for the token after `node`, with only that node's ancestors in its history."""
         sequence, path = self.sequence, draft.path_to(node)
         sampling = sequence.request.sampling
-        history = sequence.tokens + path if sampling.penalises else ()
+        history = sequence.counter.history(sequence.tokens, path) if sampling.penalises else None
         allowed = sequence.matcher.allowed(path) if sequence.matcher else None
         return SampleRequest(root_row + 1 + node, sampling, self.end + len(path), history, allowed)

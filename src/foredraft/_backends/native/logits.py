@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from msgspec.structs import asdict
@@ -40,7 +41,8 @@ class NativeLogits:
 
 def _to_native(
     request: SampleRequest,
-) -> tuple[int, _native.Sampling, int, Sequence[int], Mask | None]:
+) -> tuple[int, _native.Sampling, int, Any, Mask | None]:
+    """The history is `Any` because the stub asks for NumPy arrays, though any buffer will do."""
     return (
         request.row,
         _native_sampling(request.sampling),
@@ -53,5 +55,6 @@ def _to_native(
 @lru_cache(maxsize=2 * MAX_BATCH)
 def _native_sampling(sampling: Sampling) -> _native.Sampling:
     fields = asdict(sampling)
-    del fields["grammar"]  # The sampler gets the grammar's mask with each request instead.
+    # Each request brings what the sampler needs of these: its mask and its history.
+    del fields["grammar"], fields["prompt_length"]
     return _native.Sampling(**fields)

@@ -4,6 +4,7 @@ Each rank has a private socket pair. A Command goes to every rank, and has no re
 goes to rank 0 alone, which calls that method on the last pass's logits and replies with the result.
 """
 
+from array import array
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -11,6 +12,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from foredraft._core.history import History
 from foredraft._core.records import SampleRequest, Sampling, Segment
 
 
@@ -27,22 +29,30 @@ class RankConfig(Struct):
 
 
 class SerializedSampleRequest(Struct, array_like=True):
-    """A SampleRequest with its token mask as bytes, because msgspec cannot encode an array."""
+    """A SampleRequest with its arrays as bytes, because msgspec cannot encode them."""
 
     row: int
     sampling: Sampling
     position: int
-    history: list[int]
+    history: tuple[bytes, bytes, list[int]] | None
     allowed: bytes | None
 
     @classmethod
     def of(cls, request: SampleRequest) -> "SerializedSampleRequest":
         allowed = None if request.allowed is None else request.allowed.tobytes()
-        return cls(request.row, request.sampling, request.position, list(request.history), allowed)
+        history = None
+        if request.history:
+            tokens, counts, path = request.history
+            history = tokens.tobytes(), counts.tobytes(), list(path)
+        return cls(request.row, request.sampling, request.position, history, allowed)
 
     def decode(self) -> SampleRequest:
         allowed = None if self.allowed is None else np.frombuffer(self.allowed, np.uint8)
-        return SampleRequest(self.row, self.sampling, self.position, self.history, allowed)
+        history = None
+        if self.history:
+            tokens, counts, path = self.history
+            history = History(array("i", tokens), array("i", counts), path)
+        return SampleRequest(self.row, self.sampling, self.position, history, allowed)
 
 
 class ForwardCommand(Struct, tag=True):

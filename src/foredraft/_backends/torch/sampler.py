@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from foredraft._backends.torch.devices import upload
 from foredraft._backends.torch.noise import gumbel, noise_key
+from foredraft._core.history import History
 from foredraft._core.records import SampleRequest, Sampling
 
 _MAX_LOGIT = 1e30  # Penalties and biases are clamped to this, so that they cannot overflow.
@@ -118,11 +119,10 @@ class Sampler:
         """The repetition penalty counts the prompt too. Presence and frequency count the output."""
         indices, amounts = [], []
         for row, request in enumerate(self._requests):
-            if not request.history:
+            if request.history is None:
                 continue
             sampling = request.sampling
-            seen, inverse = np.unique(request.history, return_inverse=True)
-            counts = np.bincount(inverse[sampling.prompt_length :], minlength=len(seen))
+            seen, counts = _with_path(request.history)
             penalty = sampling.presence_penalty * (counts > 0) + sampling.frequency_penalty * counts
             factor = np.full_like(penalty, sampling.repetition_penalty)
             in_vocabulary = seen < self._vocab_size
@@ -186,6 +186,18 @@ class Sampler:
 
     def _upload(self, values: Any, dtype: DTypeLike) -> Tensor:
         return upload(np.ascontiguousarray(values, dtype), self._device)
+
+
+def _with_path(history: History) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The distinct tokens and their counts in the output, with the drafted ones among them."""
+    new = sorted(set(history.path))
+    tokens, counts = np.array(history.tokens, np.int64), np.array(history.counts, np.int64)
+    places = tokens.searchsorted(new)
+    is_absent = places == tokens.searchsorted(new, "right")
+    tokens = np.insert(tokens, places[is_absent], np.compress(is_absent, new))
+    counts = np.insert(counts, places[is_absent], 0)
+    np.add.at(counts, tokens.searchsorted(history.path), 1)
+    return tokens, counts
 
 
 def _top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
