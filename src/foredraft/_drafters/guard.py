@@ -21,7 +21,6 @@ class GuardedDrafter(Drafter):
         self.inner = inner
         self._dropped: set[int] = set()  # The sequences that get no drafts until their release.
         self._outages = OutageTracker()
-        self._is_halted = False
 
     def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> list[Draft]:
         served = [request for request in requests if request.sequence_id not in self._dropped]
@@ -43,7 +42,7 @@ class GuardedDrafter(Drafter):
         return DrafterStatus(own.is_up and inner.is_up, own.outages + inner.outages)
 
     def halt(self) -> None:
-        self._is_halted = True
+        self._outages.halt()
         self.inner.halt()
 
     def close(self) -> None:
@@ -81,7 +80,6 @@ class GuardedDrafter(Drafter):
         return True
 
     def _report(self, error: BaseException) -> None:
-        if not self._is_halted:
-            self._outages.count_failure(
-                f"Answers go on, some without drafts: the drafter failed with {describe(error)}"
-            )
+        self._outages.count_failure(
+            f"Answers go on, some without drafts: the drafter failed with {describe(error)}"
+        )

@@ -20,13 +20,20 @@ class OutageTracker:
 
     def __init__(self) -> None:
         self._outages = 0
+        self._is_halted = False
         self._rounds_to_recover = 0
         self._warned_at: deque[float] = deque(maxlen=MAX_WARNINGS)
 
     def status(self) -> DrafterStatus:
         return DrafterStatus(is_up=not self._rounds_to_recover, outages=self._outages)
 
+    def halt(self) -> None:
+        """Ignores every later failure, because the engine is closing."""
+        self._is_halted = True
+
     def count_failure(self, message: str, recovery_rounds: int = RECOVERY_ROUNDS) -> None:
+        if self._is_halted:
+            return
         is_new = not self._rounds_to_recover
         self._outages += is_new
         self._rounds_to_recover = recovery_rounds

@@ -123,6 +123,9 @@ class SsdDrafter(Drafter):
     def status(self) -> DrafterStatus:
         return self.connection.outages.status()
 
+    def halt(self) -> None:
+        self.connection.outages.halt()
+
     def close(self) -> None:
         self._receive()  # The worker's last spans may still be waiting.
         self.connection.close()
