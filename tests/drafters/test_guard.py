@@ -19,6 +19,7 @@ from foredraft._core.records import Draft, DraftRequest, Prices, Sampling
 from foredraft._drafters import outages
 from foredraft._drafters.guard import GuardedDrafter
 from foredraft._drafters.none import NoDrafter
+from foredraft._drafters.sources.lookup import LookupSource
 
 PARAMS = SamplingParams(max_tokens=30, ignore_eos=True, seed=1)
 PROMPTS = [[7] * 40, [8, 9] * 20, [5, 6, 4] * 20]
@@ -88,6 +89,15 @@ def test_a_draft_pass_that_fails_leaves_nothing_behind(modern, modern_draft, cap
             if outage == 1:
                 assert llm.generate("hello", long)[0].stats.accepted
                 assert llm._service.status().drafter.is_up
+
+
+def test_a_source_that_cannot_start_leaks_none_of_the_draft_models_shared_pages(target, draft):
+    with drafting_llm(target, draft, "auto") as llm:
+        [sound] = llm.generate(PROMPTS[:1], PARAMS)
+        assert draft_model_of(llm).pool.idle_pages
+        with mock.patch.object(LookupSource, "start", side_effect=MemoryError):
+            assert essence(llm.generate(PROMPTS[:1], PARAMS)[0]) == essence(sound)
+        assert holds_no_pages(draft_model_of(llm))
 
 
 def test_a_batch_that_is_too_large_is_made_smaller_and_not_rebuilt_in_every_round(

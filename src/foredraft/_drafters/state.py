@@ -12,6 +12,7 @@ from foredraft._drafters.sources.base import (
     DraftSource,
     ModelState,
     SourceQuery,
+    SourceState,
     TokenPath,
 )
 from foredraft._types.options import MAX_DRAFT_TOKENS, Acceptance
@@ -58,7 +59,13 @@ class DraftState:
         self.sampling = sampling
         self.length = len(tokens)
         self._mask_after = mask_after
-        self._states = [source.start(tokens, sampling, mask_after) for source in sources.sources]
+        self._states: list[SourceState] = []
+        try:
+            for source in sources.sources:
+                self._states.append(source.start(tokens, sampling, mask_after))
+        except BaseException:
+            self.free()  # An earlier source may already hold pages of the prefix cache.
+            raise
         self.model = next((each for each in self._states if isinstance(each, ModelState)), None)
 
     def candidates(self, path: TokenPath, config: TreeConfig, depth: int) -> list[Candidate]:
