@@ -29,7 +29,7 @@ from foredraft._drafters.local import LocalDrafter
 from foredraft._drafters.sources.model import DraftModelSource
 from foredraft._drafters.ssd.listener import Listener
 from foredraft._drafters.ssd.theory import speed_up
-from foredraft._runtime.worker import build_server
+from foredraft._runtime.worker import build_worker
 from foredraft._types.options import Backup
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -83,7 +83,7 @@ class Pacer:
 
 def serve(pacer: Pacer, pipe: Connection) -> None:
     with Listener("tcp://127.0.0.1:0", None) as listener:
-        server = build_server(listener, DRAFT, Placement(quantize="int8"), None, None, None)
+        server = build_worker(listener, DRAFT, Placement(quantize="int8"), None, None, None).server
         pacer.apply(server.model.model)
         pipe.send(listener.address)
         server.serve_forever()

@@ -26,7 +26,7 @@ from foredraft._drafters.ssd import link as link_module
 from foredraft._drafters.ssd.connection import Timeouts
 from foredraft._drafters.ssd.listener import Listener
 from foredraft._runtime import build
-from foredraft._runtime.worker import build_server
+from foredraft._runtime.worker import build_worker
 
 pytestmark = pytest.mark.usefixtures("simulated_clock")
 
@@ -45,7 +45,7 @@ def remote(draft):
             server.step()
 
     with Listener("tcp://127.0.0.1:0", None) as listener:
-        server = build_server(listener, str(draft), Placement(), 1, 4096, None)
+        server = build_worker(listener, str(draft), Placement(), 1, 4096, None).server
         thread = threading.Thread(target=serve)
         thread.start()
         with closing(Proxy(int(listener.address.rpartition(":")[2]))) as proxy:

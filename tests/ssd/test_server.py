@@ -15,7 +15,7 @@ from foredraft._core.records import Grammar, Sampling
 from foredraft._drafters.ssd import server as server_module
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.listener import Listener
-from foredraft._runtime.worker import build_server
+from foredraft._runtime.worker import build_worker
 from foredraft._text.grammar import pool
 from foredraft._text.grammar.matcher import WaitBudget
 
@@ -51,7 +51,7 @@ def server(draft, monkeypatch):
         return engine
 
     with Listener("tcp://127.0.0.1:0", None) as listener:
-        server = build_server(listener, str(draft), Placement(), 1, 4096, None)
+        server = build_worker(listener, str(draft), Placement(), 1, 4096, None).server
         server.connect, server.hello = connect, wire.Hello(server._tokenizer, SETTINGS)
         yield server
         context.destroy(linger=0)

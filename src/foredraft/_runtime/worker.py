@@ -59,19 +59,6 @@ def build_worker(
     return WorkerParts(server, budget)
 
 
-def build_server(
-    listener: Listener,
-    model: str,
-    place: Placement,
-    threads: int | None,
-    kv_cache_tokens: int | None,
-    prefix_cache_tokens: int | None,
-) -> WorkerServer:
-    """Builds a worker that has a budget of its own, for a caller that does not report it."""
-    parts = build_worker(listener, model, place, threads, kv_cache_tokens, prefix_cache_tokens)
-    return parts.server
-
-
 def _main(budget: str, arguments: str, address: str, parent: str) -> None:
     exit_with_parent(int(parent), Path(address.removeprefix("ipc://")).parent)
     try:
