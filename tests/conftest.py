@@ -3,16 +3,22 @@ import os
 import shutil
 import signal
 import sys
+from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import hypothesis
 import pytest
+from support import engines
 from support.checkpoints import random_checkpoint
 from support.clock import simulated_timings
 from support.families import write_small
 from support.modern import modern_checkpoint
 
 from foredraft import _native
+from foredraft._checkpoint.source import open_source
+from foredraft._runtime import config as runtime_config
+from foredraft._text.tokenizer import Tokenizer
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
@@ -22,6 +28,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="Run the tests that need a CUDA device.")
+    parser.addoption("--answers", type=int, help="Compare this many answers in test_mixtures.py.")
 
 
 def pytest_configure(config):
@@ -64,12 +71,24 @@ def draft(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def modern(tmp_path_factory):
-    return modern_checkpoint(tmp_path_factory.mktemp("modern"))
+    """Its tokenizer takes seconds to load, so the LLMs of this process share one."""
+    base = tmp_path_factory.mktemp("modern")
+    folder = modern_checkpoint(base / "target")
+    shared = cache(lambda: Tokenizer(open_source(str(folder))))
+
+    def load(source):
+        return shared() if Path(source.name).parent == base else Tokenizer(source)
+
+    with (
+        mock.patch.object(runtime_config, "Tokenizer", load),
+        mock.patch.object(engines, "Tokenizer", load),
+    ):
+        yield folder
 
 
 @pytest.fixture(scope="session")
-def modern_draft(tmp_path_factory):
-    return modern_checkpoint(tmp_path_factory.mktemp("modern_draft"), noise=0.06)
+def modern_draft(modern):
+    return modern_checkpoint(modern.with_name("draft"), noise=0.06)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""No pass has more rows of logits than the memory budget allows, and the limit changes no answer."""
+"""No pass has more rows of logits than the memory budget allows, and no answer changes."""
 
 import pytest
 from support.engines import assert_accepted_and_rejected, engine_of, essence
