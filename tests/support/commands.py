@@ -119,14 +119,17 @@ def served(model, *arguments, env=None):
 
 @contextmanager
 def served_in_thread(model, speculation="auto", name="tiny", max_queue=256, **options):
-    """Like `served`, but in this process, with the options of LLM and without a log."""
-    from foredraft._server.app import make_app
+    """Like `served`, but in this process, with the options of LLM and without a log.
+
+    The server also has its `engine` and `llm`.
+    """
     from foredraft._server.async_engine import AsyncEngine
     from foredraft._server.listening import DrainingServer, listen
 
     with listen("127.0.0.1", 0) as listener, LLM(model, speculation=speculation, **options) as llm:
-        app = make_app(AsyncEngine(llm._service, name, max_queue), None)
-        server = DrainingServer(app, 0, llm.close)
+        engine = AsyncEngine(llm._service, name, max_queue)
+        server = DrainingServer(engine, None, 0)
+        server.engine, server.llm = engine, llm
         server.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -1,5 +1,6 @@
 """foredraft serve"""
 
+import gc
 import logging
 import signal
 import sys
@@ -38,7 +39,6 @@ def serve(
     """Serve a model through an OpenAI-compatible API."""
     from foredraft._runtime.service import Service
     from foredraft._server.api_key import read_key
-    from foredraft._server.app import make_app
     from foredraft._server.async_engine import AsyncEngine
     from foredraft._server.listening import DrainingServer, is_loopback, listen
 
@@ -49,5 +49,8 @@ def serve(
     with listen(host, port) as listener, closing(Service(model, speculation, options)) as service:
         if not (key or is_loopback(listener)):
             _log.warning("Anyone who can reach %s can use this server; consider --api-key", host)
-        app = make_app(AsyncEngine(service, name or model, max_queue), key)
-        DrainingServer(app, drain_seconds, abort_requests=service.close).run([listener])
+        server = DrainingServer(AsyncEngine(service, name or model, max_queue), key, drain_seconds)
+        gc.freeze()  # A full collection stops every thread, and need not scan what is loaded.
+        # The event loop and the engine wait this long for the GIL whenever another thread has it.
+        sys.setswitchinterval(0.001)
+        server.run([listener])

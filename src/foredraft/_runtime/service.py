@@ -1,5 +1,6 @@
 """A running engine, as the LLM class and the server both use it."""
 
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from foredraft._engine.sequence import Event, SequenceState
 from foredraft._engine.thread import EngineStatus, EngineThread
 from foredraft._runtime.build import build
 from foredraft._text.messages import Message
+from foredraft._text.prompt_encoder import PromptEncoder
 from foredraft._text.tools import ToolSet
 from foredraft._types.errors import ForedraftError
 from foredraft._types.options import EngineOptions, Speculation
@@ -24,21 +26,23 @@ class Service:
         self.inputs = parts.inputs
         self.budget = parts.budget
         self.tokenizer = parts.inputs.tokenizer
+        self._encoder = PromptEncoder(self.tokenizer, self.inputs.max_context)
         self._pool = parts.engine.pool
         self._engine_thread = EngineThread(parts.engine, on_exit=parts.close)
 
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(self.inputs.check_length(text)) if text else []
+    def encode(self, text: str, abandoned: threading.Event | None = None) -> list[int]:
+        return self._encoder.encode(text, abandoned) if text else []
 
     def encode_chat(
         self,
         messages: Sequence[Message],
         tool_set: ToolSet | None,
         template_options: Mapping[str, Any] | None,
+        abandoned: threading.Event | None = None,
     ) -> list[int]:
         tools = tool_set.offered if tool_set else []
         text = self.tokenizer.template.render(messages, template_options, tools)
-        return self.tokenizer.encode_rendered(self.inputs.check_length(text))
+        return self._encoder.encode_rendered(text, abandoned)
 
     def new_sequences(
         self, requests: Sequence[EngineRequest], emit: Callable[[int, Event], None]

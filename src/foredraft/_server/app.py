@@ -17,7 +17,6 @@ from foredraft._server.chat import ChatCompletionRequest
 from foredraft._server.completions import CompletionRequest
 from foredraft._server.errors import ApiError, Json, json_response
 from foredraft._server.metrics import Metrics
-from foredraft._server.request_body import read_body
 from foredraft._server.response import CompletionResponse
 from foredraft._types.errors import ForedraftError
 
@@ -45,11 +44,11 @@ def make_app(engine: AsyncEngine, api_key: bytes | None) -> FastAPI:
 
     @authenticated.post("/v1/chat/completions", openapi_extra=_request_body(chat_schema))
     async def chat_completions(request: Request) -> Response:
-        return CompletionResponse(engine, await read_body(request, ChatCompletionRequest))
+        return CompletionResponse(engine, request, ChatCompletionRequest)
 
     @authenticated.post("/v1/completions", openapi_extra=_request_body(text_schema))
     async def completions(request: Request) -> Response:
-        return CompletionResponse(engine, await read_body(request, CompletionRequest))
+        return CompletionResponse(engine, request, CompletionRequest)
 
     @authenticated.get("/v1/models")
     async def models() -> Response:

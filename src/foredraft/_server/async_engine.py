@@ -1,107 +1,118 @@
-"""Passes requests from the event loop to the engine's thread, and brings the output back."""
+"""Prepares requests on threads, and admits them to the engine."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
 
-from foredraft._engine.sequence import Event
 from foredraft._runtime.service import Service
-from foredraft._server.errors import ApiError
+from foredraft._server.active_request import ActiveRequest
+from foredraft._server.errors import ApiError, overloaded
+from foredraft._server.memory import MemoryClaim, RequestMemory
 from foredraft._server.metrics import Metrics
-from foredraft._server.protocol import ChoiceFormatter, GenerationRequest
-from foredraft._types.results import Piece
+from foredraft._server.protocol import GenerationRequest, Preparation
+from foredraft._server.request_body import parse_body
+from foredraft._server.thread_pool import ThreadPool
+from foredraft._types.errors import ClosedError, ForedraftError
 
-_INPUT_THREADS = 4  # These tokenize and compile grammars. More would only take memory.
+_SHORT_BYTES = 64 << 10
+_GRAMMAR_THREADS = 32  # They sleep while other processes compile.
 
 
 class AsyncEngine:
-    """Admits requests to the engine.
+    """Short prompts, long prompts and grammars each have their own threads.
 
-    Prompts are tokenized and grammars compiled on a thread pool. All else runs on the event loop,
-    so the state here needs no lock.
+    So a request waits only behind its own kind. For the same reason, it takes its places in the
+    queue only once it is prepared. The state here belongs to the event loop, and needs no lock.
     """
 
     def __init__(self, service: Service, name: str, max_queue: int) -> None:
         self.service = service
         self.name = name
+        self.max_queue = max_queue
         self.metrics = Metrics(service)
-        self._max_queue = max_queue
-        self._num_sequences = 0
-        self._input_threads = ThreadPoolExecutor(_INPUT_THREADS, "foredraft-prepare")
+        self.memory = RequestMemory(service.budget.request_bytes)
+        self.formatting_pool = ThreadPool("responses", 1)
+        self._short_pool = ThreadPool("short prompts", 2)
+        self._long_pool = ThreadPool("long prompts", 1, max_queue)
+        self._grammar_pool = ThreadPool("grammars", _GRAMMAR_THREADS, max_queue)
+        self._preparing: set[threading.Event] = set()
+        self._active: set[ActiveRequest] = set()
+        self._is_closed = False
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.name):
             message = f"this server has the model {self.name}, and not {name!r}"
             raise ApiError(404, message, param="model", code="model_not_found")
 
+    async def parse(self, data: bytearray, kind: type[GenerationRequest]) -> GenerationRequest:
+        if len(data) > _SHORT_BYTES:
+            return await self._long_pool.run(partial(parse_body, data, kind))
+        return parse_body(data, kind)
+
     @asynccontextmanager
-    async def run(self, body: GenerationRequest) -> AsyncIterator["ActiveRequest"]:
-        """Submits a request. Leaving the block in any way cancels its unfinished sequences."""
+    async def run(
+        self, body: GenerationRequest, body_bytes: int, claim: MemoryClaim
+    ) -> AsyncIterator[ActiveRequest]:
+        """Submits a request. Leaving the block in any way ends all work on it."""
         self.check_model(body.model)
-        count = body.choice_count
-        # An idle server admits a request of any size, which could otherwise never run.
-        if self._num_sequences and self._num_sequences + count > self._max_queue:
-            message = f"the queue is full, at {self._max_queue} sequences; try again shortly"
-            raise ApiError(503, message, code="overloaded", headers={"Retry-After": "1"})
-        self._num_sequences += count
+        self._check_room(body.choice_count)
+        active = await self._prepare(body, body_bytes, claim)
         try:
-            loop = asyncio.get_running_loop()
-            active = await loop.run_in_executor(
-                self._input_threads, ActiveRequest, self.service, body, loop
-            )
-            try:
-                self.service.submit(active.sequences)
-                yield active
-            finally:
-                self.service.cancel(active.unfinished.values())
-                for sequence in active.sequences:
-                    self.metrics.count_answer(sequence)
+            self._check_room(body.choice_count)
+            self._active.add(active)
+            self.service.submit(active.sequences)
+            yield active
         finally:
-            self._num_sequences -= count
+            self._active.discard(active)
+            for sequence in active.sequences:
+                self.metrics.count_answer(sequence)
+            active.close()
 
+    def close(self) -> None:
+        """Ends every request with an error, whether it is running or being prepared."""
+        self._is_closed = True
+        for abandoned in self._preparing:
+            abandoned.set()
+        self.service.close()
 
-class ActiveRequest:
-    """The sequences of one HTTP request, one for each choice, and the queue of their output."""
+    def _check_room(self, count: int) -> None:
+        if self._is_closed:
+            raise ClosedError
+        queued = sum(active.num_in_engine for active in self._active)
+        # An idle server admits a request of any size, which could otherwise never run.
+        if queued > 0 and queued + count > self.max_queue:
+            raise overloaded(f"the queue is full, at {self.max_queue} sequences")
 
-    def __init__(
-        self, service: Service, body: GenerationRequest, loop: asyncio.AbstractEventLoop
-    ) -> None:
-        self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
-        self.choices: Sequence[ChoiceFormatter] = body.choices(service)
-        self._choices_per_prompt = body.n
-        events, streams = self._events, body.stream
+    async def _prepare(
+        self, body: GenerationRequest, body_bytes: int, claim: MemoryClaim
+    ) -> ActiveRequest:
+        loop, abandoned = asyncio.get_running_loop(), threading.Event()
+        preparation = Preparation(self.service, claim, abandoned)
 
-        def emit(index: int, event: Event) -> None:
-            # Waking the event loop takes a core from the kernels. So unless the client streams, the
-            # loop is woken only for an error or a finished answer.
-            if streams or not isinstance(event, Piece) or event.completion:
-                with suppress(RuntimeError):  # The event loop has closed.
-                    loop.call_soon_threadsafe(events.put_nowait, (index, event))
+        def encode() -> list[list[int]]:
+            if abandoned.is_set():
+                raise ClosedError
+            return body.encode(preparation)
 
-        self.sequences = service.new_sequences([choice.request for choice in self.choices], emit)
-        self.unfinished = dict(enumerate(self.sequences))
-        self._token_counts = [0] * len(self.sequences)
+        def activate(prompts: list[list[int]]) -> ActiveRequest:
+            choices = body.choices(preparation, prompts)
+            return ActiveRequest(self.service, body, choices, claim, loop)
 
-    async def next_piece(self) -> tuple[int, Piece]:
-        index, event = await self._events.get()
-        if not isinstance(event, Piece):
-            raise event
-        self._token_counts[index] += len(event.token_ids)
-        if event.completion:
-            self._token_counts[index] = len(event.completion.token_ids)
-            del self.unfinished[index]
-        return index, event
-
-    def usage(self) -> dict[str, object]:
-        """Counts the tokens read so far. A prompt counts once, however many choices it has."""
-        first_choices = self.sequences[:: self._choices_per_prompt]
-        prompt = sum(len(sequence.request.prompt) for sequence in first_choices)
-        generated = sum(self._token_counts)
-        cached = sum(sequence.output.stats.cached_prompt_tokens for sequence in first_choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": generated,
-            "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
+        is_short = body_bytes + body.repeated_bytes <= _SHORT_BYTES
+        pool = self._short_pool if is_short else self._long_pool
+        self._preparing.add(abandoned)
+        try:
+            if body.has_grammar:
+                return await self._grammar_pool.run(partial(activate, await pool.run(encode)))
+            return await pool.run(lambda: activate(encode()))
+        except ForedraftError:
+            if self._is_closed:
+                raise ClosedError from None
+            raise
+        except asyncio.CancelledError:
+            abandoned.set()
+            raise
+        finally:
+            self._preparing.remove(abandoned)

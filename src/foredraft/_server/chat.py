@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Annotated, Any
 
-from msgspec import Meta
+from msgspec import Meta, json
 
 from foredraft._engine.request import EngineRequest
-from foredraft._runtime.service import Service
 from foredraft._server import limits
 from foredraft._server.errors import ApiError, Json
 from foredraft._server.protocol import (
     GenerationRequest,
+    Preparation,
     TokenToBytes,
     TopLogprobs,
+    bytes_per_token,
+    encoded,
     finite,
     token_text,
 )
@@ -29,6 +31,7 @@ _MESSAGE_SCHEMA = {
     "properties": {"role": {"enum": _ROLES}, "content": {"type": ["string", "array", "null"]}},
 }
 _ChatMessage = Annotated[dict[str, Any], Meta(extra_json_schema=_MESSAGE_SCHEMA)]
+_LOGPROB_BYTES = 280
 
 
 class ChatCompletionRequest(GenerationRequest, kw_only=True):
@@ -52,23 +55,54 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
             if message.get("role") not in _ROLES:
                 name = f"messages[{index}].role"
                 raise ApiError(400, f"{name} must be one of {', '.join(_ROLES)}", param=name)
+        if self.repeated_bytes > limits.TEMPLATE_OPTION_BYTES:
+            raise ApiError(
+                400,
+                "the size of chat_template_kwargs times the number of messages is over the limit "
+                f"of {limits.TEMPLATE_OPTION_BYTES} bytes",
+                param="chat_template_kwargs",
+            )
 
-    def choices(self, service: Service) -> list["ChatChoiceFormatter"]:
+    @property
+    def has_grammar(self) -> bool:
+        return super().has_grammar or bool(self.tools)
+
+    @property
+    def repeated_bytes(self) -> int:
+        """A template may write a variable, such as eos_token, for every message."""
+        options = self.chat_template_kwargs or {}
+        repeated = [value for name, value in options.items() if name != "documents"]
+        return len(json.encode(repeated)) * len(self.messages)
+
+    def encode(self, preparation: Preparation) -> list[list[int]]:
+        preparation.claim.grow(4 * self.repeated_bytes)
+        prompt = preparation.service.encode_chat(
+            self.messages, self._tool_set(), self.chat_template_kwargs, preparation.abandoned
+        )
+        return [preparation.claimed(prompt)]
+
+    def choices(
+        self, preparation: Preparation, prompts: list[list[int]]
+    ) -> list["ChatChoiceFormatter"]:
+        service = preparation.service
         params = self.params(
             service,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
-        tool_set = ToolSet.of(self.tools, self.tool_choice, parallel=self.parallel_tool_calls)
-        prompt = service.encode_chat(self.messages, tool_set, self.chat_template_kwargs)
-        request = service.inputs.make(prompt, params, tool_set)
+        request = service.inputs.make(prompts[0], params, self._tool_set(), preparation.abandoned)
         to_bytes = service.inputs.token_to_bytes() if self.logprobs else None
         return [ChatChoiceFormatter(each, to_bytes) for each in request.choices(self.n)]
+
+    def _tool_set(self) -> ToolSet | None:
+        return ToolSet.of(self.tools, self.tool_choice, parallel=self.parallel_tool_calls)
 
 
 class ChatChoiceFormatter:
     def __init__(self, request: EngineRequest, to_bytes: TokenToBytes | None) -> None:
         self.request = request
+        self.echo_bytes = 0
+        self.token_bytes = bytes_per_token(request.logprobs, _LOGPROB_BYTES)
         self._to_bytes = to_bytes
         self._has_begun = False
         self._calls_begun = 0
@@ -116,8 +150,10 @@ class ChatChoiceFormatter:
             return {"token": token_text(data), "logprob": finite(logprob), "bytes": list(data)}
 
         content = [
-            entry(each.token_id, each.logprob)
-            | {"top_logprobs": [entry(*other) for other in each.top.items()]}
+            encoded(
+                entry(each.token_id, each.logprob)
+                | {"top_logprobs": [entry(*other) for other in each.top.items()]}
+            )
             for each in logprobs
             if each.token_id not in self.request.stop_tokens  # A stop token is not in the content.
         ]

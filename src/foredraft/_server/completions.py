@@ -1,5 +1,6 @@
 """The request and the response format of /v1/completions."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
@@ -7,18 +8,22 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from foredraft._engine.request import EngineRequest
-from foredraft._runtime.service import Service
 from foredraft._server import limits
 from foredraft._server.errors import ApiError, Json
 from foredraft._server.protocol import (
     GenerationRequest,
+    Preparation,
     TokenToBytes,
     TopLogprobs,
+    bytes_per_token,
+    encoded,
     finite,
     token_text,
 )
 from foredraft._types.options import Count
 from foredraft._types.results import Completion, Piece, TokenLogprob
+
+_LOGPROB_BYTES = 170
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
@@ -47,7 +52,21 @@ class CompletionRequest(GenerationRequest, kw_only=True):
         is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         return [self.prompt] if is_one else list(self.prompt)
 
-    def choices(self, service: Service) -> list["TextChoiceFormatter"]:
+    def encode(self, preparation: Preparation) -> list[list[int]]:
+        prompts = self._prompts
+        if not isinstance(prompts[0], str):
+            return prompts
+        # The longest goes first, so that one that is too long is refused before more is spent.
+        ids = {
+            text: preparation.claimed(preparation.service.encode(text, preparation.abandoned))
+            for text in sorted(dict.fromkeys(prompts), key=len, reverse=True)
+        }
+        return [ids[text] for text in prompts]
+
+    def choices(
+        self, preparation: Preparation, prompts: list[list[int]]
+    ) -> list["TextChoiceFormatter"]:
+        service = preparation.service
         params = self.params(
             service,
             max_tokens=max(self.max_tokens, 1),
@@ -56,12 +75,15 @@ class CompletionRequest(GenerationRequest, kw_only=True):
         )
         to_bytes = None if self.logprobs is None else service.inputs.token_to_bytes()
         choices = []
-        for prompt in self._prompts:
-            is_text = isinstance(prompt, str)
-            request = service.inputs.make(service.encode(prompt) if is_text else prompt, params)
+        for given, prompt in zip(self._prompts, prompts, strict=True):
+            request = service.inputs.make(prompt, params, None, preparation.abandoned)
             # SamplingParams refuses max_tokens=0, which this route allows for scoring a prompt.
             request = replace(request, max_tokens=min(request.max_tokens, self.max_tokens))
-            text = prompt if is_text else service.tokenizer.decode(prompt)
+            text = given
+            if not isinstance(given, str):
+                # Without these two, the response says nothing of the prompt's text.
+                text = service.tokenizer.decode(prompt) if self.echo or to_bytes else ""
+                preparation.claim.grow(sys.getsizeof(text))
             choices += [
                 TextChoiceFormatter(each, text, self.echo, to_bytes)
                 for each in request.choices(self.n)
@@ -74,6 +96,10 @@ class TextChoiceFormatter:
         self, request: EngineRequest, prompt: str, echo: bool, to_bytes: TokenToBytes | None
     ) -> None:
         self.request = request
+        self.token_bytes = bytes_per_token(request.logprobs, _LOGPROB_BYTES)
+        self.echo_bytes = 3 * sys.getsizeof(prompt) if echo else 0
+        if request.prompt_logprobs is not None:
+            self.echo_bytes += self.token_bytes * len(request.prompt)
         self._to_bytes = to_bytes
         self._echo = prompt if echo else ""
         self._prompt = prompt
@@ -105,7 +131,7 @@ class TextChoiceFormatter:
         return {
             "tokens": [token_text(to_bytes(token)) for token in [*prompt, *output.token_ids]],
             "token_logprobs": [finite(each.logprob) if each else None for each in positions],
-            "top_logprobs": [_top_logprobs(each, to_bytes) if each else None for each in positions],
+            "top_logprobs": [each and encoded(_top_logprobs(each, to_bytes)) for each in positions],
             "text_offset": offsets,
         }
 

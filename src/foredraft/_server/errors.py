@@ -66,6 +66,11 @@ class ApiError(Exception):
         return json_response(self.body, self.status, self._headers)
 
 
+def overloaded(reason: str) -> ApiError:
+    message = f"{reason}; try again shortly"
+    return ApiError(503, message, code="overloaded", headers={"Retry-After": "1"})
+
+
 def json_response(
     body: Mapping[str, Any], status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:

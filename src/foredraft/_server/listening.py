@@ -1,21 +1,27 @@
-"""Opens the server's socket, and runs uvicorn on it until a signal comes."""
+"""Opens the server's socket, and accepts connections on it until a signal comes."""
 
 import asyncio
 import ipaddress
 import logging
+import resource
 import socket
-from collections.abc import Callable
+from contextlib import suppress
+from typing import cast
 
 import uvicorn
-from starlette.types import ASGIApp
 
+from foredraft._server import limits
+from foredraft._server.app import make_app
+from foredraft._server.async_engine import AsyncEngine
+from foredraft._server.connection import HttpConnection
 from foredraft._types.errors import ForedraftError
 
 _log = logging.getLogger("foredraft")
 
 _ERROR_DELIVERY_SECONDS = 3  # Time for aborted requests' errors to reach their clients.
-# This is longer than clients keep a connection, so they never reuse one that is closing.
-_KEEP_ALIVE_SECONDS = 75
+_GRACE_SECONDS = 0.1  # A connection has this long to speak before it can lose its place.
+_SPARE_DESCRIPTORS = 256  # For the model's files, workers and grammars' processes.
+_SEND_BUFFER_BYTES = 256 << 10
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -30,6 +36,8 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
     # Connections inherit this option. Without it, Nagle's algorithm can delay a chunk by 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Otherwise the kernel would keep megabytes for each client that does not read.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
     return listener
 
 
@@ -40,35 +48,83 @@ def is_loopback(listener: socket.socket) -> bool:
 class DrainingServer(uvicorn.Server):
     """On a signal, stops accepting requests and gives the running ones time to finish.
 
-    After `drain_seconds` it calls `abort_requests`.
+    It accepts connections itself, because asyncio would accept until the descriptors run out.
     """
 
-    def __init__(
-        self, app: ASGIApp, drain_seconds: int, abort_requests: Callable[[], None]
-    ) -> None:
+    def __init__(self, engine: AsyncEngine, api_key: bytes | None, drain_seconds: int) -> None:
         super().__init__(
             uvicorn.Config(
-                app,
+                make_app(engine, api_key),
+                loop="asyncio",
+                http=HttpConnection,
                 lifespan="off",
                 ws="none",
                 log_config=None,
+                log_level="error",  # Its warnings are about malformed requests, a line for each.
                 access_log=False,  # It would log whatever a client put in the URL.
                 server_header=False,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=drain_seconds + _ERROR_DELIVERY_SECONDS,
+                h11_max_incomplete_event_size=limits.HEADER_BYTES - 1,
+                timeout_keep_alive=limits.KEEP_ALIVE_SECONDS,
             )
         )
+        self._engine = engine
         self._drain_seconds = drain_seconds
-        self._abort_requests = abort_requests
+        self._connections = cast(set[HttpConnection], self.server_state.connections)
+        self._accepting: list[asyncio.Task[None]] = []
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        await super().startup([])
         for listener in sockets or []:
+            self._accepting.append(asyncio.create_task(self._accept(listener)))
             host, port, *_ = listener.getsockname()
             _log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         _log.info("Waiting up to %d s for running requests to finish", self._drain_seconds)
-        timer = asyncio.get_running_loop().call_later(self._drain_seconds, self._abort_requests)
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.gather(*self._accepting, return_exceptions=True)
+        ending = asyncio.create_task(self._end_requests())
         await super().shutdown(sockets)
-        timer.cancel()
+        ending.cancel()
+
+    async def _end_requests(self) -> None:
+        await asyncio.sleep(self._drain_seconds)
+        self._engine.close()
+        await asyncio.sleep(_ERROR_DELIVERY_SECONDS)
+        for connection in list(self._connections):
+            connection.abort()
+
+    async def _accept(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        while True:
+            try:
+                client, _ = await loop.sock_accept(listener)
+            except OSError:  # The client has left, or the whole system is out of descriptors.
+                await asyncio.sleep(_GRACE_SECONDS)
+                continue
+            with suppress(OSError):
+                await self._make_room()
+                await loop.connect_accepted_socket(self._new_connection, client)
+
+    def _new_connection(self) -> HttpConnection:
+        return HttpConnection(self.config, self.server_state, self.lifespan.state)
+
+    async def _make_room(self) -> None:
+        """At the limit, closes the connection whose client has kept the server waiting longest."""
+        while len(self._connections) >= self._max_connections():
+            slowest = max(self._connections, key=lambda each: each.waited_seconds)
+            grace = _GRACE_SECONDS - slowest.waited_seconds
+            if grace <= 0:
+                slowest.abort()
+            await asyncio.sleep(grace)
+
+    def _max_connections(self) -> int:
+        # Long prompts, grammars and the engine each take up to max_queue requests. The server is
+        # not waiting for those clients, so their connections must leave room for others.
+        wanted = max(limits.CONNECTIONS, 4 * self._engine.max_queue)
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if descriptors == resource.RLIM_INFINITY:
+            return wanted
+        return min(wanted, max(descriptors - _SPARE_DESCRIPTORS, descriptors // 2))

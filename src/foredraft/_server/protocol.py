@@ -1,14 +1,17 @@
 """The request fields and the interfaces that chat and text completions share."""
 
+import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Protocol
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Raw, Struct, field, json
 
 from foredraft._engine.request import EngineRequest
 from foredraft._runtime.service import Service
 from foredraft._server import limits
 from foredraft._server.errors import ApiError, Json
+from foredraft._server.memory import MemoryClaim
 from foredraft._types.options import Count, Fraction, RepetitionPenalty, SamplingParams
 from foredraft._types.results import Completion, Piece
 
@@ -20,6 +23,8 @@ _OpenAiBias = Annotated[float, Meta(ge=-100, le=100)]
 _StopString = Annotated[str, Meta(max_length=limits.STOP_CHARACTERS)]
 _TOKEN_LIST_LIMIT = Meta(max_length=limits.TOKEN_LIST)
 _MIN_LOGPROB = -9999.0  # JSON has no -inf.
+_PROMPT_TOKEN_BYTES = 40
+_ANSWER_TOKEN_BYTES = 120  # Its id, and the string for its text.
 
 
 class StrictStruct(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -51,10 +56,26 @@ class StreamOptions(StrictStruct):
     include_obfuscation: bool | None = None
 
 
+@dataclass(frozen=True)
+class Preparation:
+    """What the threads that prepare one request work with."""
+
+    service: Service
+    claim: MemoryClaim
+    abandoned: threading.Event  # Set once nobody waits for the request.
+
+    def claimed(self, prompt: list[int]) -> list[int]:
+        self.claim.grow(_PROMPT_TOKEN_BYTES * len(prompt))
+        return prompt
+
+
 class ChoiceFormatter(Protocol):
     """Formats one choice of a response, which is the output of one sequence."""
 
     request: EngineRequest
+    # About how much memory the choice takes, in the engine's records and then as JSON.
+    echo_bytes: int  # For a prompt that the response repeats or scores.
+    token_bytes: int  # For each token of the answer.
 
     def deltas(self, piece: Piece) -> list[Json]:
         """Returns the choice's entries in the stream's chunks for the next piece."""
@@ -102,11 +123,23 @@ class GenerationRequest(StrictStruct, kw_only=True):
     def choice_count(self) -> int:
         return self.n
 
-    def choices(self, service: Service) -> Sequence[ChoiceFormatter]:
-        """Returns n choices for each prompt, in order.
+    @property
+    def has_grammar(self) -> bool:
+        return self.regex is not None or not isinstance(self.response_format, TextFormat)
 
-        This tokenizes and compiles grammars, so it must not run on the event loop.
-        """
+    @property
+    def repeated_bytes(self) -> int:
+        """How much longer than the body its prompts may be."""
+        return 0
+
+    def encode(self, preparation: Preparation) -> list[list[int]]:
+        """Tokenizes the prompts, so it must not run on the event loop."""
+        raise NotImplementedError
+
+    def choices(
+        self, preparation: Preparation, prompts: list[list[int]]
+    ) -> Sequence[ChoiceFormatter]:
+        """Returns n choices for each prompt, in order. It waits for any grammar to compile."""
         raise NotImplementedError
 
     def params(self, service: Service, **overrides: Any) -> SamplingParams:
@@ -140,6 +173,20 @@ class GenerationRequest(StrictStruct, kw_only=True):
             case SchemaFormat(json_schema=NamedSchema(schema=dict(schema))):
                 return schema
         return {"type": "object"}
+
+
+def bytes_per_token(top_logprobs: int | None, logprob_bytes: int) -> int:
+    """A token with logprobs has its own, the top ones, and a record that costs as much as one."""
+    return _ANSWER_TOKEN_BYTES + (0 if top_logprobs is None else logprob_bytes * (top_logprobs + 2))
+
+
+def encoded(value: object) -> Raw:
+    """Encodes a part of a response ahead of the rest.
+
+    The text is a fraction of the objects' size. And encoding all of an answer's logprobs in one
+    call would hold the GIL for long.
+    """
+    return Raw(json.encode(value))
 
 
 def token_text(token_bytes: bytes) -> str:

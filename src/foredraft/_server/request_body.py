@@ -10,6 +10,8 @@ from starlette.requests import ClientDisconnect
 
 from foredraft._server import limits
 from foredraft._server.errors import ApiError, Json
+from foredraft._server.json_size import JsonSize
+from foredraft._server.memory import MemoryClaim
 
 _Body = TypeVar("_Body")
 
@@ -28,14 +30,32 @@ _NEUTRAL_VALUES: dict[str, list[object]] = {
 _GRAMMAR_FIELDS = ("response_format", "tools", "regex")
 
 
-async def read_body(request: Request, kind: type[_Body]) -> _Body:
+async def receive_body(request: Request, claim: MemoryClaim) -> bytearray:
+    """Also claims the memory that the body will take once it is parsed."""
     # A web page can post other content types to a local port with no CORS preflight.
     content_type = request.headers.get("content-type", "").partition(";")[0]
     if content_type.strip().lower() != "application/json":
         raise ApiError(415, "the body must be JSON, with the header Content-Type: application/json")
+    _check_bytes(int(request.headers.get("content-length", 0)))
+    data, size = bytearray(), JsonSize()
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            async for chunk in request.stream():
+                size.add(chunk)
+                _check_size(size)
+                claim.grow(len(chunk), is_uploading=True)
+                data += chunk
+    except (TimeoutError, ClientDisconnect):
+        message = f"the body did not arrive in {limits.BODY_SECONDS} seconds"
+        raise ApiError(408, message, headers={"Connection": "close"}) from None
+    claim.grow(size.parsed_bytes)
+    return data
+
+
+def parse_body(data: bytearray, kind: type[_Body]) -> _Body:
     fields = {
         name: value
-        for name, value in _parse(await _receive(request)).items()
+        for name, value in _parse(data).items()
         if not (value is None or name in _IGNORED_FIELDS or value in _NEUTRAL_VALUES.get(name, ()))
     }
     sizes = {
@@ -50,28 +70,25 @@ async def read_body(request: Request, kind: type[_Body]) -> _Body:
         raise _validation_error(str(error)) from None
 
 
-async def _receive(request: Request) -> bytearray:
-    data, declared = bytearray(), int(request.headers.get("content-length", 0))
-    too_large = ApiError(413, f"the body is over the limit of {limits.BODY_BYTES} bytes")
-    if declared > limits.BODY_BYTES:
-        raise too_large
-    try:
-        async with asyncio.timeout(limits.BODY_SECONDS):
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > limits.BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, f"the body did not arrive in {limits.BODY_SECONDS} seconds") from None
-    return data
+def _check_bytes(count: int) -> None:
+    if count > limits.BODY_BYTES:
+        raise ApiError(413, f"the body is over the limit of {limits.BODY_BYTES} bytes")
+
+
+def _check_size(size: JsonSize) -> None:
+    _check_bytes(size.bytes)
+    if size.objects > limits.JSON_OBJECTS:
+        raise ApiError(400, f"the body has over {limits.JSON_OBJECTS} objects, arrays and strings")
+    if size.values > limits.JSON_VALUES:
+        raise ApiError(400, f"the body has over {limits.JSON_VALUES} values")
 
 
 def _parse(data: bytearray) -> Json:
-    too_deep = ApiError(400, f"the body is nested more than {limits.NESTING} levels deep")
+    too_deep = f"the body is nested more than {limits.NESTING} levels deep"
     try:
         body = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=Json)
     except RecursionError:
-        raise too_deep from None
+        raise ApiError(400, too_deep) from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise ApiError(400, f"the body is not a JSON object: {error}") from None
     level: list[Any] = [body]  # The objects and arrays at one depth.
@@ -79,7 +96,7 @@ def _parse(data: bytearray) -> Json:
         members = (each.values() if type(each) is dict else each for each in level)
         level = [item for each in members for item in each if type(item) in (dict, list)]
     if level:
-        raise too_deep
+        raise ApiError(400, too_deep)
     return body
 
 

@@ -42,6 +42,9 @@ def deploy(config: RayConfig) -> serve.Application:
         num_replicas=config.deployment.replicas,
         ray_actor_options=config.resources,
         max_ongoing_requests=config.server.max_queue,
+        # Ray holds requests back from full replicas, and by default would queue any number.
+        max_queued_requests=config.server.max_queue,
+        backpressure_config={"retry_after_s": 1},
         graceful_shutdown_timeout_s=config.server.drain_seconds,
     )
     # The key is read here, and not in each replica. Otherwise a replica on a host that lacks the
