@@ -1,11 +1,7 @@
 """Clients that leave, queues that fill, and signals."""
 
 import asyncio
-import json
 import signal
-import socket
-from contextlib import contextmanager
-from urllib.parse import urlsplit
 
 import openai
 import psutil
@@ -13,20 +9,9 @@ import pytest
 from soak import soak
 from support.commands import metric, served
 from support.engines import eventually
+from support.sockets import pending
 
 ENDLESS = {"prompt": "a", "ignore_eos": True, "max_tokens": 299_000}
-
-
-@contextmanager
-def pending(server, body):
-    """A request whose client never reads, and leaves at the end of the block."""
-    address, data = urlsplit(server.url), json.dumps(body).encode()
-    with socket.create_connection((address.hostname, address.port)) as connection:
-        connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
-            b"Content-Length: %d\r\n\r\n%s" % (len(data), data)
-        )
-        yield
 
 
 def load(server):

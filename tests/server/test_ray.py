@@ -9,6 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import httpx
 import openai
@@ -20,6 +21,7 @@ from support.engines import eventually
 from foredraft import LLM, ForedraftError, SamplingParams
 from foredraft._server.ray.config import RayConfig
 from foredraft._system import machine
+from foredraft.ray import application
 
 DRIVER = """
 import functools, json, sys, ray
@@ -157,6 +159,25 @@ def test_a_killed_replica_is_replaced_while_the_other_serves(cluster, expected):
     assert len(by_replica(cluster, "running")) == 2
     assert survivor in replicas(cluster)
     assert len(set(replicas(cluster)) - {victim}) == 2
+
+
+def test_rays_router_answers_503_once_its_queue_is_full():
+    from ray.serve._private.http_util import get_http_response_status
+    from ray.serve._private.router import RouterMetricsManager
+    from ray.serve.exceptions import BackPressureError
+
+    config = application({"model": "any", "max_queue": 3})._bound_deployment._deployment_config
+
+    def assign(queued):
+        router = mock.Mock(_deployment_config=config, num_queued_requests=queued)
+        with RouterMetricsManager.wrap_request_assignment(router, mock.Mock()):
+            pass
+
+    assign(2)
+    with pytest.raises(BackPressureError) as caught:
+        assign(3)
+    status = get_http_response_status(caught.value, None, "id")
+    assert (status.code, status.headers) == (503, [(b"retry-after", b"1")])
 
 
 @pytest.mark.parametrize(
