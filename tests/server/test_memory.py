@@ -44,17 +44,18 @@ def code_of(response):
     return response.status_code, response.json()["error"]["code"]
 
 
-def test_unfinished_bodies_fill_only_the_large_requests_share(server):
+def test_unfinished_bodies_leave_room_for_small_requests_and_for_answers(server):
     memory, large = server.engine.memory, PLAIN | {"user": "a" * 1_000_000}
     with ExitStack() as stack:
-        for count in range(1, 7):
+        for count in range(1, 5):
             stack.enter_context(connect(server, head(HUGE) + b" " * (1 << 20)))
             eventually(lambda count=count: memory.used == count << 20)
         refused = server.http.post(TEXT, json=large)
         assert (*code_of(refused), refused.headers["Retry-After"]) == (503, "overloaded", "1")
         with connect(server, head(HUGE) + b" " * 20_000) as smaller:
             assert reply(smaller)[0] == 503
-        assert server.http.post(TEXT, json=PLAIN).status_code == 200
+        for body in (PLAIN, PLAIN | {"prompt": " " * 8000, "echo": True, "n": 32}):
+            assert server.http.post(TEXT, json=body).status_code == 200
     eventually(lambda: memory.used == 0)
     assert server.http.post(TEXT, json=large).status_code == 200
 

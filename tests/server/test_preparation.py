@@ -131,6 +131,18 @@ def test_long_prompts_are_tokenized_one_at_a_time_beside_short_ones(server, monk
         assert len(calls) == 1
 
 
+def test_the_first_wait_for_the_tokens_bytes_holds_up_no_plain_request(target, monkeypatch):
+    with (
+        served_in_thread(target, "off", threads=1) as server,
+        held(monkeypatch, InputProcessor, "token_to_bytes") as calls,
+        ExitStack() as stack,
+    ):
+        for _ in range(4):
+            stack.enter_context(pending(server, HELLO | {"logprobs": True}, CHAT))
+        eventually(lambda: calls)
+        assert status_of(server, HELLO) == 200
+
+
 def test_a_long_body_is_parsed_off_the_event_loop(server, monkeypatch):
     with (
         held(monkeypatch, async_engine, "parse_body", lambda data, _: len(data) > 1000) as calls,

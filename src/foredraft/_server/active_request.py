@@ -1,6 +1,7 @@
 """A request whose sequences are in the engine, and the output that waits for its client."""
 
 import asyncio
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -34,8 +35,15 @@ class ActiveRequest:
         # Each sequence copies the list of its prompt's ids.
         prompt_copies = sum(8 * len(each.request.prompt) + each.echo_bytes for each in choices)
         claim.grow(prompt_copies + _SEQUENCE_BYTES * len(choices))
+        # A cycle through the sequences would keep their memory until a garbage collection.
+        weak_emit = weakref.WeakMethod(self._emit)
+
+        def emit(index: int, event: Event) -> None:
+            if method := weak_emit():
+                method(index, event)
+
         self.choices = choices
-        self.sequences = service.new_sequences([choice.request for choice in choices], self._emit)
+        self.sequences = service.new_sequences([choice.request for choice in choices], emit)
         self.unfinished = set(range(len(choices)))  # As far as the output has been read.
         self.num_in_engine = len(choices)
         self._service = service
@@ -75,12 +83,7 @@ class ActiveRequest:
             "prompt_tokens_details": {"cached_tokens": cached},
         }
 
-    def close(self) -> None:
-        self._cancel()
-        # The sequences refer back to this object, and the cycle would keep their memory.
-        self.sequences = []
-
-    def _cancel(self) -> None:
+    def cancel(self) -> None:
         if self.num_in_engine > 0:
             self.num_in_engine = 0
             self._service.cancel(self.sequences)
@@ -92,7 +95,7 @@ class ActiveRequest:
         if isinstance(event, Piece):
             event = self._charge(self.choices[index], event)
         if not isinstance(event, Piece):
-            self._cancel()
+            self.cancel()
         elif event.completion:
             self.num_in_engine -= 1
         elif not self._streams:

@@ -33,13 +33,16 @@ class AsyncEngine:
         self.max_queue = max_queue
         self.metrics = Metrics(service)
         self.memory = RequestMemory(service.budget.request_bytes)
-        self.formatting_pool = ThreadPool("responses", 1)
+        self.logprobs_pool = ThreadPool("logprobs", 1)
         self._short_pool = ThreadPool("short prompts", 2)
         self._long_pool = ThreadPool("long prompts", 1, max_queue)
         self._grammar_pool = ThreadPool("grammars", _GRAMMAR_THREADS, max_queue)
         self._preparing: set[threading.Event] = set()
         self._active: set[ActiveRequest] = set()
+        self._has_token_bytes = False
         self._is_closed = False
+        # Finding this holds the GIL, so the first long prompt would stall every other request.
+        _ = service.tokenizer.longest_token
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -66,9 +69,9 @@ class AsyncEngine:
             yield active
         finally:
             self._active.discard(active)
+            active.cancel()
             for sequence in active.sequences:
                 self.metrics.count_answer(sequence)
-            active.close()
 
     def close(self) -> None:
         """Ends every request with an error, whether it is running or being prepared."""
@@ -104,6 +107,9 @@ class AsyncEngine:
         pool = self._short_pool if is_short else self._long_pool
         self._preparing.add(abandoned)
         try:
+            if body.has_logprobs and not self._has_token_bytes:  # The first call takes seconds.
+                await self.logprobs_pool.run(self.service.inputs.token_to_bytes)
+                self._has_token_bytes = True
             if body.has_grammar:
                 return await self._grammar_pool.run(partial(activate, await pool.run(encode)))
             return await pool.run(lambda: activate(encode()))

@@ -68,6 +68,10 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
         return super().has_grammar or bool(self.tools)
 
     @property
+    def has_logprobs(self) -> bool:
+        return self.logprobs
+
+    @property
     def repeated_bytes(self) -> int:
         """A template may write a variable, such as eos_token, for every message."""
         options = self.chat_template_kwargs or {}

@@ -48,6 +48,10 @@ class CompletionRequest(GenerationRequest, kw_only=True):
         return len(self._prompts) * self.n
 
     @property
+    def has_logprobs(self) -> bool:
+        return self.logprobs is not None
+
+    @property
     def _prompts(self) -> list[Any]:
         is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         return [self.prompt] if is_one else list(self.prompt)

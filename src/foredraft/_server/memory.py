@@ -11,7 +11,10 @@ _SMALL_UPLOAD_BYTES = 16 << 10
 
 
 class RequestMemory:
-    """The last quarter of the budget is kept for small requests, so they flow among large ones."""
+    """Uploads may fill half of the budget, large requests three quarters, and small ones all.
+
+    So slow uploads cannot end an answer that is growing, and small requests flow among large ones.
+    """
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -41,10 +44,7 @@ class MemoryClaim:
         return self._size > _SMALL_BYTES
 
     def grow(self, count: int, *, is_uploading: bool = False) -> None:
-        """Takes `count` more bytes, or raises.
-
-        A client can draw an upload out at no cost, so only a very small one counts as small.
-        """
+        """Takes `count` more bytes, or raises an error for the client."""
         memory = self._memory
         with memory.lock:
             if not self._is_open:  # A thread can outlast the request that it works for.
@@ -57,8 +57,10 @@ class MemoryClaim:
                     "that one may take; ask for fewer prompts, choices, tokens or logprobs",
                     code="request_too_large",
                 )
-            is_small = size <= (_SMALL_UPLOAD_BYTES if is_uploading else _SMALL_BYTES)
-            if memory.used + count > (memory.budget if is_small else memory.large_budget):
+            ceiling = memory.large_budget if size > _SMALL_BYTES else memory.budget
+            if is_uploading and size > _SMALL_UPLOAD_BYTES:
+                ceiling = memory.budget // 2
+            if memory.used + count > ceiling:
                 raise overloaded("the memory for requests is full")
             self._size = size
             memory.used += count

@@ -128,6 +128,10 @@ class GenerationRequest(StrictStruct, kw_only=True):
         return self.regex is not None or not isinstance(self.response_format, TextFormat)
 
     @property
+    def has_logprobs(self) -> bool:
+        raise NotImplementedError
+
+    @property
     def repeated_bytes(self) -> int:
         """How much longer than the body its prompts may be."""
         return 0

@@ -66,12 +66,14 @@ class CompletionResponse(Response):
                 if body.stream:
                     await self._stream(active, body.stream_options or StreamOptions(), send)
                     return
-                response = await self._full_response(active, claim)
+                response = await self._full_response(active, body, claim)
         except Exception as error:
             response = _api_error(error).response()
         await _send_whole(response, send)
 
-    async def _full_response(self, active: ActiveRequest, claim: MemoryClaim) -> Response:
+    async def _full_response(
+        self, active: ActiveRequest, body: GenerationRequest, claim: MemoryClaim
+    ) -> Response:
         completions: dict[int, Completion] = {}
         while active.unfinished:
             index, piece = await active.next_piece()
@@ -86,7 +88,8 @@ class CompletionResponse(Response):
             ]
             return json_response({**self._common_fields, "choices": choices, "usage": usage})
 
-        return await self._engine.formatting_pool.run(encode) if claim.is_large else encode()
+        is_long = body.has_logprobs and claim.is_large
+        return await self._engine.logprobs_pool.run(encode) if is_long else encode()
 
     async def _stream(self, active: ActiveRequest, options: StreamOptions, send: Send) -> None:
         common = self._common_fields | {"object": self._kind.CHUNK_OBJECT}
@@ -112,7 +115,7 @@ class CompletionResponse(Response):
                     usage = {"usage": active.usage()}
                 job = partial(encode, index, piece, usage)
                 is_long = piece.prompt_logprobs is not None
-                unsent += await self._engine.formatting_pool.run(job) if is_long else job()
+                unsent += await self._engine.logprobs_pool.run(job) if is_long else job()
             if options.include_usage:
                 unsent += _event({**common, "choices": [], "usage": active.usage()})
             unsent += b"data: [DONE]\n\n"

@@ -44,14 +44,14 @@ class PromptEncoder:
         return tokens
 
     def _cannot_fit(self, text: str, abandoned: threading.Event | None) -> bool:
-        longest = self._tokenizer.longest_token
-        if len(text) > self._max_context * longest:
-            return True
         try:
             if len(text.encode()) < self._max_context:  # Even a token for each byte would fit.
                 return False
         except UnicodeEncodeError:  # The tokenizer refuses it, and says where it is wrong.
             return False
+        longest = self._tokenizer.longest_token
+        if len(text) > self._max_context * longest:
+            return True
         count = 0
         for start in range(0, len(text), _SLICE_CHARACTERS):
             if abandoned and abandoned.is_set():
