@@ -2,9 +2,11 @@
 
 import gc
 import json
+import socket
 import sys
 import tracemalloc
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from http.client import IncompleteRead
 
 import psutil
 import pytest
@@ -14,7 +16,7 @@ from support.commands import metric, served, served_in_thread
 from support.engines import eventually
 from support.modern import CONTEXT
 from support.schemas import TOOLS
-from support.sockets import connect, head, pending, reply
+from support.sockets import HEALTH, connect, head, is_closed, pending, reply
 
 from foredraft._server import limits
 from foredraft._server.json_size import JsonSize
@@ -165,27 +167,82 @@ def refusals():
     yield chat(messages=HELLO * 4096, chat_template_kwargs=repeated), 400, "chat_template_kwargs"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
-def test_each_refusal_takes_little_memory_and_little_work(modern):
+# This runs the command with short deadlines, and the least memory that requests are ever given.
+IMPATIENT = """
+from foredraft._cli import main
+from foredraft._server import async_engine, limits, memory
+
+limits.HEADER_SECONDS = limits.BODY_SECONDS = limits.SEND_SECONDS = limits.KEEP_ALIVE_SECONDS = 4
+limits.UNSENT_PIECES, limits.CONNECTIONS = 200, 32
+async_engine.RequestMemory = lambda budget: memory.RequestMemory(64 << 20)
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def capped(modern):
+    """A server that cannot allocate more than 128 MiB beyond what it has after its start."""
+    if sys.platform != "linux":
+        pytest.skip("needs prlimit")
     flags = "--speculation", "off", "--threads", 1, "--max-queue", 1
-    with served(modern, *flags) as server:
-        process = psutil.Process(server.pid)
+    with served(modern, *flags, command=[sys.executable, "-c", IMPATIENT]) as server:
         # These start the threads and build the tables that the server keeps.
         for warm_up in ({"logprobs": 1}, {"prompt": " " * 70_000}):
             assert server.http.post(TEXT, json=PLAIN | warm_up).status_code == 200
+        process = psutil.Process(server.pid)
         cap = process.memory_info().data + (128 << 20)
         process.rlimit(psutil.RLIMIT_DATA, (cap, cap))
+        server.cpu_seconds = lambda: sum(process.cpu_times()[:2])
+        yield server
+        assert "Traceback" not in server.log()
 
-        for (route, body), status, words in refusals():
-            before = sum(process.cpu_times()[:2])
+
+def test_each_refusal_takes_little_memory_and_little_work(capped):
+    server, endless = capped, PLAIN | {"max_tokens": 100_000, "ignore_eos": True, "temperature": 0}
+    loud = {"prompt": " " * 32_000, "echo": True, "n": 64, "max_tokens": 1}
+
+    @contextmanager
+    def cheaply(what):
+        before = server.cpu_seconds()
+        with ExitStack() as connections:
+            yield connections.enter_context
+        assert server.cpu_seconds() - before < 3, what
+
+    def is_idle():
+        return metric(server, "running") + metric(server, "waiting") == 0
+
+    with cheaply("connections") as keep:
+        first, *_, last = [keep(connect(server)) for _ in range(40)]
+        last.sendall(HEALTH)
+        assert (reply(last)[0], is_closed(first)) == (200, True)
+    with cheaply("headers") as keep:
+        assert reply(keep(connect(server, b"GET /".ljust(limits.HEADER_BYTES, b"a"))))[0] == 400
+    with cheaply("the queue") as keep:
+        keep(pending(server, endless))
+        eventually(lambda: not is_idle())
+        assert code_of(server.http.post(TEXT, json=PLAIN)) == (503, "overloaded")
+    eventually(is_idle)
+    with cheaply("unread chunks") as keep:
+        stream = keep(pending(server, endless | loud | {"max_tokens": 9999, "stream": True}))
+        stream.recv(1, socket.MSG_PEEK)
+        eventually(is_idle)
+        assert b"client_too_slow" in reply(stream)[1]
+    with cheaply("long prompts") as keep:
+        long = [keep(pending(server, {"prompt": "7" * 2 * CONTEXT})) for _ in range(3)]
+        assert {reply(each)[0] for each in long} == {400, 503}
+    with cheaply("deadlines and uploads") as keep:
+        deaf, silent = keep(pending(server, loud)), keep(connect(server))
+        idle = keep(connect(server, HEALTH))
+        deaf.recv(1, socket.MSG_PEEK)
+        uploads = [keep(connect(server, head(HUGE) + b" " * (HUGE - 1))) for _ in range(16)]
+        assert {reply(each)[0] for each in uploads} == {408, 503}
+        assert (reply(idle)[0], idle.recv(1), silent.recv(1)) == (200, b"", b"")
+        with pytest.raises(IncompleteRead):
+            reply(deaf)
+    with cheaply("the content type"):
+        assert server.http.post(TEXT, content=b" " * HUGE).status_code == 415
+    for (route, body), status, words in refusals():
+        with cheaply(words):
             response = server.http.post(route, json=body)
             assert (response.status_code, words in response.text) == (status, True), response.text
-            assert sum(process.cpu_times()[:2]) - before < 2, words
-        assert server.http.post(TEXT, content=b" " * HUGE).status_code == 415
-        with connect(server, b"GET /".ljust(limits.HEADER_BYTES, b"a")) as connection:
-            assert reply(connection)[0] == 400
-        with pending(server, PLAIN | {"max_tokens": 100_000, "ignore_eos": True}):
-            eventually(lambda: metric(server, "running") == 1)
-            assert code_of(server.http.post(TEXT, json=PLAIN)) == (503, "overloaded")
-        eventually(lambda: server.http.post(TEXT, json=PLAIN).is_success)
-        assert "Traceback" not in server.log()
+    assert server.http.post(TEXT, json=PLAIN).status_code == 200

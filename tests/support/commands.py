@@ -98,9 +98,9 @@ def draft_worker(model, *arguments, listen="tcp://127.0.0.1:0"):
 
 
 @contextmanager
-def served(model, *arguments, env=None):
+def served(model, *arguments, env=None, command=COMMAND):
     """Yields a server's process, which has its `url`, a `client` and its `log()` so far."""
-    command = list(map(str, [*COMMAND, "serve", model, "--port", 0, "--name", "tiny", *arguments]))
+    command = list(map(str, [*command, "serve", model, "--port", 0, "--name", "tiny", *arguments]))
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {})) as process,
