@@ -86,7 +86,7 @@ def test_an_answer_ends_when_it_outgrows_its_memory(server, stream):
     eventually(lambda: metric(server, "running") == 0)
 
 
-def test_a_body_is_freed_when_its_request_ends_without_a_garbage_collection(server):
+def test_a_body_is_freed_when_its_request_ends_without_a_garbage_collection(server, monkeypatch):
     size = 500_000
     bodies = [
         {"prompt": "7" * size},
@@ -110,6 +110,9 @@ def test_a_body_is_freed_when_its_request_ends_without_a_garbage_collection(serv
             eventually(lambda: metric(server, "running") == 1)
         with connect(server, head(HUGE) + b" " * size):
             eventually(lambda: bytes_in_large_blocks() >= size)
+        monkeypatch.setattr(limits, "UNSENT_PIECES", 0)  # The error then comes from the engine.
+        with pending(server, bodies[3]) as connection:
+            assert b"client_too_slow" in reply(connection)[1]
         eventually(lambda: bytes_in_large_blocks() == 0, 10)
 
 

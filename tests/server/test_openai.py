@@ -46,7 +46,7 @@ def test_the_model_is_listed(client):
     [
         ({}, {}),
         ({"temperature": 0}, {"repetition_penalty": 1.4}),
-        ({"temperature": 1.5, "top_p": 0.8, "stop": ["5", "+"]}, {"min_tokens": 9}),
+        ({"temperature": 1.5, "top_p": 0.5, "stop": ["5", "+"]}, {"min_tokens": 9}),
         ({"presence_penalty": -2, "frequency_penalty": 0.5}, {"top_k": 4}),
         ({}, {"min_p": 0.5}),
         ({"logit_bias": {EOS: 7, 70: 5}}, {"ignore_eos": True, "stop_token_ids": [247]}),
