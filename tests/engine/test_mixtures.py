@@ -26,6 +26,7 @@ from support.engines import (
     lockstep_llm,
     outcomes_of,
 )
+from support.grammars import cpu_limits
 from support.schemas import CITY, ENDLESS_REGEX, MANY_STATES_REGEX, PERSON, TOOLS
 
 from foredraft import LLM, SamplingParams, Speculation
@@ -33,7 +34,6 @@ from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.connection import Timeouts
 from foredraft._engine.scheduler import Scheduler
 from foredraft._runtime import build, config
-from foredraft._text.grammar import pool
 from foredraft._text.grammar.matcher import WaitBudget
 from foredraft._text.tools import ToolSet
 
@@ -191,9 +191,7 @@ def compare(llm, arguments, expected, rng, counts):
 
 
 @pytest.mark.parametrize("model", ["small", "modern"])
-def test_every_outcome_equals_that_of_plain_decoding_alone(model, request, monkeypatch):
-    monkeypatch.setattr(pool, "SMALL_CPU_SECONDS", 0.1)
-    monkeypatch.setattr(pool, "LARGE_CPU_SECONDS", 0.3)
+def test_every_outcome_equals_that_of_plain_decoding_alone(model, request):
     fixtures = {"small": ("target", "draft"), "modern": ("modern", "modern_draft")}
     target, draft = map(request.getfixturevalue, fixtures[model])
     other = request.getfixturevalue("other_draft" if model == "small" else "draft")
@@ -203,7 +201,7 @@ def test_every_outcome_equals_that_of_plain_decoding_alone(model, request, monke
         batches = math.ceil(answers / len(QUICK) / len(names) / BATCH)
 
     counts = Counter()
-    with ExitStack() as stack:
+    with cpu_limits(0.1, 0.3), ExitStack() as stack:
         plain = stack.enter_context(LLM(target, speculation="off", prefix_cache_tokens=0))
         llms = {
             name: stack.enter_context(

@@ -3,10 +3,9 @@
 These run on the model with tag tokens, whose grammars for tools name token ids.
 """
 
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from unittest import mock
 
 import psutil
@@ -24,7 +23,15 @@ from support.engines import (
     outcomes_of,
     scripted_llm,
 )
-from support.schemas import CHAINED_REFERENCES, ENDLESS_REGEX, MANY_STATES_REGEX, TOOLS, tool
+from support.grammars import cpu_limits, grammar_processes, slow_processes
+from support.schemas import (
+    CHAINED_REFERENCES,
+    ENDLESS_REGEX,
+    MANY_STATES_REGEX,
+    SLOW_NUMBER,
+    TOOLS,
+    tool,
+)
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation
 from foredraft._core.records import MAX_BATCH, Draft, allows
@@ -33,38 +40,14 @@ from foredraft._text.tools import ToolSet
 
 ASK = [{"role": "user", "content": "Count."}]
 BRIEF = SamplingParams(max_tokens=8, seed=0, ignore_eos=True)
-SLOW_NUMBER = {"properties": {"n": {"type": "integer", "multipleOf": 999983}}, "required": ["n"]}
 # Its first three masks are quick, and the fourth never comes.
 HANGS_LATER = SamplingParams(regex=f"[bc]-[bc]-[bc]{ENDLESS_REGEX}", seed=0)
-
-
-@contextmanager
-def cpu_limits(small, large):
-    with mock.patch.multiple(pool, SMALL_CPU_SECONDS=small, LARGE_CPU_SECONDS=large):
-        yield
 
 
 @pytest.fixture(scope="module")
 def llm(modern):
     with LLM(modern, speculation="off") as opened:
         yield opened
-
-
-def grammar_processes(llm):
-    """The processes that the LLM's fork server has forked, and that are still alive."""
-    [server] = llm._service.inputs.grammars._pool._fork_servers.values()
-    return psutil.Process(server._process.pid).children()
-
-
-def slow_processes(llm):
-    """Those whose priority has been lowered, and that are at work."""
-    with suppress(psutil.NoSuchProcess, ValueError):
-        return [
-            each
-            for each in grammar_processes(llm)
-            if each.nice() > os.nice(0) and each.status() == psutil.STATUS_RUNNING
-        ]
-    return []
 
 
 def test_a_tool_that_overflows_the_stack_is_refused(llm):
@@ -95,10 +78,10 @@ def test_compiling_holds_up_no_other_request_and_stops_when_abandoned(llm):
         leaving.callback(abandoned.set)
         make = llm._service.inputs.make
         slow = [threads.submit(make, [5], SamplingParams(), tool_set, abandoned) for _ in range(4)]
-        eventually(lambda: len(slow_processes(llm)) == 4)
+        eventually(lambda: len(slow_processes(llm._service)) == 4)
         assert len(llm.chat(ASK, BRIEF)[0].token_ids) == 8
         assert llm.chat(ASK, SamplingParams(regex="yes|no"))[0].text in ("yes", "no")
-        busy = slow_processes(llm)
+        busy = slow_processes(llm._service)
         assert len(busy) == 4
     assert all("abandoned" in str(each.exception()) for each in slow)
     eventually(lambda: not any(each.is_running() for each in busy))
@@ -115,10 +98,10 @@ def test_a_mask_that_hangs_holds_up_no_other_request_and_stops_when_cancelled(ta
         streams = [llm.stream(prompt, HANGS_LATER) for _ in range(count)]
         for stream in streams:
             next(stream)
-        eventually(lambda: len(slow_processes(llm)) == count)
+        eventually(lambda: len(slow_processes(llm._service)) == count)
         assert len(llm.generate([[6] * 200], BRIEF)[0].token_ids) == 8
         assert engine_of(llm).scheduler.preemptions == 1
-        busy = slow_processes(llm)
+        busy = slow_processes(llm._service)
         assert len(busy) == count
         for stream in streams:
             stream.close()
@@ -133,9 +116,9 @@ def test_a_plain_request_overtakes_those_that_wait_for_a_process(target):
         service = llm._service
         requests = service.inputs.make([5], HANGS_LATER).choices(MAX_BATCH + 6)
         service.submit(service.new_sequences(requests, lambda *_: None))
-        eventually(lambda: len(slow_processes(llm)) == 2)
+        eventually(lambda: len(slow_processes(llm._service)) == 2)
         assert len(llm.generate("plain", BRIEF)[0].token_ids) == 8
-        everything = grammar_processes(llm)
+        everything = grammar_processes(llm._service)
         assert len(everything) == 2
     eventually(lambda: not any(_is_alive(each) for each in everything))
 
@@ -208,7 +191,7 @@ def test_a_process_that_is_killed_is_replaced(target, victim):
     with LLM(target) as llm, matcher_of(llm, SamplingParams(regex="a[bc][de]f")) as matcher:
         matcher.commit(ids("a"))
         assert allows(matcher.allowed(()), ids("b")[0])
-        [process] = grammar_processes(llm)
+        [process] = grammar_processes(llm._service)
         if victim == "fork server":
             parent = process.parent()
             parent.kill()
@@ -223,6 +206,6 @@ def test_closing_ends_a_compilation_that_another_thread_waits_for(target):
     with cpu_limits(600, 600), ThreadPoolExecutor(1) as threads:
         with LLM(target) as llm:
             waiting = threads.submit(llm.generate, "x", SamplingParams(json_schema=SLOW_NUMBER))
-            eventually(lambda: slow_processes(llm))
+            eventually(lambda: slow_processes(llm._service))
         with pytest.raises(ForedraftError, match="closed"):
             waiting.result(60)

@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from support.commands import served, served_in_thread
 from support.engines import eventually
-from support.schemas import TOOLS
+from support.grammars import cpu_limits, slow_processes
+from support.schemas import CHAINED_REFERENCES, ENDLESS_REGEX, SLOW_NUMBER, TOOLS, tool
 from support.sockets import connect, head, pending, reply
 
 from foredraft import ForedraftError
@@ -73,6 +74,25 @@ def test_slow_grammars_hold_up_neither_plain_requests_nor_quick_grammars(server,
         assert status_of(server, HELLO) == status_of(server, HELLO | {"regex": "b"}) == 200
         assert not any(event.is_set() for event in compiling)
     eventually(lambda: all(event.is_set() for event in compiling), 20)
+
+
+def test_a_tool_that_overflows_the_compilers_stack_gets_a_400(server):
+    response = server.http.post(CHAT, json=HELLO | {"tools": [tool(CHAINED_REFERENCES)]})
+    assert (response.status_code, "nested too deeply" in response.text) == (400, True)
+    assert status_of(server, HELLO | {"tools": TOOLS}) == 200
+
+
+@pytest.mark.parametrize("grammar", [{"regex": ENDLESS_REGEX}, {"tools": [tool(SLOW_NUMBER)]}])
+def test_a_slow_grammars_process_ends_when_its_client_leaves(server, grammar):
+    service = server.engine.service
+    with cpu_limits(600, 600), ExitStack() as stack:
+        for _ in range(4):
+            stack.enter_context(pending(server, HELLO | grammar, CHAT))
+        eventually(lambda: len(slow_processes(service)) == 4)
+        assert status_of(server, HELLO) == server.http.get("/health").status_code == 200
+        busy = slow_processes(service)
+        assert len(busy) == 4
+    eventually(lambda: not any(each.is_running() for each in busy), 20)
 
 
 def test_waiting_grammars_are_capped_and_dropped_with_their_clients(target, compiling, monkeypatch):

@@ -24,6 +24,7 @@ TOOLS = [
 ]
 
 # These strain llguidance.
+SLOW_NUMBER = {"properties": {"n": {"type": "integer", "multipleOf": 999983}}, "required": ["n"]}
 ENDLESS_REGEX = "((a{1000}){1000}){1000}"
 MANY_STATES_REGEX = "[a-z ]*[aeiou][a-z ]{30}"  # Nearly every text has a lexer state of its own.
 

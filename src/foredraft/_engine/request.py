@@ -12,9 +12,10 @@ from foredraft._core.records import Grammar, Sampling
 from foredraft._text import lark
 from foredraft._text.calls import CallReader
 from foredraft._text.grammar.compiler import CompiledGrammar, GrammarCompiler
+from foredraft._text.prompt_encoder import too_long
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._text.tools import ToolSet
-from foredraft._types.errors import ContextError, OptionError
+from foredraft._types.errors import OptionError
 from foredraft._types.options import SamplingParams
 
 _BANNED = -3.4e38  # A bias below this is -inf in single precision.
@@ -87,15 +88,6 @@ class InputProcessor:
             return self._with_tools(constrain, params, answer, tool_set)
         return constrain(f"start: {answer}") if answer else request
 
-    def check_length(self, text: str) -> str:
-        """Refuses a text that is certain to be too long, before tokenizing spends time on it."""
-        if (
-            len(text) > self.max_context
-            and len(text) > self.max_context * self.tokenizer.longest_token
-        ):
-            raise self._too_long(f"{len(text)} characters")
-        return text
-
     def token_to_bytes(self) -> Callable[[int], bytes]:
         """Returns a function from a token id to its bytes."""
         table = self.grammars.vocabulary(self._grammar_ends).token_bytes
@@ -158,17 +150,11 @@ class InputProcessor:
             request, sampling=sampling, grammar=self.grammars.compile(grammar, abandoned)
         )
 
-    def _too_long(self, size: str) -> ContextError:
-        return ContextError(
-            f"the prompt has {size}, which leaves no room in a context of {self.max_context}; "
-            "shorten it, or raise max_context and kv_cache_tokens if the model allows"
-        )
-
     def _check(self, prompt: list[int], params: SamplingParams) -> None:
         if not prompt:
             raise OptionError("the prompt is empty")
         if len(prompt) >= self.max_context:
-            raise self._too_long(f"{len(prompt)} tokens")
+            raise too_long(f"{len(prompt)} tokens", self.max_context)
         for name, tokens in (
             ("the prompt", prompt),
             ("logit_bias", params.logit_bias),

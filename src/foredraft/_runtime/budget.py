@@ -51,7 +51,7 @@ class _Overhead(NamedTuple):
 # These were measured with CPython 3.11 on Linux.
 _GROWTH = _Overhead(48_000_000, 150)  # Later imports, threads, and freed memory that malloc keeps.
 _INTERPRETER = _Overhead(60_000_000, 800)  # A new process with a tokenizer.
-_GRAMMAR_PARENT = _Overhead(20_000_000, 700)  # The process that starts the grammars' processes.
+_GRAMMAR_PARENT = _Overhead(35_000_000, 850)  # The process that starts the grammars' processes.
 _TOKEN_TABLE = _Overhead(0, 700)  # Every token's bytes, for drafting with another tokenizer.
 _DRAFT_TREES = 32_000_000  # The top-k of the nodes that a draft model has scored.
 _WORKER_DRAFT_TREES = 96_000_000  # A worker has a draft for each guessed outcome.
@@ -60,6 +60,7 @@ _OBJECT_BYTES_PER_TOKEN = 48  # A cached token's int, and its part of its page's
 # and so does its draft model. Lookup keeps an array.
 _SEQUENCE_BYTES_PER_TOKEN = 12
 _LOOKUP_TEXT_BYTES_PER_TOKEN = 4
+_TOKENIZING_BYTES_PER_TOKEN = 400  # For one long prompt at a time.
 
 
 @dataclass(frozen=True)
@@ -217,6 +218,7 @@ class _MemoryPlanner:
         sequences = MAX_BATCH * longest * per_token
         sequences += processes * budget.cache_tokens * _OBJECT_BYTES_PER_TOKEN
         other = processes * _GROWTH.of(vocabulary) + (processes - 1) * _INTERPRETER.of(vocabulary)
+        other += longest * _TOKENIZING_BYTES_PER_TOKEN if work.models else 0
         other += sum(each.host_bytes for each in self.footprints)
         if work.worker_tokens or not work.models:
             other += _WORKER_DRAFT_TREES
