@@ -31,16 +31,16 @@ def test_the_prompt_may_come_raw_from_standard_input(reciter):
 
 
 def test_flags_mean_what_the_options_do(target, draft):
-    done = invoke(
-        *("generate", target, "hello", "--json", "--draft", draft, "--draft-quantize", "none"),
-        *("--speculation", "ssd", "--draft-tokens", 3, "--backup", "draft", "--quantize", "int8"),
-        *("--temperature", 0.9, "--seed", 0, "--top-k", 4, "--logit-bias", f"{EOS}=6.5"),
-        *("--max-tokens", 30, "--ignore-eos", "--stop", "never", "--logprobs", 0),
-    )
     settings = {"temperature": 0.9, "top_k": 4, "logit_bias": {EOS: 6.5}, "ignore_eos": True}
     with LLM(target, quantize="int8") as llm:
         hello = [{"role": "user", "content": "hello"}]
-        expected = answer_that_needs_each(llm, hello, settings, seed=0, max_tokens=30, logprobs=0)
+        seed, expected = answer_that_needs_each(llm, hello, settings, max_tokens=30, logprobs=0)
+    done = invoke(
+        *("generate", target, "hello", "--json", "--draft", draft, "--draft-quantize", "none"),
+        *("--speculation", "ssd", "--draft-tokens", 3, "--backup", "draft", "--quantize", "int8"),
+        *("--temperature", 0.9, "--seed", seed, "--top-k", 4, "--logit-bias", f"{EOS}=6.5"),
+        *("--max-tokens", 30, "--ignore-eos", "--stop", "never", "--logprobs", 0),
+    )
     completion = json.loads(done.stdout)
     assert completion["token_ids"] == expected.token_ids
     logprobs = [each["logprob"] for each in completion["logprobs"]]

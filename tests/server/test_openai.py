@@ -46,7 +46,7 @@ def test_the_model_is_listed(client):
     [
         ({}, {}),
         ({"temperature": 0}, {"repetition_penalty": 1.4}),
-        ({"temperature": 1.5, "top_p": 0.5, "stop": ["5", "+"]}, {"min_tokens": 9}),
+        ({"temperature": 1.5, "top_p": 0.8, "stop": ["5", "+"]}, {"min_tokens": 9}),
         ({"presence_penalty": -2, "frequency_penalty": 0.5}, {"top_k": 4}),
         ({}, {"min_p": 0.5}),
         ({"logit_bias": {EOS: 7, 70: 5}}, {"ignore_eos": True, "stop_token_ids": [247]}),
@@ -54,9 +54,10 @@ def test_the_model_is_listed(client):
     ],
 )
 def test_fields_mean_what_the_librarys_options_do(client, llm, fields, extras):
-    expected = answer_that_needs_each(
-        llm, HELLO, fields | extras, temperature=1, seed=3, max_tokens=24
+    seed, expected = answer_that_needs_each(
+        llm, HELLO, fields | extras, temperature=1, max_tokens=24
     )
+    fields = fields | {"seed": seed}
     reply = chat(client, **fields, extra_body=extras)
     [choice], usage = reply.choices, reply.usage
     assert (choice.message.content, choice.finish_reason) == (expected.text, expected.finish_reason)
@@ -66,7 +67,7 @@ def test_fields_mean_what_the_librarys_options_do(client, llm, fields, extras):
         sum(counts),
     )
     text = client.completions.create(
-        **SEEDED, prompt=expected.prompt_token_ids, **fields, extra_body=extras
+        **SEEDED | fields, prompt=expected.prompt_token_ids, extra_body=extras
     )
     assert Completion.model_validate(text.to_dict()).choices[0].text == expected.text
 

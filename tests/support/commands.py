@@ -68,19 +68,21 @@ def assert_refused(done, *words):
 
 
 def answer_that_needs_each(llm, messages, settings, **others):
-    """Returns the library's answer, after checking that each of the `settings` changes it.
+    """Returns a seed and the library's answer for it, which each of the `settings` changes.
 
-    A command or a server that gives the same answer can thus have ignored none of them.
+    A command or a server that gives the same answer can thus have ignored none of them. The seed is
+    searched for, because rounding, and so the text, differs between instruction sets.
     """
 
-    def answer(chosen):
-        return llm.chat(messages, SamplingParams(**others | chosen))[0]
+    def answer(seed, left_out=None):
+        chosen = {name: value for name, value in settings.items() if name != left_out}
+        return llm.chat(messages, SamplingParams(seed=seed, **others | chosen))[0]
 
-    expected = answer(settings)
-    for left_out in settings:
-        rest = {name: value for name, value in settings.items() if name != left_out}
-        assert answer(rest).token_ids != expected.token_ids, f"{left_out} has no effect"
-    return expected
+    for seed in range(50):
+        expected = answer(seed)
+        if all(answer(seed, name).token_ids != expected.token_ids for name in settings):
+            return seed, expected
+    raise AssertionError(f"one of {list(settings)} has no effect")
 
 
 @contextmanager
