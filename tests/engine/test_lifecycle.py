@@ -139,6 +139,37 @@ def test_a_long_prompt_shares_its_passes_with_a_running_answer(target):
     assert shapes == [[6, 250], [1, 33], [1, 33], [256], [128], [1], [1]]
 
 
+@pytest.mark.parametrize(("cache", "prompt"), [(20_000, [6] * 5), (512, [6] * 150)])
+def test_one_call_with_many_sequences_keeps_no_other_waiting(target, cache, prompt):
+    """The first call's sequences fill the batch, or the KV cache."""
+    params = SamplingParams(max_tokens=200, ignore_eos=True, temperature=1, seed=0)
+    with LLM(target, speculation="off", kv_cache_tokens=cache) as llm:
+        service, permits, events = llm._service, slow_down(llm), []
+        choices = service.inputs.make([5] * 5, params).choices(70)
+        service.submit(service.new_sequences(choices, lambda *event: events.append(event)))
+        permits.release(3)
+        eventually(lambda: events)
+        ends, request = {}, service.inputs.make(prompt, BRIEF)
+        service.submit(service.new_sequences([request], ends.__setitem__))
+        permits.release(20)  # These are far too few for any of the first call's answers.
+        eventually(lambda: ends and ends[0].completion, 30)
+        assert not any(piece.completion for _, piece in events)
+        permits.release(10**4)
+        assert essence(ends[0].completion) == essence(llm.generate([prompt], BRIEF)[0])
+
+
+def test_a_prompt_that_needs_the_whole_cache_waits_for_one_sequence_of_another_call(target):
+    with LLM(target, speculation="off", kv_cache_tokens=256) as llm:
+        service, permits, order = llm._service, slow_down(llm), []
+        for prompt, count in (([5] * 5, 8), ([6] * 245, 1)):
+            requests = service.inputs.make(prompt, BRIEF).choices(count)
+            service.submit(service.new_sequences(requests, lambda _, piece: order.append(piece)))
+        permits.release(1000)
+        eventually(lambda: sum(bool(piece.completion) for piece in order) == 9)
+    lengths = [len(piece.completion.prompt_token_ids) for piece in order if piece.completion]
+    assert lengths[:2] == [5, 245]
+
+
 def test_a_forked_child_gets_an_error_and_leaves_the_parent_alone(target):
     def child():
         with llm, pytest.raises(ForedraftError, match="fork"):

@@ -1,6 +1,6 @@
 """Decides which sequences share the next pass, and gives them their pages."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from time import monotonic
@@ -19,7 +19,9 @@ _STALL_SECONDS = 0.25  # A sequence that has waited this long for a mask gives u
 class Scheduler:
     """First come, first served. When pages run out, the newest sequence is preempted.
 
-    A sequence whose grammar has not yet given its next mask is passed over.
+    There are two exceptions. A sequence whose grammar has not yet given its next mask is passed
+    over. And groups of sequences share a full batch equally, so that one request with many choices
+    cannot keep all the others waiting.
     """
 
     def __init__(
@@ -89,24 +91,33 @@ class Scheduler:
         return chunks
 
     def _make_room(self) -> None:
-        served = 0
-        while served < len(self.running):
-            sequence = self.running[served]
-            if sequence.table.capacity >= len(sequence.tokens):
+        for sequence in list(self.running):
+            while sequence in self.running and sequence.table.capacity < len(sequence.tokens):
+                self._preempt(self._newest_of_largest_group())
+            if sequence in self.running:
                 sequence.table.resize(len(sequence.tokens))
-                served += 1
-            else:
-                self._preempt(self.running[-1])
 
     def _admit(self) -> None:
-        while sequence := next(filter(_is_ready, islice(self.waiting, _LOOKAHEAD)), None):
+        while ready := list(filter(_is_ready, islice(self.waiting, _LOOKAHEAD))):
+            sizes = Counter(each.group for each in self.running)
+            ranks = [sizes.get(each.group, 0) for each in ready]
+            sequence = ready[ranks.index(min(ranks))]
             if len(self.running) < MAX_BATCH and self._take_pages(sequence):
                 self.waiting.remove(sequence)
                 self.running.append(sequence)
             elif stalled := self._long_stalled():
-                self._preempt(stalled[-1])
+                self._preempt(stalled)
+            elif max(sizes.values(), default=0) > min(ranks) + 1:
+                self._preempt(self._newest_of_largest_group())
             else:
+                # At the front it wins any tie, so a large group cannot keep taking its turn.
+                self.waiting.remove(sequence)
+                self.waiting.appendleft(sequence)
                 return
+
+    def _newest_of_largest_group(self) -> SequenceState:
+        sizes = Counter(each.group for each in self.running)
+        return max(reversed(self.running), key=lambda each: sizes[each.group])
 
     def _take_pages(self, sequence: SequenceState) -> bool:
         sequence.reuse_prefix()
@@ -118,9 +129,10 @@ class Scheduler:
         sequence.table.resize(len(sequence.tokens))
         return True
 
-    def _long_stalled(self) -> list[SequenceState]:
+    def _long_stalled(self) -> SequenceState | None:
         before = monotonic() - _STALL_SECONDS
-        return [each for each in self.running if self._stalled_since.get(each, before) < before]
+        stalled = [each for each in self.running if self._stalled_since.get(each, before) < before]
+        return stalled[-1] if stalled else None
 
     def _reserve_draft(self, sequence: SequenceState, rows: int) -> int:
         """Returns the draft's budget. It uses free pages only, and leaves room for the bonus."""

@@ -25,8 +25,10 @@ class SequenceState:
         output: OutputBuilder,
         table: PageTable,
         emit: Callable[[Event], None],
+        group: object,
     ) -> None:
         self.id = next(_ids)
+        self.group = group  # The sequences of one call or one HTTP request share it.
         self.request = request
         self.output = output
         self.table = table

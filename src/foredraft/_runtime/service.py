@@ -48,12 +48,14 @@ class Service:
         self, requests: Sequence[EngineRequest], emit: Callable[[int, Event], None]
     ) -> list[SequenceState]:
         """Once submitted, each calls `emit` on the engine's thread, with its index and an event."""
+        group = object()
         return [
             SequenceState(
                 each,
                 OutputBuilder(each, self.tokenizer),
                 PageTable(self._pool),
                 partial(emit, index),
+                group,
             )
             for index, each in enumerate(requests)
         ]
