@@ -114,6 +114,8 @@ def _refuse_other_heads(family: Family, settings: HfSettings) -> None:
             continue
         if re.search(other_head, name):
             problem = "which is not a model that generates text"
+        elif re.fullmatch(rf"{stem}\w+ForCausalLM", name):
+            problem = "which is a related model with other layers"
         elif f".{name}" in own_code:
             problem = "a class in the checkpoint's own code, which is never run"
         else:
