@@ -19,7 +19,7 @@ from foredraft._drafters.sources.base import Work
 from foredraft._drafters.sources.model import DraftModelSource, DraftModelState
 from foredraft._drafters.ssd import outcomes, wire
 from foredraft._drafters.state import TREE_BRANCHES, DraftCursor, DraftState, SourceSet, TreeConfig
-from foredraft._text.grammar.matcher import GrammarMatcher, WaitBudget
+from foredraft._text.grammar.matcher import GrammarMatcher, WaitBudget, wait_for_any
 from foredraft._text.grammar.pool import GrammarPool
 from foredraft._types.options import DraftShape
 
@@ -29,7 +29,8 @@ _choose_nodes = partial(worth_a_pass, pass_price=0, row_price=0.1)
 
 _SPARE_ROW_PRICE = 0.15  # A second choice seldom has a higher chance, so it needs a cheaper row.
 _SMALLEST_TREE = 7  # With fewer rows than this, a chain uses them all.
-_MASK_WAIT_SECONDS = 0.01  # For each step. Other sequences and engines wait for that long too.
+_MASK_WAIT_SECONDS = 0.02  # For each step. Other sequences and engines wait for that long too.
+_MASK_POLL_SECONDS = 0.001
 
 
 def _branches(shape: DraftShape, row_prices: Sequence[float]) -> int:
@@ -169,6 +170,10 @@ class Speculator:
         if budgets:
             with self._span("draft just in time", len(budgets)):
                 yield from self._draft_just_in_time(budgets, size)
+        # If every sequence lacks its next mask, there is nothing to guess from until one comes.
+        while sequences and all(each.matcher and not each.matcher.poll() for each in sequences):
+            wait_for_any(filter(None, (each.matcher for each in sequences)), _MASK_POLL_SECONDS)
+            yield
         began, finished = perf_counter(), False
         with self._span("guess outcomes", len(sequences)):
             yield from self._guess_outcomes(sequences, size)
