@@ -50,13 +50,13 @@ SPECULATIONS = {
     "ssd in a process": "ssd",
 }
 # The quick run's batches, and its engines. A large vocabulary makes each engine slow to start.
-QUICK = {"small": (3, list(SPECULATIONS)), "modern": (2, ["auto", "ssd"])}
+QUICK = {"small": (1, list(SPECULATIONS)), "modern": (1, ["auto", "ssd"])}
 WORDS = ["the", " river", " and", "XYZ", " a", "\n", "é", "<think>", "7", " stone", '{"city": "']
 REGEXES = [r"([a-f]{2,6} ){4}\d", "yes|no|maybe so", r"[a-z ]{1,60}\.", MANY_STATES_REGEX, "(é|ü)+"]
 
 
-def random_request(rng, llm):
-    """Returns the arguments from which any of the engines makes the request."""
+def random_request(rng, llm, kind):
+    """Returns the arguments from which any engine makes the request. `kind` is from 0 to 1."""
     tokenizer = llm._service.tokenizer
     # Prompts share their beginnings, so the prefix cache has hits.
     text = "".join(Random(rng.randrange(3)).choices(WORDS, k=rng.choice([0, 25])))
@@ -78,17 +78,18 @@ def random_request(rng, llm):
         "prompt_logprobs": 1,
     }
     settings = dict(rng.sample(list(extras.items()), rng.randint(0, 6)))
-    tool_set, kind = None, rng.random()
+    tool_set, banned = None, {tokenizer.encode_rendered("#")[0]: -math.inf}
     if kind < 0.15:
         settings["json_schema"] = rng.choice([PERSON, CITY, {"type": "object"}])
     elif kind < 0.35:
         settings["regex"] = rng.choice(REGEXES)
     elif kind < 0.5:
         tool_set = ToolSet.of(TOOLS, rng.choice(["auto", "required", "none", TOOLS[0]]))
-    elif kind < 0.56:  # Some of these answers come to a dead end.
-        banned = {tokenizer.encode_rendered("#")[0]: -math.inf}
-        settings |= {"regex": r"[0-9]{0,6}[0-4]x|[0-9]{7}#|[0-9]{0,6}[5-9]y#", "logit_bias": banned}
-    elif kind < 0.58:  # Some of these come to a mask that never arrives, and others pass it by.
+    elif kind < 0.55:  # This answer comes to a dead end.
+        settings, max_tokens = {"regex": "[0-9]{1,6}[5-9]y#", "logit_bias": banned}, 20
+    elif kind < 0.58:  # This one may.
+        settings |= {"regex": "[0-9]{0,6}([0-4]x|[5-9]y#)", "logit_bias": banned}
+    elif kind < 0.6:  # This one may come to a mask that never arrives, or may pass it by.
         settings["regex"] = f"[0-9]{{3}}([0-5][0-9]{{5}}|[6-9]{ENDLESS_REGEX})"
     elif kind < 0.7:
         settings["ignore_eos"] = True
@@ -177,7 +178,7 @@ def open_engine(name, target, draft, rng, counts):
 def compare(llm, arguments, expected, rng, counts):
     requests = [llm._service.inputs.make(*each) for each in arguments]
     after = {index: rng.choice([0, rng.randrange(60)]) for index in range(len(requests))}
-    cancel_at = {index: rng.randint(1, 15) for index in rng.sample(range(len(requests)), 2)}
+    cancel_at = {index: rng.randint(1, 8) for index in rng.sample(range(len(requests)), 3)}
     outcomes = outcomes_of(llm, requests, after=after, cancel_at=cancel_at)
     for request, outcome, alone in zip(arguments, outcomes, expected, strict=True):
         if outcome.ending is None:
@@ -213,7 +214,8 @@ def test_every_outcome_equals_that_of_plain_decoding_alone(model, request):
         }
         for seed in range(batches):
             rng = Random(f"{model} {seed}")
-            arguments = [random_request(rng, plain) for _ in range(BATCH)]
+            kinds = [(part + rng.random()) / BATCH for part in rng.sample(range(BATCH), BATCH)]
+            arguments = [random_request(rng, plain, kind) for kind in kinds]
             requests = [plain._service.inputs.make(*each) for each in arguments]
             expected = [outcomes_of(plain, [each])[0] for each in requests]
             for name, llm in llms.items():

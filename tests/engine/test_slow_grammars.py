@@ -5,10 +5,9 @@ These run on the model with tag tokens, whose grammars for tools name token ids.
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from unittest import mock
 
-import psutil
 import pytest
 from support import modern as modern_model
 from support.checkpoints import ids
@@ -23,7 +22,7 @@ from support.engines import (
     outcomes_of,
     scripted_llm,
 )
-from support.grammars import cpu_limits, grammar_processes, slow_processes
+from support.grammars import cpu_limits, grammar_processes, hung_processes, is_alive, no_limits
 from support.schemas import (
     CHAINED_REFERENCES,
     ENDLESS_REGEX,
@@ -74,59 +73,50 @@ def test_a_slow_tool_is_loosened_and_a_strict_one_is_refused_and_remembered(llm)
 
 def test_compiling_holds_up_no_other_request_and_stops_when_abandoned(llm):
     abandoned, tool_set = threading.Event(), ToolSet.of([tool(SLOW_NUMBER, "other")], "auto")
-    with cpu_limits(600, 600), ThreadPoolExecutor(4) as threads, ExitStack() as leaving:
+    with no_limits(), ThreadPoolExecutor(4) as threads, ExitStack() as leaving:
         leaving.callback(abandoned.set)
         make = llm._service.inputs.make
         slow = [threads.submit(make, [5], SamplingParams(), tool_set, abandoned) for _ in range(4)]
-        eventually(lambda: len(slow_processes(llm._service)) == 4)
+        hung = hung_processes(llm._service, 4)
         assert len(llm.chat(ASK, BRIEF)[0].token_ids) == 8
         assert llm.chat(ASK, SamplingParams(regex="yes|no"))[0].text in ("yes", "no")
-        busy = slow_processes(llm._service)
-        assert len(busy) == 4
+        assert all(map(is_alive, hung))
     assert all("abandoned" in str(each.exception()) for each in slow)
-    eventually(lambda: not any(each.is_running() for each in busy))
+    eventually(lambda: not any(map(is_alive, hung)))
 
 
 @pytest.mark.parametrize("scarce", ["pages", "places in the batch"])
 def test_a_mask_that_hangs_holds_up_no_other_request_and_stops_when_cancelled(target, scarce):
     tokens, prompt, count = (256, [5] * 200, 1) if scarce == "pages" else (8192, [5], 2)
     with (
-        cpu_limits(600, 600),
+        no_limits(),
         mock.patch("foredraft._engine.scheduler.MAX_BATCH", 2),
         LLM(target, kv_cache_tokens=tokens) as llm,
     ):
         streams = [llm.stream(prompt, HANGS_LATER) for _ in range(count)]
         for stream in streams:
             next(stream)
-        eventually(lambda: len(slow_processes(llm._service)) == count)
+        hung = hung_processes(llm._service, count)
         assert len(llm.generate([[6] * 200], BRIEF)[0].token_ids) == 8
         assert engine_of(llm).scheduler.preemptions == 1
-        busy = slow_processes(llm._service)
-        assert len(busy) == count
+        assert all(map(is_alive, hung))
         for stream in streams:
             stream.close()
-        eventually(lambda: not any(each.is_running() for each in busy))
+        eventually(lambda: not any(map(is_alive, hung)))
         eventually(lambda: holds_no_pages(engine_of(llm)))
 
 
 def test_a_plain_request_overtakes_those_that_wait_for_a_process(target):
-    with cpu_limits(600, 600), LLM(target) as llm:
+    with no_limits(), LLM(target) as llm:
         processes = llm._service.inputs.grammars._pool
-        processes._shares[False] = pool._MemoryShare(60 << 20)  # This holds two processes.
+        processes._shares[False] = pool._MemoryShare(250 << 20)  # This holds two processes.
         service = llm._service
         requests = service.inputs.make([5], HANGS_LATER).choices(MAX_BATCH + 6)
         service.submit(service.new_sequences(requests, lambda *_: None))
-        eventually(lambda: len(slow_processes(llm._service)) == 2)
+        hung = hung_processes(llm._service, 2)
         assert len(llm.generate("plain", BRIEF)[0].token_ids) == 8
-        everything = grammar_processes(llm._service)
-        assert len(everything) == 2
-    eventually(lambda: not any(_is_alive(each) for each in everything))
-
-
-def _is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
+        assert set(grammar_processes(service)) == hung
+    eventually(lambda: not any(map(is_alive, hung)))
 
 
 @pytest.mark.usefixtures("simulated_clock")
@@ -180,7 +170,7 @@ def test_drafts_that_fill_the_lexer_do_not_fail_the_request(llm, modern, modern_
 
 
 def test_a_grammar_that_needs_too_much_memory_is_refused(target):
-    with cpu_limits(600, 600), LLM(target) as llm:
+    with no_limits(), LLM(target) as llm:
         llm._service.inputs.grammars._pool._shares[True] = pool._MemoryShare(30 << 20)
         with pytest.raises(ValueError, match="more than 30 MiB"):
             llm.generate("x", SamplingParams(regex=ENDLESS_REGEX))
@@ -195,7 +185,7 @@ def test_a_process_that_is_killed_is_replaced(target, victim):
         if victim == "fork server":
             parent = process.parent()
             parent.kill()
-            eventually(lambda: not _is_alive(parent))
+            eventually(lambda: not is_alive(parent))
         process.kill()
         matcher.commit(ids("b"))
         assert allows(matcher.allowed(()), ids("d")[0])
@@ -203,9 +193,9 @@ def test_a_process_that_is_killed_is_replaced(target, victim):
 
 
 def test_closing_ends_a_compilation_that_another_thread_waits_for(target):
-    with cpu_limits(600, 600), ThreadPoolExecutor(1) as threads:
+    with no_limits(), ThreadPoolExecutor(1) as threads:
         with LLM(target) as llm:
             waiting = threads.submit(llm.generate, "x", SamplingParams(json_schema=SLOW_NUMBER))
-            eventually(lambda: slow_processes(llm._service))
+            hung_processes(llm._service, 1)
         with pytest.raises(ForedraftError, match="closed"):
             waiting.result(60)

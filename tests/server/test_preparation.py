@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from support.commands import served, served_in_thread
 from support.engines import eventually
-from support.grammars import cpu_limits, slow_processes
+from support.grammars import hung_processes, is_alive, no_limits
 from support.schemas import CHAINED_REFERENCES, ENDLESS_REGEX, SLOW_NUMBER, TOOLS, tool
 from support.sockets import connect, head, pending, reply
 
@@ -85,14 +85,13 @@ def test_a_tool_that_overflows_the_compilers_stack_gets_a_400(server):
 @pytest.mark.parametrize("grammar", [{"regex": ENDLESS_REGEX}, {"tools": [tool(SLOW_NUMBER)]}])
 def test_a_slow_grammars_process_ends_when_its_client_leaves(server, grammar):
     service = server.engine.service
-    with cpu_limits(600, 600), ExitStack() as stack:
+    with no_limits(), ExitStack() as stack:
         for _ in range(4):
             stack.enter_context(pending(server, HELLO | grammar, CHAT))
-        eventually(lambda: len(slow_processes(service)) == 4)
+        hung = hung_processes(service, 4)
         assert status_of(server, HELLO) == server.http.get("/health").status_code == 200
-        busy = slow_processes(service)
-        assert len(busy) == 4
-    eventually(lambda: not any(each.is_running() for each in busy), 20)
+        assert all(map(is_alive, hung))
+    eventually(lambda: not any(map(is_alive, hung)), 20)
 
 
 def test_waiting_grammars_are_capped_and_dropped_with_their_clients(target, compiling, monkeypatch):

@@ -15,6 +15,7 @@ from foredraft._backends.backend import Placement, open_backend
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
 from foredraft._drafters.draft_model import DraftModel
+from foredraft._drafters.none import NoDrafter
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.speculator import Speculator
 from foredraft._runtime import build
@@ -197,6 +198,6 @@ def scripted_llm(model, draft_for, **options):
     def propose(requests, prices):
         return [draft_for(request).first(request.budget) for request in requests]
 
-    drafter = mock.Mock(propose=propose)
+    drafter = mock.Mock(propose=propose, status=NoDrafter().status)
     with mock.patch.object(build, "LocalDrafter", return_value=drafter):
         return LLM(model, draft=None, **options)

@@ -7,6 +7,7 @@ from unittest import mock
 import psutil
 
 from foredraft._text.grammar import pool
+from support.engines import eventually
 
 
 @contextmanager
@@ -21,12 +22,29 @@ def grammar_processes(service):
     return psutil.Process(server._process.pid).children()
 
 
-def slow_processes(service):
-    """Those whose priority has been lowered, and that are at work."""
-    with suppress(psutil.NoSuchProcess, ValueError):
-        return [
-            each
-            for each in grammar_processes(service)
-            if each.nice() > os.nice(0) and each.status() == psutil.STATUS_RUNNING
-        ]
-    return []
+def no_limits():
+    return mock.patch.multiple(
+        pool, SMALL_CPU_SECONDS=600, LARGE_CPU_SECONDS=600, _SMALL_BYTES=100 << 20
+    )
+
+
+def hung_processes(service, count):
+    """Waits for this many processes to lose priority, and stops them so that they never finish."""
+    hung = set()
+
+    def stop_slow_ones():
+        with suppress(psutil.NoSuchProcess, ValueError):
+            for each in grammar_processes(service):
+                if each.nice() > os.nice(0) and each.status() == psutil.STATUS_RUNNING:
+                    each.suspend()
+                    hung.add(each)
+        return len(hung) >= count
+
+    eventually(stop_slow_ones)
+    return hung
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
