@@ -20,7 +20,7 @@ from support.engines import (
     matcher_of,
     scripted_llm,
 )
-from support.schemas import PERSON
+from support.schemas import EITHER, PERSON
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation
 from foredraft._core.records import Draft, allows
@@ -111,11 +111,18 @@ def test_drafts_that_break_the_grammar_leave_no_trace(target, expected):
     assert_accepted_and_rejected(answers)
 
 
-@given(st.integers(0, 2**32))
-def test_a_mask_depends_on_the_text_alone(plain, table, seed):
+def test_one_branch_of_a_draft_does_not_get_anothers_mask(plain):
+    with matcher_of(plain, SamplingParams(json_schema=EITHER)) as matcher:
+        matcher.commit(ids('{"'))
+        after_a, after_b = (matcher.allowed(ids(f'{key}": "xy"')) for key in "ab")
+    assert (allows(after_a, ids(",")[0]), allows(after_b, ids(",")[0])) == (True, False)
+
+
+@given(st.integers(0, 2**32), st.sampled_from([PERSON, EITHER]))
+def test_a_mask_depends_on_the_text_alone(plain, table, seed, schema):
     """The reference is a new llguidance matcher for each mask, which has seen no other path."""
     rng, text = random.Random(seed), []
-    params = SamplingParams(json_schema=PERSON)
+    params = SamplingParams(json_schema=schema)
     source = LLMatcher.grammar_from_lark(f"start: {answer_rule(params)}")
 
     def reference(tokens):

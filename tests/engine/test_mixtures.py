@@ -27,7 +27,7 @@ from support.engines import (
     outcomes_of,
 )
 from support.grammars import cpu_limits
-from support.schemas import CITY, ENDLESS_REGEX, MANY_STATES_REGEX, PERSON, TOOLS
+from support.schemas import CITY, EITHER, ENDLESS_REGEX, MANY_STATES_REGEX, PERSON, TOOLS
 
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._drafters.ssd import wire
@@ -80,7 +80,7 @@ def random_request(rng, llm, kind):
     settings = dict(rng.sample(list(extras.items()), rng.randint(0, 6)))
     tool_set, banned = None, {tokenizer.encode_rendered("#")[0]: -math.inf}
     if kind < 0.15:
-        settings["json_schema"] = rng.choice([PERSON, CITY, {"type": "object"}])
+        settings["json_schema"] = rng.choice([PERSON, CITY, EITHER, EITHER, {"type": "object"}])
     elif kind < 0.35:
         settings["regex"] = rng.choice(REGEXES)
     elif kind < 0.5:

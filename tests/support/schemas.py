@@ -1,5 +1,6 @@
 """Schemas and tools small enough that a random model soon comes to their end."""
 
+_SHORT = {"type": "string", "maxLength": 2}
 PERSON = {
     "type": "object",
     "properties": {
@@ -14,6 +15,14 @@ CITY = {
     "type": "object",
     "properties": {"city": {"type": "string", "maxLength": 10}},
     "required": ["city"],
+}
+# After either key the lexer is in the same state, but what may follow differs.
+EITHER = {
+    "anyOf": [
+        {"properties": properties, "required": list(properties), "additionalProperties": False}
+        for properties in ({"a": _SHORT, "x": {"enum": [1, 2]}}, {"b": _SHORT})
+    ],
+    "type": "object",
 }
 TOOLS = [
     {

@@ -78,6 +78,7 @@ class _Supervisor:
             self._children.append(_Forked(pid, connection, signals))
             return
         try:
+            connection.setblocking(True)  # It is not, if the engine's program has set a timeout.
             self._control.close()
             for sibling in self._children:
                 sibling.connection.close()

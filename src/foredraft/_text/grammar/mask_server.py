@@ -23,7 +23,7 @@ _LIMITS = LLParserLimits(
     verbose_errors=False,  # Verbose errors would quote the user's answer.
 )
 _STACK_BYTES = 4 << 20
-_TOKENS_PER_TIME_LIMIT = 256  # A new process catches up on a long answer in steps of this size.
+_TOKENS_PER_STEP = 8  # A new process catches up on a long answer in steps of this size.
 
 # A process is slow once it has used up its credit of CPU time. Each step adds to the credit.
 SLOW_SIGNAL = signal.SIGVTALRM
@@ -48,13 +48,22 @@ def serve(connection: socket.socket, table: LLTokenizer) -> None:
 
 
 class _GrammarParser:
+    """To go back it copies an earlier matcher, and never calls llguidance's `rollback`.
+
+    A matcher reuses its last mask while its lexer state and its number of lexemes stay the same,
+    and a rollback does not clear that mask. One branch of a draft would then get another's.
+    """
+
     def __init__(self, table: LLTokenizer, settings: Compile) -> None:
         self._cpu_seconds = settings.cpu_seconds
         signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_CREDIT_SECONDS)
         self._begin_step()
         source = LLMatcher.grammar_from_lark(settings.lark)
-        self._matcher = LLMatcher(table, source, log_level=0, limits=_LIMITS)
-        self._read: list[int] = []
+        self._start = LLMatcher(table, source, log_level=0, limits=_LIMITS)
+        self._matcher = self._start.deep_copy()
+        self._read: list[int] = []  # The tokens that `_matcher` has read.
+        self._base = self._start.deep_copy()
+        self._base_length = 0  # `_base` has read this many of them.
 
     def answer(self, query: MaskQuery) -> messages.Reply:
         is_allowed = query.keep <= len(self._read) and self._seek(query.keep, query.tokens)
@@ -66,18 +75,29 @@ class _GrammarParser:
 
     def _seek(self, keep: int, tokens: list[int]) -> bool:
         """Moves the matcher to the end of `tokens`, and returns whether the grammar allows them."""
-        pairs = zip(self._read[keep:], tokens, strict=False)
-        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        self._matcher.rollback(len(self._read) - keep - shared)
-        del self._read[keep + shared :]
-        for start in range(shared, len(tokens), _TOKENS_PER_TIME_LIMIT):
+        ahead = self._read[keep:]
+        if tokens[: len(ahead)] != ahead:
+            self._go_back_to(keep)
+        unread = tokens[len(self._read) - keep :]
+        count = self._consume(self._matcher, unread)
+        self._read += unread[:count]
+        return count == len(unread)
+
+    def _go_back_to(self, length: int) -> None:
+        if length < self._base_length:  # Another sequence has taken this process over.
+            self._base, self._base_length = self._start.deep_copy(), 0
+        self._base_length += self._consume(self._base, self._read[self._base_length : length])
+        self._matcher = self._base.deep_copy()
+        del self._read[length:]
+
+    def _consume(self, matcher: LLMatcher, tokens: list[int]) -> int:
+        """Returns how many of the tokens the grammar allows."""
+        for start in range(0, len(tokens), _TOKENS_PER_STEP):
             self._begin_step()
-            some = tokens[start : start + _TOKENS_PER_TIME_LIMIT]
-            read = self._matcher.try_consume_tokens(some)
-            self._read += some[:read]
-            if read < len(some):
-                return False
-        return True
+            some = tokens[start : start + _TOKENS_PER_STEP]
+            if (count := matcher.try_consume_tokens(some)) < len(some):
+                return start + count
+        return len(tokens)
 
     def _begin_step(self) -> None:
         """If the step takes too long, SIGPROF ends the process, even inside llguidance.

@@ -19,11 +19,11 @@ from foredraft._types.errors import ClosedError, ForedraftError
 SMALL_CPU_SECONDS = 0.5
 LARGE_CPU_SECONDS = 2.0
 
-_SMALL_BYTES = 16 << 20
+_SMALL_BYTES = 8 << 20
 _BYTES_PER_CHARACTER = 400  # What a small process gets on top, for the size of its grammar.
 _LARGE_BYTES = 256 << 20
 _MOST_LARGE = 2
-_COPIED_BYTES = 8 << 20  # The fork server's pages that a process writes to. No limit counts them.
+_COPIED_BYTES = 6 << 20  # The fork server's pages that a process writes to. No limit counts them.
 _MOST_IDLE = 8
 _MOST_FORK_SERVERS = 2  # A worker's engines may differ in their end tokens, and so in their tables.
 
