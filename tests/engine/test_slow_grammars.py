@@ -3,6 +3,7 @@
 These run on the model with tag tokens, whose grammars for tools name token ids.
 """
 
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -33,7 +34,7 @@ from support.schemas import (
 )
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation
-from foredraft._core.records import MAX_BATCH, Draft, allows
+from foredraft._core.records import Draft, allows
 from foredraft._text.grammar import pool
 from foredraft._text.tools import ToolSet
 
@@ -104,19 +105,6 @@ def test_a_mask_that_hangs_holds_up_no_other_request_and_stops_when_cancelled(ta
             stream.close()
         eventually(lambda: not any(map(is_alive, hung)))
         eventually(lambda: holds_no_pages(engine_of(llm)))
-
-
-def test_a_plain_request_overtakes_those_that_wait_for_a_process(target):
-    with no_limits(), LLM(target) as llm:
-        processes = llm._service.inputs.grammars._pool
-        processes._shares[False] = pool._MemoryShare(250 << 20)  # This holds two processes.
-        service = llm._service
-        requests = service.inputs.make([5], HANGS_LATER).choices(MAX_BATCH + 6)
-        service.submit(service.new_sequences(requests, lambda *_: None))
-        hung = hung_processes(llm._service, 2)
-        assert len(llm.generate("plain", BRIEF)[0].token_ids) == 8
-        assert set(grammar_processes(service)) == hung
-    eventually(lambda: not any(map(is_alive, hung)))
 
 
 @pytest.mark.usefixtures("simulated_clock")
@@ -199,3 +187,25 @@ def test_closing_ends_a_compilation_that_another_thread_waits_for(target):
             hung_processes(llm._service, 1)
         with pytest.raises(ForedraftError, match="closed"):
             waiting.result(60)
+
+
+def test_a_program_with_a_default_socket_timeout_gets_its_masks(target):
+    socket.setdefaulttimeout(30)
+    try:
+        with LLM(target, speculation="off") as llm:
+            assert len(llm.generate("x", SamplingParams(regex="[a-z]{60}"))[0].text) == 60
+    finally:
+        socket.setdefaulttimeout(None)
+
+
+def test_a_call_with_thousands_of_grammars_hides_no_other_request(target):
+    with no_limits(), LLM(target) as llm:
+        service = llm._service
+        service.inputs.grammars._pool._shares[False] = pool._MemoryShare(250 << 20)
+        requests = service.inputs.make([5], HANGS_LATER).choices(2000)
+        service.submit(service.new_sequences(requests, lambda *_: None))
+        hung = hung_processes(service, 2)  # The share holds no more.
+        assert len(llm.generate("plain", BRIEF)[0].token_ids) == 8
+        assert set(grammar_processes(service)) == hung
+        assert len(service.inputs.grammars._pool._shares[False].queue) == 4
+    eventually(lambda: not any(map(is_alive, hung)))

@@ -212,3 +212,12 @@ def test_a_grammar_that_fails_here_costs_only_its_own_drafts(server, grammar, mo
     assert [bool(each.tokens) for each in drafts] == [False, True]
     assert (failing.error is None) == is_slow
     speculator.close()
+
+
+def test_a_worker_rests_once_a_sequence_that_waited_for_its_mask_is_released(server):
+    engine = server.connect()
+    sampling = replace(SAMPLING, grammar=Grammar(f"start: /{ENDLESS_REGEX}/", (EOS,)))
+    ask(server, engine, round_of(replace(UPDATE, sampling=sampling)))
+    engine.send(wire.encode(wire.Release(0)))
+    [speculator] = server.engines.values()
+    eventually(lambda: server.step() or not (speculator.sequences or speculator.is_busy), 10)

@@ -1,18 +1,18 @@
 """Decides which sequences share the next pass, and gives them their pages."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from time import monotonic
 
 from foredraft._core.pages import PagePool
 from foredraft._core.records import MAX_BATCH, PREFILL_ROWS
 from foredraft._engine.sequence import ScheduledSequence, SequenceState
+from foredraft._engine.waiting import WaitingQueue
 
 # Decoding sequences wait for every pass. So while there are any, a prefill chunk is only just large
 # enough to use the processor fully.
 _PREFILL_ROWS_WHILE_DECODING = 32
-_LOOKAHEAD = 1024  # A sequence can overtake this many that wait for their grammars.
 _STALL_SECONDS = 0.25  # A sequence that has waited this long for a mask gives up its place.
 
 
@@ -28,7 +28,7 @@ class Scheduler:
         self, pool: PagePool, draft_tokens: int, logit_rows: int, on_evict: Callable[[int], None]
     ) -> None:
         self.running: list[SequenceState] = []
-        self.waiting: deque[SequenceState] = deque()
+        self.waiting = WaitingQueue()
         self.preemptions = 0
         self._pool = pool
         self._draft_tokens = draft_tokens
@@ -38,15 +38,15 @@ class Scheduler:
 
     def candidates(self) -> Iterator[SequenceState]:
         """The sequences that might be in the next pass."""
-        return chain(self.running, islice(self.waiting, _LOOKAHEAD))
+        return chain(self.running, self.waiting.front)
 
     def remove(self, sequence: SequenceState) -> None:
         if sequence.matcher:
             sequence.matcher.close()
         if sequence in self.running:
             self._evict(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+        else:
+            self.waiting.discard(sequence)
 
     def schedule(self) -> list[ScheduledSequence]:
         now = monotonic()
@@ -98,21 +98,20 @@ class Scheduler:
                 sequence.table.resize(len(sequence.tokens))
 
     def _admit(self) -> None:
-        while ready := list(filter(_is_ready, islice(self.waiting, _LOOKAHEAD))):
+        while ready := list(filter(_is_ready, self.waiting.front)):
             sizes = Counter(each.group for each in self.running)
             ranks = [sizes.get(each.group, 0) for each in ready]
             sequence = ready[ranks.index(min(ranks))]
             if len(self.running) < MAX_BATCH and self._take_pages(sequence):
-                self.waiting.remove(sequence)
+                self.waiting.discard(sequence)
                 self.running.append(sequence)
             elif stalled := self._long_stalled():
                 self._preempt(stalled)
             elif max(sizes.values(), default=0) > min(ranks) + 1:
                 self._preempt(self._newest_of_largest_group())
             else:
-                # At the front it wins any tie, so a large group cannot keep taking its turn.
-                self.waiting.remove(sequence)
-                self.waiting.appendleft(sequence)
+                # In first place it wins any tie, so a large group cannot keep taking its turn.
+                self.waiting.put_first(sequence)
                 return
 
     def _newest_of_largest_group(self) -> SequenceState:
@@ -145,7 +144,7 @@ class Scheduler:
         return budget
 
     def _preempt(self, sequence: SequenceState) -> None:
-        self.waiting.appendleft(sequence)
+        self.waiting.put_first(sequence)
         self._evict(sequence)
         self.preemptions += 1
 

@@ -170,10 +170,7 @@ class Speculator:
         if budgets:
             with self._span("draft just in time", len(budgets)):
                 yield from self._draft_just_in_time(budgets, size)
-        # If every sequence lacks its next mask, there is nothing to guess from until one comes.
-        while sequences and all(each.matcher and not each.matcher.poll() for each in sequences):
-            wait_for_any(filter(None, (each.matcher for each in sequences)), _MASK_POLL_SECONDS)
-            yield
+        yield from self._await_any_mask(sequences)
         began, finished = perf_counter(), False
         with self._span("guess outcomes", len(sequences)):
             yield from self._guess_outcomes(sequences, size)
@@ -189,6 +186,14 @@ class Speculator:
             self._send_caches(sequences, finished)
         finally:
             self._sizer.observe(perf_counter() - began, self._round.window, finished=finished)
+
+    def _await_any_mask(self, sequences: list[_WorkerSequence]) -> Work:
+        """If every sequence lacks its next mask, there is nothing to guess from until one comes."""
+        while live := [each.matcher for each in sequences if each.id in self.sequences]:
+            if any(not matcher or matcher.poll() for matcher in live):
+                return
+            wait_for_any(filter(None, live), _MASK_POLL_SECONDS)
+            yield
 
     def _draft_just_in_time(self, budgets: dict[_WorkerSequence, int], size: int) -> Work:
         builders = [
