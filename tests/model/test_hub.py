@@ -365,6 +365,16 @@ def test_a_gated_draft_gives_way_to_its_ungated_copy(hub, draft, caplog, name, o
     assert not hub.requests
 
 
+def test_a_cached_model_with_a_template_asks_for_no_template_files(hub):
+    with hub.client():
+        source = open_source("someone/tiny")
+        for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+            source.require(name)  # Release 0.1.0 cached these, and asked for no others.
+        hub.requests.clear()
+        Tokenizer(open_source("someone/tiny"))
+    assert not hub.requests
+
+
 def test_template_files_are_downloaded_and_then_need_no_network(hub, copy):
     (copy / "additional_chat_templates").mkdir()
     (copy / "additional_chat_templates/tool_use.jinja").write_text("with tools")

@@ -120,14 +120,20 @@ class Tokenizer:
 
 
 def _read_files(files: CheckpointFiles) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
-    tokenizer = tokenizers.Tokenizer.from_file(str(files.require("tokenizer.json")))
+    is_cached = files.find("tokenizer.json", download=False) is not None
     config = files.read_json("tokenizer_config.json")
+    # Most models have no template files, and a cached one that has a template must start without
+    # the hub. They are fetched before tokenizer.json, so an interrupted download misses none.
+    templates = _read_templates(files, config, not (is_cached and config.get("chat_template")))
+    tokenizer = tokenizers.Tokenizer.from_file(str(files.require("tokenizer.json")))
     if "eos_token" not in config:
         config |= files.read_json("special_tokens_map.json")
-    return tokenizer, config | {"chat_template": _read_templates(files, config)}
+    return tokenizer, config | {"chat_template": templates}
 
 
-def _read_templates(files: CheckpointFiles, config: dict[str, Any]) -> dict[str, str]:
+def _read_templates(
+    files: CheckpointFiles, config: dict[str, Any], download: bool
+) -> dict[str, str]:
     """As in transformers, template files replace the templates in tokenizer_config.json.
 
     Its tokenizers never read chat_template.json, which processors wrote, so that file comes last.
@@ -135,15 +141,13 @@ def _read_templates(files: CheckpointFiles, config: dict[str, Any]) -> dict[str,
     separate = {
         name: text
         for name, filename in TEMPLATE_FILES.items()
-        # Most models lack these files, so being unable to ask the hub for them needs no warning.
-        if files.find(filename) and (text := files.read_text(filename))
+        if files.find(filename, download=download) and (text := files.read_text(filename))
     }
     if "default" in separate:
         return separate
-    inline = config.get("chat_template") or files.read_json("chat_template.json").get(
-        "chat_template"
-    )
-    return named_templates(inline) | separate
+    if not config.get("chat_template"):
+        config = files.read_json("chat_template.json")
+    return named_templates(config.get("chat_template")) | separate
 
 
 def _text_of(config: dict[str, Any], role: str) -> str | None:
