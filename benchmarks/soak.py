@@ -6,6 +6,8 @@
 It starts a server on loopback for each of two runs. Requests come at a fixed rate, whatever became
 of earlier ones. Of every ten, seven are plain and timed, and the rest are a mixture of every
 feature, some malformed or dropped. In the second run, one of those three is a hostile client.
+
+The server is told that little memory is available, so that its budget is tight enough to be broken.
 """
 
 import argparse
@@ -35,6 +37,16 @@ _CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
 _HOSTILE_KINDS = ("deaf", "silent", "unfinished", "grammar", "oversized")
 _MAX_SLOWDOWN = 3
 _WARM_UP_REQUESTS = 40
+_DEADLINE_SECONDS = 150  # By then, the server must have closed every hostile client's connection.
+_LAUNCHER = """
+import sys
+from foredraft._cli import main
+from foredraft._system import machine
+
+available = int(sys.argv.pop(1)) * 10**6
+machine.available_memory = lambda: available
+main()
+"""
 _HELLO = [{"role": "user", "content": "Hello"}]
 _WORDS = ["river", "stone", "why", "count", "the", "blue", "seven", "and", "explain", "a", "map"]
 _SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -143,11 +155,13 @@ def _slow_grammar(number: int) -> dict[str, Any]:
 
 def _oversized(number: int) -> tuple[str, bytes]:
     size = 4_000_000 + number
-    if number % 4 == 0:
+    if number % 5 == 4:  # It has few enough tokens, but would take 360 MB to tokenize.
+        return _TEXT, b'{"prompt": "%s"}' % (b" " * size)
+    if number % 5 == 0:
         return _TEXT, b'{"prompt": "%s"}' % (b"7" * size)
-    if number % 4 == 1:
+    if number % 5 == 1:
         return _CHAT, b'{"messages": [{"role": "user", "content": "%s"}]}' % (b"7" * size)
-    if number % 4 == 2:
+    if number % 5 == 2:
         return _TEXT, b'{"prompt": "%s"}' % (b"qzxj" * (size // 4))
     return _TEXT, b'{"prompt": [%s[]]}' % (b"[]," * (size // 3))
 
@@ -224,6 +238,7 @@ class _Run:
     ends: Counter[tuple[str, str]] = field(default_factory=Counter)  # By the client's kind.
     latencies: list[float] = field(default_factory=list)
     peak_bytes: int = 0
+    connections_left: int = 0
     exit_status: int | None = None
     log: str = ""
 
@@ -254,7 +269,9 @@ def _schedule(requests: int, hostile: Sequence[str]) -> Iterator[tuple[str, int]
             yield "plain", index
 
 
-async def _offer(url: str, schedule: Iterable[tuple[str, int]], rate: float, run: _Run) -> None:
+async def _offer(
+    url: str, schedule: Iterable[tuple[str, int]], rate: float, run: _Run, pid: int
+) -> None:
     async def send(kind: str, number: int, due: float) -> None:
         try:
             end = await getattr(clients, kind)(number)
@@ -271,6 +288,12 @@ async def _offer(url: str, schedule: Iterable[tuple[str, int]], rate: float, run
                 due = start + index / rate
                 await asyncio.sleep(due - time.monotonic())
                 tasks.create_task(send(kind, number, due))
+        for _ in range(_DEADLINE_SECONDS):
+            await asyncio.sleep(1)
+            connections = psutil.Process(pid).net_connections("tcp")
+            run.connections_left = sum(each.status != psutil.CONN_LISTEN for each in connections)
+            if not run.connections_left:
+                break
 
 
 def _tree_bytes(pid: int) -> int:
@@ -287,7 +310,7 @@ def _tree_bytes(pid: int) -> int:
 @contextmanager
 def _server(arguments: Sequence[str], run: _Run) -> Iterator[tuple[int, str]]:
     """Yields the server's process id and URL."""
-    command = [sys.executable, "-m", "foredraft", "serve", *arguments]
+    command = [sys.executable, "-c", _LAUNCHER, *arguments]
     command += ["--host", "127.0.0.1", "--port", "0"]
     with tempfile.NamedTemporaryFile() as file, subprocess.Popen(command, stderr=file) as process:
         log = Path(file.name)
@@ -312,7 +335,7 @@ async def _measure(
     run = _Run()
     with _server(arguments, run) as (pid, url):
         await soak(url, range(-_WARM_UP_REQUESTS, 0), clients=4)
-        offering = asyncio.create_task(_offer(url, schedule, rate, run))
+        offering = asyncio.create_task(_offer(url, schedule, rate, run, pid))
         while not offering.done():
             run.peak_bytes = max(run.peak_bytes, await asyncio.to_thread(_tree_bytes, pid))
             await asyncio.wait([offering], timeout=0.2)
@@ -344,6 +367,7 @@ def _report(title: str, run: _Run) -> bool:
             not (errors or run.failures),
             f"{errors} 5xx other than overload; {run.failures} wrong endings",
         ),
+        _check(not run.connections_left, f"{run.connections_left} connections never closed"),
         _check(
             run.peak_bytes <= run.budget_bytes,
             f"peak memory {run.peak_bytes / 1e6:.0f} MB; budget {run.budget_bytes / 1e6:.0f} MB",
@@ -359,15 +383,16 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--requests", type=int, default=2000, help="in each run")
     parser.add_argument("--rate", type=float, default=5, help="requests a second")
+    parser.add_argument("--memory", type=int, default=1500, help="MB available to the server")
     parser.add_argument("--hostile", nargs="+", choices=_HOSTILE_KINDS, default=_HOSTILE_KINDS)
     args, flags = parser.parse_known_args()
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_descriptors, 10_000), most_descriptors))
 
-    runs, checks = [], []
+    runs, checks, arguments = [], [], [str(args.memory), "serve", args.model, *flags]
     for title, hostile in (("Without hostile clients", ()), ("With them", args.hostile)):
         schedule = _schedule(args.requests, hostile)
-        runs.append(asyncio.run(_measure([args.model, *flags], schedule, args.rate)))
+        runs.append(asyncio.run(_measure(arguments, schedule, args.rate)))
         checks.append(_report(title, runs[-1]))
     calm, attacked = runs
     p50, p99 = (attacked.percentile(percent) / calm.percentile(percent) for percent in (50, 99))

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import resource
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -13,6 +14,7 @@ from support.engines import eventually
 from support.sockets import HEALTH, connect, head, is_closed, pending, reply
 
 from foredraft._server import limits
+from foredraft._server.listening import listen
 
 PLAIN = {"prompt": "a", "max_tokens": 2}
 # The response has 2 MB, which is more than the kernel's buffers hold.
@@ -154,3 +156,13 @@ def test_idle_clients_neither_use_up_the_descriptors_nor_lock_others_out(endless
         eventually(lambda: sum(not is_closed(each) for each in idle) < 64, 5)
         assert not is_closed(working)
         assert "Traceback" not in server.log()
+
+
+def test_a_low_soft_limit_on_descriptors_is_raised():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
+        listen("127.0.0.1", 0).close()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 256
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)

@@ -19,6 +19,7 @@ from support.schemas import TOOLS
 from support.sockets import HEALTH, connect, head, is_closed, pending, reply
 
 from foredraft._server import limits
+from foredraft._server.errors import ApiError
 from foredraft._server.json_size import JsonSize
 from foredraft._server.memory import RequestMemory
 
@@ -155,6 +156,9 @@ def refusals():
     yield chat(messages=[{"role": "user", "content": "7" * HUGE}]), 400, "no room"
     yield text(prompt=[[]] * 1_000_000), 400, "objects, arrays and strings"
     yield text(prompt=[5] * 1_300_000), 400, "values"
+    nested = '{"a": [' + "[]," * 1_000_000 + "[]]}"
+    calls = [{"function": {"name": "f", "arguments": each}} for each in ('{"cut', nested)]
+    yield chat(messages=[{"role": "assistant", "tool_calls": calls}]), 400, "objects, arrays"
     yield text(metadata=json.loads("[" * 65 + "]" * 65)), 400, "nested"
     yield text(prompt=["a"] * 65), 400, "limit of 64"
     yield text(stop=["a"] * 17), 400, "stop"
@@ -249,3 +253,16 @@ def test_each_refusal_takes_little_memory_and_little_work(capped):
             response = server.http.post(route, json=body)
             assert (response.status_code, words in response.text) == (status, True), response.text
     assert server.http.post(TEXT, json=PLAIN).status_code == 200
+
+
+def test_large_requests_neither_keep_out_a_smaller_one_nor_end_its_answer():
+    memory = RequestMemory(64 << 20)
+    with memory.claim() as answering, memory.claim() as large, memory.claim() as new:
+        answering.grow(1 << 20)
+        large.grow(47 << 20)
+        with pytest.raises(ApiError, match="full"):
+            new.grow(5 << 20)
+        new.grow(4 << 20)
+        with pytest.raises(ApiError, match="full"):
+            answering.grow(1)
+        answering.grow(3 << 20, "answer")

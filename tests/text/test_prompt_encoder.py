@@ -3,11 +3,13 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
+from unittest import mock
 
 import pytest
 from support.modern import CONTEXT
 
 from foredraft import LLM, ForedraftError
+from foredraft._system import machine
 from foredraft._text import prompt_encoder
 from foredraft._text.prompt_encoder import PromptEncoder
 from foredraft._text.tokenizer import Tokenizer
@@ -19,6 +21,7 @@ HUGE = 4 << 20
 @pytest.fixture(scope="module")
 def llm(modern):
     with LLM(modern, speculation="off", threads=1) as opened:
+        opened._service._encoder._max_characters = 2 * HUGE  # However much memory is free.
         yield opened
 
 
@@ -65,9 +68,19 @@ def test_a_prompt_that_just_fits_keeps_its_ids_however_it_is_cut(tokenizer, monk
     monkeypatch.setattr(prompt_encoder, "_SLICE_CHARACTERS", 301)
     text = "".join(Random(0).choices(units, k=1000))
     ids = tokenizer.encode(text)
-    assert PromptEncoder(tokenizer, len(ids) + 1).encode(text) == ids
+    assert PromptEncoder(tokenizer, len(ids) + 1, HUGE).encode(text) == ids
     with pytest.raises(ContextError, match=f"{len(ids)} tokens"):
-        PromptEncoder(tokenizer, len(ids)).encode(text)
+        PromptEncoder(tokenizer, len(ids), HUGE).encode(text)
+
+
+def test_a_text_of_few_tokens_is_refused_if_tokenizing_would_exceed_the_budget(modern, lengths):
+    with (
+        mock.patch.object(machine, "available_memory", return_value=900_000_000),
+        LLM(modern, speculation="off", max_context=32_768) as llm,
+        pytest.raises(ContextError, match="no room to tokenize"),
+    ):
+        llm.generate(" " * (HUGE - 100) + "7" * 20)
+    assert lengths == []
 
 
 def test_a_long_prompt_that_is_not_unicode_is_refused_at_its_character(llm):
@@ -79,12 +92,12 @@ def test_an_abandoned_prompt_is_not_tokenized(tokenizer, lengths):
     abandoned = threading.Event()
     abandoned.set()
     with pytest.raises(ForedraftError, match="abandoned"):
-        PromptEncoder(tokenizer, CONTEXT).encode(" " * HUGE, abandoned)
+        PromptEncoder(tokenizer, CONTEXT, HUGE).encode(" " * HUGE, abandoned)
     assert lengths == []
 
 
 def test_long_prompts_are_tokenized_one_at_a_time(tokenizer, monkeypatch):
-    encoder, together = PromptEncoder(tokenizer, CONTEXT), threading.Barrier(2)
+    encoder, together = PromptEncoder(tokenizer, CONTEXT, HUGE), threading.Barrier(2)
 
     def encode(self, text):
         try:

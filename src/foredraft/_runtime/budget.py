@@ -39,6 +39,11 @@ _GRAMMAR_BYTES = _Share(1 / 8, 96 << 20, 1536 << 20)
 _REQUEST_BYTES = _Share(1 / 16, 64 << 20, 512 << 20)
 _LOOKUP_BYTES = _Share(1 / 16, 32 << 20, 512 << 20)
 
+# One long prompt is tokenized at a time. Ordinary text that fills the context is always allowed.
+_TOKENIZING_BYTES_PER_CHARACTER, _TOKENIZING_BYTES_PER_TOKEN = 90, 270
+_CHARACTERS_PER_TOKEN = 8
+_PROMPT_CHARACTERS = _Share(1 / 32 / _TOKENIZING_BYTES_PER_CHARACTER, 1 << 17, 4 << 20)
+
 
 class _Overhead(NamedTuple):
     fixed: int
@@ -60,7 +65,6 @@ _OBJECT_BYTES_PER_TOKEN = 48  # A cached token's int, and its part of its page's
 # and so does its draft model. Lookup keeps an array.
 _SEQUENCE_BYTES_PER_TOKEN = 12
 _LOOKUP_TEXT_BYTES_PER_TOKEN = 4
-_TOKENIZING_BYTES_PER_TOKEN = 400  # For one long prompt at a time.
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,7 @@ class MemoryBudget:
     grammar_bytes: int = 1536 << 20  # For all the processes that compute grammars' masks.
     request_bytes: int = 256 << 20  # For a server's request bodies and unsent responses.
     lookup_tokens: int = 0  # The most tokens in all of a process's lookup indexes.
+    prompt_characters: int = 0  # A prompt may have this many, however short the context.
     cache_tokens: int = 0
     prefix_cache_tokens: int = 0
     parts: Mapping[str, int] = field(default_factory=dict)  # The most bytes of the host, by use.
@@ -93,6 +98,9 @@ class MemoryBudget:
     @property
     def draft_logit_rows(self) -> int:
         return min(self.logit_rows, PREFILL_ROWS)
+
+    def longest_text(self, context: int) -> int:
+        return max(self.prompt_characters, _CHARACTERS_PER_TOKEN * context)
 
     @property
     def total(self) -> int:
@@ -134,6 +142,8 @@ def plan_memory(
     else:
         fewest = min(most, context, planner.useful_tokens())
     budget = planner.with_reserves(fewest)
+    if planner.overflows(budget) and not (kv_cache_tokens or keeps_context):
+        fewest = min(fewest, resources.USEFUL_CACHE_TOKENS)  # A long context has other costs too.
     sizes = range(fewest + 1, most + 1)
     tokens = fewest + bisect(
         sizes, False, key=lambda size: planner.overflows(replace(budget, cache_tokens=size))
@@ -185,6 +195,7 @@ class _MemoryPlanner:
             logit_rows=_LOGIT_ROWS.of(rows),
             grammar_bytes=_GRAMMAR_BYTES.of(room),
             request_bytes=_REQUEST_BYTES.of(room),
+            prompt_characters=_PROMPT_CHARACTERS.of(room),
             lookup_tokens=lookup_bytes // INDEX_BYTES_PER_TOKEN,
         )
 
@@ -218,7 +229,8 @@ class _MemoryPlanner:
         sequences = MAX_BATCH * longest * per_token
         sequences += processes * budget.cache_tokens * _OBJECT_BYTES_PER_TOKEN
         other = processes * _GROWTH.of(vocabulary) + (processes - 1) * _INTERPRETER.of(vocabulary)
-        other += longest * _TOKENIZING_BYTES_PER_TOKEN if work.models else 0
+        tokenizing = budget.longest_text(longest) * _TOKENIZING_BYTES_PER_CHARACTER
+        tokenizing += longest * _TOKENIZING_BYTES_PER_TOKEN
         other += sum(each.host_bytes for each in self.footprints)
         if work.worker_tokens or not work.models:
             other += _WORKER_DRAFT_TREES
@@ -233,6 +245,7 @@ class _MemoryPlanner:
             "lookup": processes * budget.lookup_tokens * INDEX_BYTES_PER_TOKEN,
             "grammars": processes * (_GRAMMAR_PARENT.of(vocabulary) + budget.grammar_bytes),
             "requests": budget.request_bytes,
+            "tokenizing": tokenizing if work.models else 0,
             "other": other,
         }
 

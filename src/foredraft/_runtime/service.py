@@ -26,7 +26,8 @@ class Service:
         self.inputs = parts.inputs
         self.budget = parts.budget
         self.tokenizer = parts.inputs.tokenizer
-        self._encoder = PromptEncoder(self.tokenizer, self.inputs.max_context)
+        context = self.inputs.max_context
+        self._encoder = PromptEncoder(self.tokenizer, context, self.budget.longest_text(context))
         self._pool = parts.engine.pool
         self._engine_thread = EngineThread(parts.engine, on_exit=parts.close)
 

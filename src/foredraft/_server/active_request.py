@@ -110,7 +110,7 @@ class ActiveRequest:
             return ApiError(408, message, code="client_too_slow")
         size = choice.token_bytes * len(piece.token_ids) + 4 * len(piece.text)
         try:
-            self._claim.grow(size + (_QUEUED_PIECE_BYTES if self._streams else 0))
+            self._claim.grow(size + (_QUEUED_PIECE_BYTES if self._streams else 0), "answer")
         except ApiError as error:
             return error.with_traceback(None)
         return piece

@@ -10,6 +10,7 @@ from msgspec import Meta, json
 from foredraft._engine.request import EngineRequest
 from foredraft._server import limits
 from foredraft._server.errors import ApiError, Json
+from foredraft._server.json_size import JsonSize
 from foredraft._server.protocol import (
     GenerationRequest,
     Preparation,
@@ -79,7 +80,9 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
         return len(json.encode(repeated)) * len(self.messages)
 
     def encode(self, preparation: Preparation) -> list[list[int]]:
-        preparation.claim.grow(4 * self.repeated_bytes)
+        preparation.claim.grow(
+            4 * self.repeated_bytes + _arguments_size(self.messages).parsed_bytes
+        )
         prompt = preparation.service.encode_chat(
             self.messages, self._tool_set(), self.chat_template_kwargs, preparation.abandoned
         )
@@ -162,6 +165,19 @@ class ChatChoiceFormatter:
             if each.token_id not in self.request.stop_tokens  # A stop token is not in the content.
         ]
         return {"content": content, "refusal": None}
+
+
+def _arguments_size(messages: list[Json]) -> JsonSize:
+    """Earlier calls' arguments are JSON inside strings, which is parsed for the template."""
+    total = JsonSize()
+    for message in messages:
+        calls = message.get("tool_calls")
+        for call in calls if isinstance(calls, list) else ():
+            match call:
+                case {"function": {"arguments": str(arguments)}}:
+                    total.add_text(arguments.encode())
+                    total.check()
+    return total
 
 
 def _delta(content_delta: Json) -> Json:

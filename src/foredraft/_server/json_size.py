@@ -1,5 +1,8 @@
 """Measures a JSON text as it arrives, to know what parsing it would cost."""
 
+from foredraft._server import limits
+from foredraft._server.errors import ApiError
+
 _SLICE_BYTES = 1 << 16
 
 
@@ -27,6 +30,18 @@ class JsonSize:
         # One wide character makes Python store each of a string's characters in four bytes.
         width = 1 if self._is_ascii else 4
         return (1 + 2 * width) * self.bytes + 48 * self.values + 200 * self.objects
+
+    def check(self) -> None:
+        if self.objects > limits.JSON_OBJECTS:
+            message = f"the body has over {limits.JSON_OBJECTS} objects, arrays and strings"
+            raise ApiError(400, message)
+        if self.values > limits.JSON_VALUES:
+            raise ApiError(400, f"the body has over {limits.JSON_VALUES} values")
+
+    def add_text(self, data: bytes) -> None:
+        """Adds a text of its own, wherever the one before it was cut off."""
+        self._quotes, self._backslash = self._quotes + self._quotes % 2, b""
+        self.add(data)
 
     def add(self, data: bytes) -> None:
         self.bytes += len(data)

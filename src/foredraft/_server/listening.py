@@ -21,11 +21,13 @@ _log = logging.getLogger("foredraft")
 _ERROR_DELIVERY_SECONDS = 3  # Time for aborted requests' errors to reach their clients.
 _GRACE_SECONDS = 0.1  # A connection has this long to speak before it can lose its place.
 _SPARE_DESCRIPTORS = 256  # For the model's files, workers and grammars' processes.
+_WANTED_DESCRIPTORS = 10_240  # macOS allows no more than this.
 _SEND_BUFFER_BYTES = 256 << 10
 
 
 def listen(host: str, port: int) -> socket.socket:
     """Binds the socket. Call this before the model loads, so that a bad address fails at once."""
+    _raise_descriptor_limit()
     try:
         family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=2048)
@@ -39,6 +41,16 @@ def listen(host: str, port: int) -> socket.socket:
     # Otherwise the kernel would keep megabytes for each client that does not read.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
     return listener
+
+
+def _raise_descriptor_limit() -> None:
+    """The usual soft limits, 256 and 1,024, are too low for a full queue's connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = (
+        _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
+    )
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def is_loopback(listener: socket.socket) -> bool:

@@ -3,17 +3,21 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from foredraft._server.errors import ApiError, overloaded
+
+Stage = Literal["upload", "preparation", "answer"]
 
 _SMALL_BYTES = 256 << 10
 _SMALL_UPLOAD_BYTES = 16 << 10
 
 
 class RequestMemory:
-    """Uploads may fill half of the budget, large requests three quarters, and small ones all.
+    """The more that a request holds, the sooner it is refused as the budget fills.
 
-    So slow uploads cannot end an answer that is growing, and small requests flow among large ones.
+    So a few large requests, or slow uploads, can neither keep out smaller ones nor end their
+    answers. An answer that has begun may grow where a new request of its size is refused.
     """
 
     def __init__(self, budget: int) -> None:
@@ -21,6 +25,16 @@ class RequestMemory:
         self.large_budget = budget * 3 // 4
         self.used = 0
         self.lock = threading.Lock()
+
+    def ceiling(self, size: int, stage: Stage) -> int:
+        """How full the budget may become for a request that would hold `size` bytes."""
+        if stage == "upload" and size > _SMALL_UPLOAD_BYTES:
+            return self.budget // 2
+        if size <= _SMALL_BYTES:
+            return self.budget
+        if size > self.budget // 16:
+            return self.large_budget
+        return self.budget * (15 if stage == "answer" else 13) // 16
 
     @contextmanager
     def claim(self) -> Iterator["MemoryClaim"]:
@@ -43,7 +57,7 @@ class MemoryClaim:
     def is_large(self) -> bool:
         return self._size > _SMALL_BYTES
 
-    def grow(self, count: int, *, is_uploading: bool = False) -> None:
+    def grow(self, count: int, stage: Stage = "preparation") -> None:
         """Takes `count` more bytes, or raises an error for the client."""
         memory = self._memory
         with memory.lock:
@@ -57,10 +71,7 @@ class MemoryClaim:
                     "that one may take; ask for fewer prompts, choices, tokens or logprobs",
                     code="request_too_large",
                 )
-            ceiling = memory.large_budget if size > _SMALL_BYTES else memory.budget
-            if is_uploading and size > _SMALL_UPLOAD_BYTES:
-                ceiling = memory.budget // 2
-            if memory.used + count > ceiling:
+            if memory.used + count > memory.ceiling(size, stage):
                 raise overloaded("the memory for requests is full")
             self._size = size
             memory.used += count

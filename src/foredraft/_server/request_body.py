@@ -42,8 +42,9 @@ async def receive_body(request: Request, claim: MemoryClaim) -> bytearray:
         async with asyncio.timeout(limits.BODY_SECONDS):
             async for chunk in request.stream():
                 size.add(chunk)
-                _check_size(size)
-                claim.grow(len(chunk), is_uploading=True)
+                _check_bytes(size.bytes)
+                size.check()
+                claim.grow(len(chunk), "upload")
                 data += chunk
     except (TimeoutError, ClientDisconnect):
         message = f"the body did not arrive in {limits.BODY_SECONDS} seconds"
@@ -73,14 +74,6 @@ def parse_body(data: bytearray, kind: type[_Body]) -> _Body:
 def _check_bytes(count: int) -> None:
     if count > limits.BODY_BYTES:
         raise ApiError(413, f"the body is over the limit of {limits.BODY_BYTES} bytes")
-
-
-def _check_size(size: JsonSize) -> None:
-    _check_bytes(size.bytes)
-    if size.objects > limits.JSON_OBJECTS:
-        raise ApiError(400, f"the body has over {limits.JSON_OBJECTS} objects, arrays and strings")
-    if size.values > limits.JSON_VALUES:
-        raise ApiError(400, f"the body has over {limits.JSON_VALUES} values")
 
 
 def _parse(data: bytearray) -> Json:

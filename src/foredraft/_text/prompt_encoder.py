@@ -18,8 +18,9 @@ _LONG_CHARACTERS = 1 << 16  # Longer texts are tokenized one at a time.
 class PromptEncoder:
     """Any thread may call it. Once `abandoned` is set, a call stops at its next slice."""
 
-    def __init__(self, tokenizer: Tokenizer, max_context: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_context: int, max_characters: int) -> None:
         self._tokenizer = tokenizer
+        self._max_characters = max_characters
         self._max_context = max_context
         self._long_text_lock = threading.Lock()
 
@@ -32,6 +33,11 @@ class PromptEncoder:
     def _encode(
         self, encode: Callable[[str], list[int]], text: str, abandoned: threading.Event | None
     ) -> list[int]:
+        if len(text) > self._max_characters:
+            raise ContextError(
+                f"the prompt has {len(text)} characters, and the memory budget has no room to "
+                f"tokenize more than {self._max_characters}; shorten it"
+            )
         if len(text) > _SLICE_CHARACTERS and self._cannot_fit(text, abandoned):
             raise too_long(f"{len(text)} characters", self._max_context)
         if len(text) > _LONG_CHARACTERS:
