@@ -114,7 +114,7 @@ def test_drafts_that_break_the_grammar_leave_no_trace(target, expected):
 def test_one_branch_of_a_draft_does_not_get_anothers_mask(plain):
     with matcher_of(plain, SamplingParams(json_schema=EITHER)) as matcher:
         matcher.commit(ids('{"'))
-        after_a, after_b = (matcher.allowed(ids(f'{key}": "xy"')) for key in "ab")
+        after_a, after_b = (matcher.allowed(ids(f'{key}": 1')) for key in "ab")
     assert (allows(after_a, ids(",")[0]), allows(after_b, ids(",")[0])) == (True, False)
 
 

@@ -1,6 +1,5 @@
 """Schemas and tools small enough that a random model soon comes to their end."""
 
-_SHORT = {"type": "string", "maxLength": 2}
 PERSON = {
     "type": "object",
     "properties": {
@@ -16,11 +15,12 @@ CITY = {
     "properties": {"city": {"type": "string", "maxLength": 10}},
     "required": ["city"],
 }
+_NUMBER = {"type": "integer", "minimum": 0, "maximum": 99}
 # After either key the lexer is in the same state, but what may follow differs.
 EITHER = {
     "anyOf": [
         {"properties": properties, "required": list(properties), "additionalProperties": False}
-        for properties in ({"a": _SHORT, "x": {"enum": [1, 2]}}, {"b": _SHORT})
+        for properties in ({"a": _NUMBER, "x": {"enum": [1, 2]}}, {"b": _NUMBER})
     ],
     "type": "object",
 }
