@@ -1,7 +1,7 @@
 """Shows that hostile clients cannot crash a server, fill its memory or hold up plain requests.
 
-    PYTHONPATH=tests python -m support.modern /tmp/modern
-    python benchmarks/soak.py /tmp/modern [flags of foredraft serve]
+    PYTHONPATH=tests python -m support.modern build/modern
+    python benchmarks/soak.py build/modern [flags of foredraft serve]
 
 It starts a server on loopback for each of two runs. Requests come at a fixed rate, whatever became
 of earlier ones. Of every ten, seven are plain and timed, and the rest are a mixture of every
