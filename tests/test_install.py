@@ -13,6 +13,7 @@ import pytest
 from packaging.requirements import Requirement
 from support import commands
 from support.commands import assert_refused, draft_worker, foredraft, served
+from support.engines import eventually
 from support.gguf_files import convert
 
 pytestmark = pytest.mark.packaging
@@ -66,14 +67,18 @@ def assert_every_command_runs(target, draft):
     assert len(text) == len("abcdefghi\n")
     assert foredraft("chat", target, *brief, stdin=b"Hi\n").stdout == text
     with draft_worker(draft) as worker, served(target, "--draft", worker.address) as server:
-        reply = server.client.chat.completions.create(
-            model="tiny",
-            messages=[{"role": "user", "content": "Hi"}],
-            temperature=0,
-            extra_body={"regex": "[a-z]{9}"},
-        )
-        assert reply.choices[0].message.content + "\n" == text
-        assert commands.metric(server, "drafted_total") > 0
+
+        def answers_with_drafts():
+            reply = server.client.chat.completions.create(
+                model="tiny",
+                messages=[{"role": "user", "content": "Hi"}],
+                temperature=0,
+                extra_body={"regex": "[a-z]{9}"},
+            )
+            assert reply.choices[0].message.content + "\n" == text
+            return commands.metric(server, "drafted_total") > 0
+
+        eventually(answers_with_drafts)  # The worker's grammar processes take a moment to start.
         options = ["--methods", "off,chain,ssd", "--peer", f"own={server.url}", "--json"]
         done = foredraft("bench", target, "--draft", draft, "--max-tokens", 9, *options)
     assert [json.loads(line)["equal_texts"] for line in done.stdout.splitlines()] == [6] * 4
