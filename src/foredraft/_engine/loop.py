@@ -65,6 +65,7 @@ class Engine:
     def halt(self) -> None:
         """Interrupts the current pass, and makes every later one fail. Any thread may call it."""
         self._is_halted = True
+        self.drafter.halt()
         self.model.halt()
 
     def fail(self, sequence: SequenceState, error: Exception) -> None:

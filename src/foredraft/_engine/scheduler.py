@@ -62,7 +62,8 @@ class Scheduler:
                 sequence.reuse_prefix()
         decoding = sum(sequence.is_decoding for sequence in ready)
         chunks = self._prefill_chunks(ready, decoding)
-        spare_rows = self._logit_rows - decoding - sum(map(_logit_rows_of, chunks.values()))
+        prefill_logits = sum(chunk.num_known_logits for chunk in chunks.values())
+        spare_rows = self._logit_rows - decoding - prefill_logits
         scheduled = []
         for sequence in ready:
             if sequence.is_decoding:
@@ -83,11 +84,11 @@ class Scheduler:
                 continue
             start = sequence.num_cached_tokens
             chunk = ScheduledSequence(sequence, min(start + rows, len(sequence.tokens)), 0)
-            if _logit_rows_of(chunk) > logit_rows:
+            if chunk.num_known_logits > logit_rows:
                 chunk = ScheduledSequence(sequence, start + logit_rows, 0)
             chunks[sequence] = chunk
             rows -= chunk.num_known_rows
-            logit_rows -= _logit_rows_of(chunk)
+            logit_rows -= chunk.num_known_logits
         return chunks
 
     def _make_room(self) -> None:
@@ -100,14 +101,14 @@ class Scheduler:
     def _admit(self) -> None:
         while ready := list(filter(_is_ready, self.waiting.front)):
             sizes = Counter(each.group for each in self.running)
-            ranks = [sizes.get(each.group, 0) for each in ready]
-            sequence = ready[ranks.index(min(ranks))]
+            peers = [sizes[each.group] for each in ready]  # How many of its group are running.
+            sequence = ready[peers.index(min(peers))]
             if len(self.running) < MAX_BATCH and self._take_pages(sequence):
                 self.waiting.discard(sequence)
                 self.running.append(sequence)
             elif stalled := self._long_stalled():
                 self._preempt(stalled)
-            elif max(sizes.values(), default=0) > min(ranks) + 1:
+            elif max(sizes.values(), default=0) > min(peers) + 1:
                 self._preempt(self._newest_of_largest_group())
             else:
                 # In first place it wins any tie, so a large group cannot keep taking its turn.
@@ -156,7 +157,3 @@ class Scheduler:
 
 def _is_ready(sequence: SequenceState) -> bool:
     return not sequence.matcher or sequence.matcher.is_ready
-
-
-def _logit_rows_of(chunk: ScheduledSequence) -> int:
-    return chunk.num_known_rows if chunk.unscored_prompt() else int(chunk.samples)

@@ -102,6 +102,11 @@ class ScheduledSequence:
     def num_known_rows(self) -> int:
         return self.end - self.sequence.num_cached_tokens
 
+    @property
+    def num_known_logits(self) -> int:
+        """The rows of logits that it needs without a draft."""
+        return self.num_known_rows if self.unscored_prompt() else int(self.samples)
+
     def draft_request(self) -> DraftRequest:
         sequence = self.sequence
         return DraftRequest(
@@ -116,13 +121,12 @@ class ScheduledSequence:
     def segment(self, draft: Draft) -> Segment:
         sequence = self.sequence
         known = sequence.tokens[sequence.num_cached_tokens : self.end]
-        known_logits = len(known) if self.unscored_prompt() else int(self.samples)
         return Segment(
             sequence.table.pages,
             sequence.num_cached_tokens,
             [*known, *draft.tokens],
             [self.end + parent for parent in draft.parents],
-            known_logits + len(draft.tokens),
+            self.num_known_logits + len(draft.tokens),
         )
 
     def unscored_prompt(self) -> range:

@@ -22,7 +22,7 @@ from foredraft._core.records import DrafterStatus
 from foredraft._core.tracebacks import describe
 from foredraft._engine.loop import Engine
 from foredraft._engine.sequence import SequenceState
-from foredraft._types.errors import ClosedError, ForedraftError
+from foredraft._types.errors import ClosedError, ForedraftError, ForkedError
 
 _log = logging.getLogger("foredraft")
 
@@ -54,7 +54,7 @@ class EngineThread:
 
     def submit(self, sequences: Sequence[SequenceState]) -> None:
         if os.getpid() != self._process:
-            raise ForedraftError("an LLM does not survive a fork; create it in the child process")
+            raise ForkedError
         with self._lock:
             if self._closed:
                 raise ClosedError
@@ -77,7 +77,6 @@ class EngineThread:
             return  # After a fork, the threads and the worker still belong to the parent.
         with self._lock:
             if not (self._closed or self._final_status):
-                self._engine.drafter.halt()
                 self._engine.halt()
             self._closed = True
             self._commands.put(lambda: None)

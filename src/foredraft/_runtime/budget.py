@@ -85,9 +85,9 @@ class Workload:
 class MemoryBudget:
     """The limits that keep a process within its memory. A local worker has the same again."""
 
-    logit_rows: int = 512  # The most rows of logits in one pass of the target.
-    grammar_bytes: int = 1536 << 20  # For all the processes that compute grammars' masks.
-    request_bytes: int = 256 << 20  # For a server's request bodies and unsent responses.
+    logit_rows: int = 0  # The most rows of logits in one pass of the target.
+    grammar_bytes: int = 0  # For all the processes that compute grammars' masks.
+    request_bytes: int = 0  # For a server's request bodies and unsent responses.
     lookup_tokens: int = 0  # The most tokens in all of a process's lookup indexes.
     prompt_characters: int = 0  # A prompt may have this many, however short the context.
     cache_tokens: int = 0
@@ -183,7 +183,7 @@ class _MemoryPlanner:
 
     def with_reserves(self, cache_tokens: int) -> MemoryBudget:
         """Gives each reserve its share of what a KV cache of this size leaves."""
-        bare = MemoryBudget(0, 0, 0, cache_tokens=cache_tokens)
+        bare = MemoryBudget(cache_tokens=cache_tokens)
         room = self._room(bare, _HOST)
         rows = min(
             self._room(bare, device) // max(1, sum(each.bytes_per_row for each in group))

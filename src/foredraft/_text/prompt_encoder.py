@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 from foredraft._text.tokenizer import Tokenizer
-from foredraft._types.errors import ContextError, ForedraftError
+from foredraft._types.errors import AbandonedError, ContextError
 
 _SLICE_CHARACTERS = 1 << 14
 _LONG_CHARACTERS = 1 << 16  # Longer texts are tokenized one at a time.
@@ -61,7 +61,7 @@ class PromptEncoder:
         count = 0
         for start in range(0, len(text), _SLICE_CHARACTERS):
             if abandoned and abandoned.is_set():
-                raise ForedraftError("the request was abandoned")
+                raise AbandonedError
             tokens = self._tokenizer.encode_rendered(text[start : start + _SLICE_CHARACTERS])
             # A cut inside a token can turn each of its characters into a token. It can also regroup
             # the rest of a long word or number, for which the count leaves a margin of an eighth.

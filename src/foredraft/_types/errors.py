@@ -13,3 +13,17 @@ class ContextError(OptionError):
 class ClosedError(ForedraftError):
     def __init__(self, message: str = "this LLM has been closed") -> None:
         super().__init__(message)
+
+
+class ForkedError(ForedraftError):
+    def __init__(
+        self, message: str = "an LLM does not survive a fork; create it in the child process"
+    ) -> None:
+        super().__init__(message)
+
+
+class AbandonedError(ForedraftError):
+    """Ends the preparation of a request whose client has left."""
+
+    def __init__(self, message: str = "the request was abandoned") -> None:
+        super().__init__(message)

@@ -10,7 +10,7 @@ from foredraft._text.grammar import messages
 from foredraft._text.grammar.connection import GrammarConnection
 from foredraft._text.grammar.matcher import GrammarMatcher, wait_for_any
 from foredraft._text.grammar.pool import GrammarPool
-from foredraft._types.errors import ForedraftError, OptionError
+from foredraft._types.errors import AbandonedError, ForedraftError, OptionError
 
 _REMEMBERED_GRAMMARS = 64
 _POLL_SECONDS = 0.02
@@ -62,7 +62,7 @@ class GrammarCompiler:
         with closing(GrammarMatcher(self._pool, grammar)) as matcher:
             while not matcher.poll():
                 if abandoned and abandoned.is_set():
-                    raise ForedraftError("the request was abandoned")
+                    raise AbandonedError
                 wait_for_any([matcher], _POLL_SECONDS)
         if matcher.error and not isinstance(matcher.error, OptionError):
             raise matcher.error

@@ -13,9 +13,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from foredraft._text.grammar import messages
 from foredraft._text.grammar.messages import Compile, MaskQuery
 
-# llguidance's limits on the work for one mask are lifted, and the process's limits stand in for
-# them. They count only the lexer states that are new, so earlier drafts and requests would decide
-# whether a mask passes.
+# llguidance's limits on the work for one mask count only the lexer states that are new, so earlier
+# drafts and requests would decide whether a mask passes. They are lifted here, and the limits on
+# the process's CPU time and memory apply instead.
 _LIMITS = LLParserLimits(
     step_lexer_fuel=2**60,
     step_max_items=2**60,

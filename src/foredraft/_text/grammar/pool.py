@@ -14,7 +14,7 @@ from foredraft._core.records import Grammar
 from foredraft._text.grammar import messages
 from foredraft._text.grammar.connection import ForkServer, GrammarConnection
 from foredraft._text.tokenizer import Tokenizer
-from foredraft._types.errors import ClosedError, ForedraftError
+from foredraft._types.errors import ClosedError, ForedraftError, ForkedError
 
 SMALL_CPU_SECONDS = 0.5
 LARGE_CPU_SECONDS = 2.0
@@ -83,7 +83,7 @@ class GrammarPool:
     def acquire(self, grammar: Grammar) -> GrammarProcess:
         """Returns an idle process that has compiled the grammar, or else queues a small one."""
         if os.getpid() != self._owner:
-            raise ForedraftError("an LLM does not survive a fork; create it in the child process")
+            raise ForkedError
         with self._lock:
             for share in self._shares.values():
                 for process in share.idle:
