@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft._core.cache_groups import CacheGroups
 from foredraft._core.records import (
     Batch,
     Draft,
@@ -40,6 +41,7 @@ class Model(Protocol):
     max_context: int
     page_size: int
     page_count: int
+    cache_groups: CacheGroups
 
     @property
     def fault(self) -> str | None:
@@ -47,7 +49,12 @@ class Model(Protocol):
 
     def run(self, batch: Batch) -> Logits: ...
 
-    def move(self, pages: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
+    def move(
+        self,
+        pages: Sequence[int],
+        moves: Sequence[tuple[int, int]],
+        window_pages: Sequence[int] = (),
+    ) -> None:
         """Copies KV cache entries, each (from, to) in turn, to keep one branch of a tree."""
 
     def halt(self) -> None:

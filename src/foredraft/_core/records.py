@@ -141,6 +141,29 @@ class Prices(NamedTuple):
         return self.rows[self.sequences // 2 :: self.sequences]
 
 
+NO_PAGE = -1  # Stands for a page that has left the sliding window, or a state that is all zeros.
+
+
+class StatePlan(NamedTuple):
+    """Where one segment's recurrent states are read and written.
+
+    A slot holds every recurrent layer's state after some number of entries. A pass never changes
+    the slot that it starts from, so it can be retried, and other sequences can share that slot.
+
+    A tree's nodes get no slots. Each has a log row, with the little that is needed to step a state
+    over it again. So rejecting a node costs nothing, and accepting one costs one step of the state.
+    """
+
+    source: int = NO_PAGE  # The slot with the state after the first `length` entries.
+    length: int = 0
+    # The log row of each entry from `length` on that is either before `Segment.start`, or a node
+    # of the tree, in order. The pass reads those before `Segment.start`, and writes the others.
+    log: Sequence[int] = ()
+    # The pass writes the state after `length` entries to `slot`, for each (length, slot). The
+    # lengths rise, exceed the source's, and do not reach into the tree.
+    saves: Sequence[tuple[int, int]] = ()
+
+
 class Segment(NamedTuple):
     """One sequence's rows in a batch.
 
@@ -155,6 +178,10 @@ class Segment(NamedTuple):
     tokens: Sequence[int]
     parents: Sequence[int] = ()
     num_logits: int = 1  # Logits are computed for this many of the last rows.
+    # Layers with a sliding window keep their entries in these pages instead. The list is indexed
+    # like `pages`, and may have NO_PAGE where no row of this segment can see.
+    window_pages: Sequence[int] = ()
+    state: StatePlan = StatePlan()
 
 
 Batch = Sequence[Segment]

@@ -3,29 +3,37 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+from foredraft._models.cache_shapes import KvShape, RecurrentShape
+from foredraft._models.layer_inputs import LayerInputsConfig
 from foredraft._models.layer_ops import LayerOps, NormConfig
 from foredraft._models.ops import TensorT
 from foredraft._models.rope import RopeFrequencies
-from foredraft._models.tensor_spec import Replicated, TensorSpec, TensorSplit, VocabularySplit
-from foredraft._types.errors import ForedraftError
-
-
-class KvShape(NamedTuple):
-    kv_heads: int
-    head_dim: int
+from foredraft._models.tensor_spec import (
+    Replicated,
+    TensorSpec,
+    TensorSplit,
+    VocabularySplit,
+    float_spec,
+    tensor_name,
+)
 
 
 class Mixer(Protocol):
     """The part of a layer through which a token sees earlier tokens. It is a frozen dataclass.
 
-    It runs in two steps, because the last layer drops the rows that need no logits between them.
+    It runs in two steps, because the rows that need no logits are dropped between them, in the
+    last layer that writes to the cache.
     """
 
     @property
     def kv_shape(self) -> KvShape | None:
         """What it keeps in the KV cache for each token, or None if it keeps nothing there."""
+
+    @property
+    def recurrences(self) -> Mapping[str, RecurrentShape]:
+        """Its states of a fixed size, each under the module that its operation is given."""
 
     @property
     def rope_frequencies(self) -> RopeFrequencies:
@@ -47,8 +55,13 @@ class FeedForward(Protocol):
 
     def tensors(self, hidden_size: int) -> Iterator[TensorSpec]: ...
 
-    def forward(self, layer: LayerOps[TensorT], x: TensorT, residual: TensorT | None) -> TensorT:
-        """Returns the part's output plus `residual`, so that its last matmul can do the sum."""
+    def forward(
+        self, layer: LayerOps[TensorT], x: TensorT, stream: TensorT, residual: TensorT | None
+    ) -> TensorT:
+        """Returns the part's output plus `residual`, so that its last matmul can do the sum.
+
+        x is the residual stream after the layer's norm, and `stream` is the same before it.
+        """
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,7 @@ class LayerConfig:
     norm: NormConfig
     post_norms: bool = False  # If false, post_norm is the identity.
     residual_scale: float = 1.0
+    output_scale: bool = False  # Last of all, a learned number multiplies the whole stream.
 
     def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
         yield from self.norm.tensors("mixer_norm", hidden_size)
@@ -73,6 +87,8 @@ class LayerConfig:
         yield from self.feed_forward.tensors(hidden_size)
         if self.post_norms:
             yield from self.norm.tensors("feed_forward_post_norm", hidden_size)
+        if self.output_scale:
+            yield float_spec("output_scale", (1,))
 
 
 @dataclass(frozen=True)
@@ -88,18 +104,38 @@ class ModelConfig:
     learned_positions: bool = False  # A second table, indexed by position, adds to the embeddings.
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # Logits become cap * tanh(logit / cap).
+    layer_inputs: LayerInputsConfig | None = None
 
     @property
     def layers(self) -> int:
         return len(self.layer_configs)
 
-    @property
-    def kv_heads(self) -> int:
-        return self._kv_shape.kv_heads
+    @cached_property
+    def kv_shapes(self) -> Mapping[int, KvShape]:
+        """What each layer that has a KV cache of its own keeps there, by the layer's index."""
+        shapes = enumerate(layer.mixer.kv_shape for layer in self.layer_configs)
+        return {index: shape for index, shape in shapes if shape}
+
+    @cached_property
+    def recurrences(self) -> Mapping[str, RecurrentShape]:
+        """Every state of a fixed size, by the name of the weight that its operation is given."""
+        return {
+            tensor_name(module, index): shape
+            for index, layer in enumerate(self.layer_configs)
+            for module, shape in layer.mixer.recurrences.items()
+        }
 
     @property
-    def head_dim(self) -> int:
-        return self._kv_shape.head_dim
+    def window(self) -> int | None:
+        """The longest sliding window, or None if no layer has one."""
+        return max((each.window for each in self.kv_shapes.values() if each.window), default=None)
+
+    @cached_property
+    def last_cached_layer(self) -> int:
+        """The last layer that writes to the cache. Later ones only read other layers' caches."""
+        mixers = enumerate(layer.mixer for layer in self.layer_configs)
+        return max(index for index, mixer in mixers if mixer.kv_shape or mixer.recurrences)
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorSpec]:
@@ -117,21 +153,16 @@ class ModelConfig:
         distinct = dict.fromkeys(layer.mixer.rope_frequencies for layer in self.layer_configs)
         return tuple(frequencies for frequencies in distinct if frequencies)
 
-    @cached_property
-    def _kv_shape(self) -> KvShape:
-        shapes = {layer.mixer.kv_shape for layer in self.layer_configs if layer.mixer.kv_shape}
-        if len(shapes) != 1:
-            raise ForedraftError(
-                f"the KV cache has one shape for all layers, and this model needs {len(shapes)}"
-            )
-        return shapes.pop()
-
     def _declare_tensors(self) -> Iterator[TensorSpec]:
         yield self._table("embedding", self.vocabulary, VocabularySplit())
         if self.learned_positions:
             yield self._table("positions", self.max_context, Replicated())
+        if inputs := self.layer_inputs:
+            yield from inputs.tensors(self.vocabulary, self.hidden_size, self.layers)
         for index, layer in enumerate(self.layer_configs):
             for spec in layer.tensors(self.hidden_size):
+                yield replace(spec, layer=index)
+            for spec in inputs.layer_tensors(self.hidden_size) if inputs else ():
                 yield replace(spec, layer=index)
         yield from self.final_norm.tensors("final_norm", self.hidden_size)
         if not self.tied_output:

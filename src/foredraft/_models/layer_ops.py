@@ -1,12 +1,12 @@
 """A back end's operations, bound to the tensors of one layer."""
 
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic
 
 from foredraft._models.ops import Ops, TensorT
 from foredraft._models.rope import RopeFrequencies
-from foredraft._models.tensor_spec import Replicated, TensorSpec, tensor_name
+from foredraft._models.tensor_spec import TensorSpec, float_spec, tensor_name
 
 
 @dataclass(frozen=True)
@@ -15,9 +15,9 @@ class NormConfig:
     layer_norm: bool = False  # LayerNorm with a bias, in place of RMSNorm.
 
     def tensors(self, module: str, size: int) -> Iterator[TensorSpec]:
-        yield TensorSpec(module, (size,), Replicated(), "float", trainable=False)
+        yield float_spec(module, (size,))
         if self.layer_norm:
-            yield TensorSpec(module, (size,), Replicated(), "float", trainable=False, is_bias=True)
+            yield replace(float_spec(module, (size,)), is_bias=True)
 
 
 class ForwardPass(Generic[TensorT]):
@@ -31,6 +31,16 @@ class ForwardPass(Generic[TensorT]):
         self.rope_cos_sin: dict[RopeFrequencies, TensorT] = {
             frequencies: ops.rope_cos_sin(frequencies) for frequencies in ropes
         }
+        self.layer_inputs: TensorT | None = None  # Of a model with per-layer embeddings.
+        self.logit_rows_only = False
+
+    def keep_logit_rows(self) -> None:
+        """From now on, layers run only on the rows that give logits."""
+        keep = self.ops.keep_logit_rows
+        self.rope_cos_sin = {key: keep(angles) for key, angles in self.rope_cos_sin.items()}
+        if self.layer_inputs is not None:
+            self.layer_inputs = keep(self.layer_inputs)
+        self.logit_rows_only = True
 
 
 class LayerOps(Generic[TensorT]):
@@ -44,28 +54,46 @@ class LayerOps(Generic[TensorT]):
         self._pass: ForwardPass[TensorT] = forward_pass
         self._layer = layer
 
+    def name(self, module: str, *, is_bias: bool = False) -> str:
+        return tensor_name(module, self._layer, is_bias=is_bias)
+
     def linear(self, x: TensorT, *modules: str, residual: TensorT | None = None) -> list[TensorT]:
-        weights = [tensor_name(module, self._layer) for module in modules]
-        outputs = self.ops.linear(x, *weights, residual=residual)
+        outputs = self.ops.linear(x, *map(self.name, modules), residual=residual)
         return [self._add_bias(out, module) for out, module in zip(outputs, modules, strict=True)]
 
     def norm(self, x: TensorT, module: str, config: NormConfig) -> TensorT:
-        weight = tensor_name(module, self._layer)
-        normed = self.ops.norm(x, weight, config.epsilon, layer_norm=config.layer_norm)
+        normed = self.ops.norm(x, self.name(module), config.epsilon, layer_norm=config.layer_norm)
         return self._add_bias(normed, module)
 
     def scale(self, x: TensorT, factor: float) -> TensorT:
         return x if factor == 1 else self.ops.scale(x, factor)
 
-    def rotary(self, x: TensorT, frequencies: RopeFrequencies) -> TensorT:
-        return self.ops.rotary(x, self._pass.rope_cos_sin[frequencies])
+    def rotary(self, x: TensorT, frequencies: RopeFrequencies, head_dim: int) -> TensorT:
+        return self.ops.rotary(x, self._pass.rope_cos_sin[frequencies], head_dim)
 
-    def attention(
-        self, q: TensorT, k: TensorT, v: TensorT, scale: float, window: int | None
-    ) -> TensorT:
-        assert self._layer is not None, "only layers have a KV cache"
-        return self.ops.attention(q, k, v, self._layer, scale, window)
+    def write_kv(self, k: TensorT, v: TensorT) -> None:
+        self.ops.write_kv(k, v, self._index)
+
+    def attention(self, q: TensorT, source: int | None, scale: float, sinks: str | None) -> TensorT:
+        """Reads the KV cache of the layer `source`, or else this layer's own."""
+        layer = self._index if source is None else source
+        only = self._pass.logit_rows_only
+        return self.ops.attention(q, layer, scale, sinks, logit_rows_only=only)
+
+    def convolve(self, x: TensorT, module: str) -> TensorT:
+        return self.ops.convolve(x, self.name(module))
+
+    def own_input(self, size: int) -> TensorT:
+        """This layer's part of the per-layer embeddings."""
+        assert self._pass.layer_inputs is not None
+        first = self._index * size
+        return self.ops.columns(self._pass.layer_inputs, range(first, first + size))
+
+    @property
+    def _index(self) -> int:
+        assert self._layer is not None, "this is not a layer"
+        return self._layer
 
     def _add_bias(self, x: TensorT, module: str) -> TensorT:
-        bias = tensor_name(module, self._layer, is_bias=True)
+        bias = self.name(module, is_bias=True)
         return self.ops.add_bias(x, bias) if bias in self._pass.tensor_names else x

@@ -24,7 +24,9 @@ class MlpConfig:
         yield from linear_specs("up", size, hidden_size, EvenSplit(0), has_bias=self.bias)
         yield from linear_specs("down", hidden_size, size, EvenSplit(1), has_bias=self.bias)
 
-    def forward(self, layer: LayerOps[TensorT], x: TensorT, residual: TensorT | None) -> TensorT:
+    def forward(
+        self, layer: LayerOps[TensorT], x: TensorT, stream: TensorT, residual: TensorT | None
+    ) -> TensorT:
         inputs = layer.linear(x, "gate", "up") if self.gated else layer.linear(x, "up")
         hidden = layer.ops.activate(self.activation, *inputs)  # [rows, intermediate_size]
         [output] = layer.linear(hidden, "down", residual=residual)

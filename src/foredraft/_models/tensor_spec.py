@@ -5,10 +5,10 @@ key, and nothing infers a role from it.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
-TensorShape = tuple[int, ...]  # A matrix is [outputs, inputs].
+TensorShape = tuple[int, ...]  # A matrix is [outputs, inputs], and experts add a first axis.
 Precision = Literal["int4", "int8", "float"]
 
 
@@ -65,6 +65,14 @@ class TensorSpec:
     trainable: bool  # Whether distillation updates it.
     is_bias: bool = False
     layer: int | None = None  # ModelConfig fills this in, so that layers can share one config.
+    is_elementwise: bool = False  # No matmul reads it, so it is kept as plain floats.
+    on_disk: bool = False  # A table that is not loaded. Each pass reads its rows from the file.
+    top_k: int | None = None  # For experts' matrices: how many of them one token reads.
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is loaded for matmuls or lookups, and so may be stored in quantized blocks."""
+        return not (self.is_elementwise or self.on_disk)
 
     @property
     def name(self) -> str:
@@ -77,12 +85,23 @@ def tensor_name(module: str, layer: int | None = None, *, is_bias: bool = False)
     return f"{name}_bias" if is_bias else name
 
 
+def float_spec(module: str, shape: TensorShape, split: TensorSplit | None = None) -> TensorSpec:
+    """Declares a small tensor that no matmul reads, such as a norm's weight."""
+    return TensorSpec(module, shape, split or Replicated(), "float", False, is_elementwise=True)
+
+
 def linear_specs(
-    module: str, outputs: int, inputs: int, split: TensorSplit, *, has_bias: bool
+    module: str,
+    outputs: int,
+    inputs: int,
+    split: TensorSplit,
+    *,
+    has_bias: bool,
+    narrowest: Precision = "int4",
 ) -> Iterator[TensorSpec]:
-    """Declares an ordinary linear layer, whose matrix can be quantized to int4 and trained."""
-    yield TensorSpec(module, (outputs, inputs), split, "int4", trainable=True)
+    """Declares a linear layer, whose matrix can be trained."""
+    yield TensorSpec(module, (outputs, inputs), split, narrowest, trainable=True)
     if has_bias:
         # With split inputs, each rank adds the whole bias after the ranks have summed.
-        bias_split = split if split.axis == 0 else Replicated()
-        yield TensorSpec(module, (outputs,), bias_split, "float", trainable=False, is_bias=True)
+        bias = float_spec(module, (outputs,), split if split.axis == 0 else None)
+        yield replace(bias, is_bias=True)

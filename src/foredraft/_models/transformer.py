@@ -15,25 +15,34 @@ def forward(ops: Ops[TensorT], model: ModelConfig) -> TensorT:
     x = outer.scale(ops.embed("embedding"), model.embedding_scale)  # [rows, hidden_size]
     if model.learned_positions:
         x = ops.add(x, ops.embed("positions", by_position=True))
+    if inputs := model.layer_inputs:
+        forward_pass.layer_inputs = inputs.embed(outer, x, model.hidden_size)
     for index, config in enumerate(model.layer_configs):
-        x = _run_layer(LayerOps(forward_pass, index), config, x, is_last=index == model.layers - 1)
+        layer = LayerOps(forward_pass, index)
+        mixed = config.mixer.mix(layer, layer.norm(x, "mixer_norm", config.norm))
+        if index == model.last_cached_layer:
+            # Every row is now in the cache, so only the rows that give logits go on.
+            x, mixed = ops.keep_logit_rows(x), ops.keep_logit_rows(mixed)
+            forward_pass.keep_logit_rows()
+        x = _finish_layer(layer, config, x, mixed)
+        if inputs:
+            x = inputs.add_to(layer, x)
+        if config.output_scale:
+            x = ops.scale_by(x, layer.name("output_scale"))
     # The output matrix has no bias, so scaling its input scales the logits, and costs less.
     x = outer.scale(outer.norm(x, "final_norm", model.final_norm), model.logit_scale)
     [logits] = ops.linear(x, "embedding" if model.tied_output else "output")
-    return logits
+    return ops.soft_cap(logits, model.logit_cap) if model.logit_cap else logits
 
 
-def _run_layer(
-    layer: LayerOps[TensorT], config: LayerConfig, x: TensorT, *, is_last: bool
+def _finish_layer(
+    layer: LayerOps[TensorT], config: LayerConfig, x: TensorT, mixed: TensorT
 ) -> TensorT:
-    mixed = config.mixer.mix(layer, layer.norm(x, "mixer_norm", config.norm))
-    if is_last:  # Every row is now in the cache, so only the rows that give logits go on.
-        x, mixed = layer.ops.keep_logit_rows(x), layer.ops.keep_logit_rows(mixed)
     project = partial(config.mixer.project, layer, mixed)
     x = _add_to_stream(layer, config, x, project, "mixer_post_norm")
 
     normed = layer.norm(x, "feed_forward_norm", config.norm)
-    feed_forward = partial(config.feed_forward.forward, layer, normed)
+    feed_forward = partial(config.feed_forward.forward, layer, normed, x)
     return _add_to_stream(layer, config, x, feed_forward, "feed_forward_post_norm")
 
 

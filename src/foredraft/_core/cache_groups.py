@@ -1,0 +1,38 @@
+"""The sizes of a model's cache, beyond the pages of its full-attention layers."""
+
+from typing import NamedTuple
+
+from foredraft._core.records import MAX_BATCH, PREFILL_ROWS
+from foredraft._types.options import MAX_DRAFT_TOKENS
+
+PAGE_SIZE = 32  # Tokens in a page, on every back end.
+
+TOKENS_PER_STATE = 512  # The cache has one more state slot for each this many of its tokens.
+# A sequence needs two slots to run, and the prefix cache keeps up to three more for it.
+FEWEST_STATE_SLOTS = 6
+_MOST_STATE_SLOTS = 4 * MAX_BATCH
+# One sequence may hold the log rows of an accepted draft and of the next one.
+_FEWEST_LOG_ROWS, _MOST_LOG_ROWS = 2 * MAX_DRAFT_TOKENS, 1024
+_TOKENS_PER_LOG_ROW = 64
+
+
+class CacheGroups(NamedTuple):
+    """Each group is a pool of its own. One that the model does not need is empty."""
+
+    window: int | None = None  # The longest sliding window.
+    window_pages: int = 0
+    state_slots: int = 0
+    log_rows: int = 0
+
+    @classmethod
+    def sized(cls, tokens: int, window: int | None, *, is_recurrent: bool) -> "CacheGroups":
+        """For a cache of `tokens`. One sequence of that length fits, and the rest is for more."""
+        window_pages = state_slots = log_rows = 0
+        if window:
+            one_sequence = window + PREFILL_ROWS + MAX_DRAFT_TOKENS + 3 * PAGE_SIZE
+            wanted = min(tokens, one_sequence + tokens // 4, 2 * MAX_BATCH * one_sequence)
+            window_pages = -(-wanted // PAGE_SIZE)
+        if is_recurrent:
+            state_slots = min(FEWEST_STATE_SLOTS + tokens // TOKENS_PER_STATE, _MOST_STATE_SLOTS)
+            log_rows = min(_FEWEST_LOG_ROWS + tokens // _TOKENS_PER_LOG_ROW, _MOST_LOG_ROWS)
+        return cls(window, window_pages, state_slots, log_rows)
