@@ -4,13 +4,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from foredraft._checkpoint import encodings, gguf_model
+from foredraft._checkpoint import gguf_model
+from foredraft._checkpoint.files import CheckpointFiles
 from foredraft._checkpoint.gguf_file import GgufFile
-from foredraft._checkpoint.hf_config import family_of, parse_config
-from foredraft._checkpoint.layouts import GGUF_LAYOUT, TensorLayout
+from foredraft._checkpoint.hf_config import family_of, parse_config, quantization_of, text_config
+from foredraft._checkpoint.layouts import TensorLayout
+from foredraft._checkpoint.quantized import QuantizationConfig, attach_scales
 from foredraft._checkpoint.safetensors_files import list_tensors
 from foredraft._checkpoint.source import CheckpointSource
-from foredraft._checkpoint.tensors import StoredTensor, StoredTensors
+from foredraft._checkpoint.tensors import StoredTensors
 from foredraft._models.config import ModelConfig
 from foredraft._types.errors import ForedraftError, OptionError
 from foredraft._types.options import Count, SamplingParams
@@ -40,16 +42,16 @@ class Checkpoint:
 def read_checkpoint(source: CheckpointSource) -> Checkpoint:
     """Reads everything but the tensors' values, so it downloads no weights."""
     if isinstance(source, GgufFile):
-        config, stored = gguf_model.read_model(source)
-        layout = GGUF_LAYOUT
+        config, stored, layout = gguf_model.read_model(source)
         hf_config = generation = gguf_model.generation_config(source)
     else:
         source.require("config.json")
         hf_config, origin = source.read_json("config.json"), f"config.json of {source.name}"
         layout = family_of(hf_config, origin).layout
         # The weights come before the other settings, because a GGUF repository's config is a stub.
-        stored = layout.prepare(list_tensors(source))
+        stored = _stored_tensors(source, layout, quantization_of(hf_config, origin))
         config = parse_config(hf_config, origin)
+        hf_config = text_config(hf_config, origin)
         generation = source.read_json("generation_config.json")
     embedding, output = layout.name("embedding"), layout.name("output")
     if output in stored:
@@ -62,39 +64,20 @@ def read_checkpoint(source: CheckpointSource) -> Checkpoint:
         source.name,
         isinstance(source, GgufFile),
         config,
-        _match_tensors(config, stored, layout, source.name),
+        layout.match(config, stored, source.name),
         _end_tokens(hf_config, source.name) | _end_tokens(generation, source.name),
         _sampling_defaults(generation, source.name),
     )
 
 
-def _match_tensors(
-    config: ModelConfig, stored: StoredTensors, layout: TensorLayout, model: str
+def _stored_tensors(
+    source: CheckpointFiles, layout: TensorLayout, quantization: QuantizationConfig | None
 ) -> StoredTensors:
-    """Finds each declared tensor in the files. A missing, misshapen or extra one is an error."""
-    unused, matched = dict(stored), {}
-    for name, spec in config.tensors.items():
-        if (stored_name := layout.name_of(spec)) not in unused:
-            raise ForedraftError(f"{model} lacks the tensor {stored_name}")
-        tensor = matched[name] = unused.pop(stored_name)
-        if tensor.shape != spec.shape:
-            raise ForedraftError(
-                f"{stored_name} of {model} has the shape {tensor.shape}, "
-                f"but its settings imply {spec.shape}"
-            )
-        if not (tensor.dtype in encodings.PLAIN_BYTES or _is_block_matrix(tensor)):
-            raise ForedraftError(
-                f"{stored_name} of {model} is stored as {tensor.dtype}, which is not supported"
-            )
-    if unused:
-        raise ForedraftError(
-            f"{model} has the tensor {min(unused)!r:.80}, which its settings do not use"
-        )
-    return matched
-
-
-def _is_block_matrix(tensor: StoredTensor) -> bool:
-    return len(tensor.shape) == 2 and encodings.can_dequantize(tensor.dtype)
+    stored = list_tensors(source)
+    try:
+        return layout.prepare(attach_scales(stored, quantization) if quantization else stored)
+    except ValueError as error:
+        raise ForedraftError(f"in {source.name}, {error}") from None
 
 
 def _end_tokens(hf_config: dict[str, Any], model: str) -> frozenset[int]:

@@ -3,101 +3,107 @@
 A setting that is not implemented is refused by name, because ignoring it would give wrong text.
 """
 
-import logging
 import re
 from dataclasses import replace
-from itertools import compress
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from foredraft._checkpoint.families import FAMILIES, Family
+from foredraft._checkpoint.families import FAMILIES, MULTIMODAL, Family
+from foredraft._checkpoint.hf_rope import read_rope, trained_context
 from foredraft._checkpoint.hf_settings import ConfigDict, HfSettings
+from foredraft._checkpoint.quantized import QuantizationConfig
 from foredraft._models.attention import AttentionConfig
-from foredraft._models.config import LayerConfig, ModelConfig
+from foredraft._models.config import LayerConfig, Mixer, ModelConfig
 from foredraft._models.layer_ops import NormConfig
 from foredraft._models.mlp import MlpConfig
-from foredraft._models.rope import ConfigScaling, Rope, RopeScaling, RopeTheta
+from foredraft._models.rope import Rope, RopeScaling
 from foredraft._types.errors import ForedraftError
-from foredraft._types.options import Size
 from foredraft._types.validation import checked
 
-_log = logging.getLogger("foredraft")
-
-_LayerType = Literal["full_attention", "sliding_attention"]
-
 _ACTIVATION_NAMES = {"silu": ["silu", "swish"], "gelu": ["gelu_new", "gelu_pytorch_tanh"]}
-# Like Family.supported, but for every family.
-_SUPPORTED: dict[str, list[Any]] = {
-    "quantization_config": [],
-    "partial_rotary_factor": [1],
-    "rope_interleaved": [False],
-}
-# The keys that transformers reads for each type of rope.
-_ROPE_KEYS = {
-    each.__struct_config__.tag: {"rope_type", "partial_rotary_factor", *each.__struct_fields__}
-    for each in get_args(ConfigScaling)
-}
 
 
 def family_of(config: ConfigDict, origin: str) -> Family:
-    model_type = _text_config(config, origin).get("model_type")
+    model_type = text_config(config, origin).get("model_type")
     if not (isinstance(model_type, str) and model_type in FAMILIES):
+        supported = dict.fromkeys(each.removesuffix("_text") for each in (*FAMILIES, *MULTIMODAL))
         raise ForedraftError(
             f"{origin} has the architecture {model_type!r:.60}; "
-            f"the supported ones are {', '.join(FAMILIES)}"
+            f"the supported ones are {', '.join(supported)}"
         )
     return FAMILIES[model_type]
+
+
+def text_config(config: ConfigDict, origin: str) -> ConfigDict:
+    """Returns the text model's settings, which a model that also reads images or audio nests."""
+    if not (text_type := MULTIMODAL.get(str(config.get("model_type")))):
+        return config
+    inner: ConfigDict = checked(f"text_config in {origin}", config.get("text_config"), ConfigDict)
+    # The outer model owns the output matrix, and it is what was quantized.
+    names = ("tie_word_embeddings", "quantization_config", "eos_token_id")
+    return {"model_type": text_type} | inner | {n: config[n] for n in names if config.get(n)}
+
+
+def quantization_of(config: ConfigDict, origin: str) -> QuantizationConfig | None:
+    if (fields := text_config(config, origin).get("quantization_config")) is None:
+        return None
+    if not (isinstance(fields, dict) and fields.get("quant_method") in ("fp8", "mxfp4")):
+        raise _unsupported(origin, "quantization_config", fields)
+    parsed: QuantizationConfig = checked(
+        f"quantization_config in {origin}", fields, QuantizationConfig
+    )
+    return parsed
 
 
 def parse_config(
     config: ConfigDict, origin: str, rope_scaling: RopeScaling | None = None
 ) -> ModelConfig:
     """`origin` names the file in errors. `rope_scaling`, if given, replaces the config's own."""
-    family = family_of(config, origin)
-    settings = HfSettings(
-        {**family.defaults, **_text_config(config, origin)}, family.aliases, origin
-    )
+    family, values = family_of(config, origin), text_config(config, origin)
+    settings = HfSettings({**family.defaults, **values}, family.aliases, origin)
     _refuse_unsupported(family, settings)
     _refuse_other_heads(family, settings)
-    norm = NormConfig(settings.factor("rms_norm_eps", 1e-6), family.layer_norm)
-    mixers = _attention_layers(family, settings, norm, rope_scaling)
-    mlp, residual_scale = _mlp(family, settings), family.residual_scale(settings)
-    extended_contexts = [mixer.rope.scaling.context for mixer in mixers if mixer.rope]
+    settings = settings.overridden({"layer_types": _layer_types(family, settings)})
+    if not (values.get("rope_parameters") or values.get("rope_scaling")):
+        settings = settings.overridden({"rope_parameters": dict(family.default_rope)})
+
+    ropes = _ropes(family, settings)
+    if rope_scaling:
+        ropes = {layer: replace(rope, scaling=rope_scaling) for layer, rope in ropes.items()}
+    extended_contexts = [rope.scaling.context for rope in ropes.values()]
     return ModelConfig(
         vocabulary=settings.dimension("vocab_size"),
         hidden_size=settings.hidden_size,
-        max_context=max([_trained_context(settings), *extended_contexts]),
+        max_context=max([trained_context(settings), *extended_contexts]),
         layer_configs=tuple(
-            LayerConfig(mixer, mlp, norm, family.post_norms, residual_scale) for mixer in mixers
+            _layer(family, settings, layer, ropes.get(layer)) for layer in range(settings.layers)
         ),
-        final_norm=norm,
-        tied_output=settings.flag("tie_word_embeddings"),
+        final_norm=_norm(family, settings),
+        # LFM2's first configs have the second name.
+        tied_output=settings.flag("tie_embedding", settings.flag("tie_word_embeddings")),
         learned_positions=family.learned_positions,
         embedding_scale=family.embedding_scale(settings),
         logit_scale=family.logit_scale(settings),
+        logit_cap=family.logit_cap(settings),
+        layer_inputs=family.layer_inputs(settings),
     )
 
 
-def _text_config(config: ConfigDict, origin: str) -> ConfigDict:
-    """The larger Gemma 3 models also read images, and nest their text model's settings."""
-    if config.get("model_type") != "gemma3":
-        return config
-    inner: ConfigDict = checked(f"text_config in {origin}", config.get("text_config"), ConfigDict)
-    return {"quantization_config": config.get("quantization_config")} | inner
+def _unsupported(origin: str, name: str, value: Any) -> ForedraftError:
+    return ForedraftError(f"{origin} sets {name} to {value!r:.200}, which is not supported")
 
 
 def _refuse_unsupported(family: Family, settings: HfSettings) -> None:
     supported = {
-        **_SUPPORTED,
+        "rope_interleaved": [False],
+        **({} if family.partial_rope else {"partial_rotary_factor": [1]}),
         **family.supported,
         family.aliases.get("hidden_act", "hidden_act"): _ACTIVATION_NAMES[family.activation],
     }
     for name, values in supported.items():
         if (value := settings.values.get(name)) not in [None, *values]:
-            raise ForedraftError(
-                f"{settings.origin} sets {name} to {value!r:.200}, which is not supported"
-            )
+            raise _unsupported(settings.origin, name, value)
 
 
 def _refuse_other_heads(family: Family, settings: HfSettings) -> None:
@@ -133,99 +139,77 @@ def _mlp(family: Family, settings: HfSettings) -> MlpConfig:
     )
 
 
-def _attention_layers(
-    family: Family, settings: HfSettings, norm: NormConfig, rope_scaling: RopeScaling | None
-) -> list[AttentionConfig]:
-    heads, head_dim = settings.heads, settings.head_dim
-    kv_heads = settings.dimension("num_key_value_heads", heads)
-    uses_rope = [family.uses_rope(settings, layer) for layer in range(settings.layers)]
-    if heads % kv_heads:
-        raise ForedraftError(
-            f"in {settings.origin}, num_attention_heads ({heads}) is not a multiple of "
-            f"num_key_value_heads ({kv_heads})"
-        )
-    if any(uses_rope) and head_dim % 2:
-        raise ForedraftError(
-            f"in {settings.origin}, head_dim is {head_dim}; rope needs an even one"
-        )
+def _norm(family: Family, settings: HfSettings) -> NormConfig:
+    return replace(settings.rms_norm, layer_norm=family.layer_norm)
 
+
+def _layer(family: Family, settings: HfSettings, layer: int, rope: Rope | None) -> LayerConfig:
+    settings = settings.overridden(family.layer_settings(settings, layer))
+    mixer: Mixer
+    if family.recurrent and settings.layer_types[layer] == family.recurrent.layer_type:
+        mixer = family.recurrent.mixer(settings)
+    else:
+        mixer = family.attention(settings, layer, _attention(family, settings, layer, rope))
+    return LayerConfig(
+        mixer,
+        family.feed_forward(settings, layer) or _mlp(family, settings),
+        _norm(family, settings),
+        family.post_norms,
+        family.residual_scale(settings),
+        family.output_scale,
+    )
+
+
+def _attention(
+    family: Family, settings: HfSettings, layer: int, rope: Rope | None
+) -> AttentionConfig:
+    heads = settings.multiple("num_attention_heads", of="num_key_value_heads")
+    head_dim = settings.head_dim
+    if rope and ((dims := rope.rotated_dims(head_dim)) % 2 or not dims):
+        name = "head_dim" if dims == head_dim else "head_dim times partial_rotary_factor"
+        raise settings.error(f"{name} is {dims}; rope needs an even one")
     has_bias = settings.flag("attention_bias") or family.all_biases
-    shared = AttentionConfig(
+    slides = settings.layer_types[layer] == "sliding_attention"
+    return AttentionConfig(
         heads=heads,
-        kv_heads=kv_heads,
+        kv_heads=settings.dimension("num_key_value_heads", heads),
         head_dim=head_dim,
         scale=family.attention_scale(settings),
-        rope=None,
-        qk_norm=norm if family.qk_norm else None,
+        rope=rope,
+        window=family.window(settings) if slides else None,
+        qk_norm=_norm(family, settings) if family.qk_norm else None,
         qkv_bias=has_bias or family.qkv_bias,
         output_bias=has_bias,
     )
-    window, layer_types = family.window(settings), _layer_types(family, settings)
-    ropes = {each: _rope(settings, each) for each in sorted(set(compress(layer_types, uses_rope)))}
-    if rope_scaling:
-        ropes = {each: replace(rope, scaling=rope_scaling) for each, rope in ropes.items()}
-    return [
-        replace(
-            shared,
-            rope=ropes[layer_type] if has_rope else None,
-            window=window if layer_type == "sliding_attention" else None,
-        )
-        for layer_type, has_rope in zip(layer_types, uses_rope, strict=True)
-    ]
 
 
-def _layer_types(family: Family, settings: HfSettings) -> list[_LayerType]:
+def _layer_types(family: Family, settings: HfSettings) -> list[str]:
+    """Each family has full attention, and either sliding attention or a recurrent mixer."""
     layers, has_window = settings.layers, family.window(settings) is not None
-    one_per_layer = Annotated[list[_LayerType], Meta(min_length=layers, max_length=layers)]
-    return settings.get("layer_types", one_per_layer | None) or [
-        "sliding_attention" if has_window and family.slides(settings, layer) else "full_attention"
-        for layer in range(layers)
+    other = family.recurrent.layer_type if family.recurrent else "sliding_attention"
+
+    def is_other(layer: int) -> bool:
+        if family.recurrent:
+            return family.recurrent.includes(settings, layer)
+        return has_window and family.slides(settings, layer)
+
+    layer_type: Any = Literal["full_attention", other]
+    one_per_layer = Annotated[list[layer_type], Meta(min_length=layers, max_length=layers)]
+    types = settings.get("layer_types", one_per_layer | None) or [
+        other if is_other(layer) else "full_attention" for layer in range(layers)
     ]
+    if family.recurrent and "full_attention" not in types:
+        raise settings.error("layer_types has no full_attention layer, which is not supported")
+    return types
 
 
-def _rope(settings: HfSettings, layer_type: _LayerType) -> Rope:
-    """Reads the rope of one type of layer.
-
-    Current transformers writes rope_parameters, and older releases write rope_theta and
-    rope_scaling. Gemma 3 has a second rope for its sliding layers. Old configs give that rope's
-    theta as rope_local_base_freq, and current ones key rope_parameters by the layer's type.
-    """
-    has_local_rope = "rope_local_base_freq" in settings.values
-    name, theta_name = "rope_scaling", "rope_theta"
-    fields = settings.get(name, ConfigDict, {})
-    if has_local_rope and layer_type == "sliding_attention":
-        fields, theta_name = {}, "rope_local_base_freq"
-    if parameters := settings.get("rope_parameters", ConfigDict, {}):
-        name = "rope_parameters"
-        own = parameters.get(layer_type) if has_local_rope else parameters
-        fields = checked(f"{name} in {settings.origin}", own, ConfigDict) | fields
-    fields = {key: value for key, value in fields.items() if value is not None}
-
-    theta = fields.pop("rope_theta", settings.get(theta_name, RopeTheta, 10000.0))
-    if "rope_type" in fields or "type" in fields:  # With no type, a factor is ambiguous.
-        fields = _without_unread_keys(fields, f"{name} in {settings.origin}")
-    fields.setdefault("rope_type", fields.pop("type", "default"))
-    if fields.get("partial_rotary_factor") == 1:
-        del fields["partial_rotary_factor"]
-    if fields["rope_type"] in ("yarn", "llama3"):
-        # As in transformers, this setting wins if it is also given outside the rope's own.
-        key = "original_max_position_embeddings"
-        fields[key] = settings.get(key, Size | None) or fields.get(key, _trained_context(settings))
-    return Rope(
-        checked(f"rope_theta in {settings.origin}", theta, RopeTheta),
-        checked(f"{name} in {settings.origin}", fields, ConfigScaling),
-    )
-
-
-def _without_unread_keys(fields: ConfigDict, where: str) -> ConfigDict:
-    """Drops the keys that transformers ignores, such as attn_factor, and warns as it does."""
-    rope_type = fields.get("rope_type", fields.get("type"))
-    if not (known := _ROPE_KEYS.get(str(rope_type))):
-        return fields  # The type is refused later.
-    if unread := sorted(fields.keys() - known - {"type"}):
-        _log.warning("Ignoring %.200s of %s, as transformers does", ", ".join(unread), where)
-    return {key: value for key, value in fields.items() if key not in unread}
-
-
-def _trained_context(settings: HfSettings) -> int:
-    return int(settings.get("max_position_embeddings", Size, 2048))
+def _ropes(family: Family, settings: HfSettings) -> dict[int, Rope]:
+    """The rope of each layer that has one. Each type's is read once, so that it warns once."""
+    types = {
+        layer: layer_type
+        for layer, layer_type in enumerate(settings.layer_types)
+        if layer_type in ("full_attention", "sliding_attention")
+        and family.uses_rope(settings, layer)
+    }
+    ropes = {each: read_rope(family, settings, each) for each in sorted(set(types.values()))}
+    return {layer: ropes[layer_type] for layer, layer_type in types.items()}

@@ -1,12 +1,15 @@
 """Validated access to the settings in a config.json."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from msgspec import Meta
 
+from foredraft._models.experts import ExpertsConfig
+from foredraft._models.layer_ops import NormConfig
 from foredraft._models.rope import PositiveFloat
+from foredraft._types.errors import ForedraftError
 from foredraft._types.validation import checked
 
 ConfigDict = dict[str, Any]
@@ -14,6 +17,7 @@ ConfigDict = dict[str, Any]
 # The bounds keep a damaged config from overflowing the kernels' indices or taking long to refuse.
 _Dimension = Annotated[int, Meta(ge=1, le=2**24)]
 _LayerCount = Annotated[int, Meta(ge=1, le=1024)]
+_TapCount = Annotated[int, Meta(ge=2, le=16)]
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,39 @@ class HfSettings:
 
     def factor(self, name: str, default: float | None = None) -> float:
         return float(self.get(name, PositiveFloat, default))
+
+    def taps(self, name: str) -> int:
+        return int(self.get(name, _TapCount))
+
+    def multiple(self, name: str, *, of: str) -> int:
+        """Returns a dimension that another must divide. An absent divisor equals the dimension."""
+        value = self.dimension(name)
+        if value % (divisor := self.dimension(of, value)):
+            raise self.error(f"{name} ({value}) is not a multiple of {of} ({divisor})")
+        return value
+
+    def experts(self, size_name: str) -> ExpertsConfig:
+        """`size_name` is the setting that gives one expert's intermediate size."""
+        has_local = self.values.get("num_local_experts") is not None  # transformers reads either.
+        count = self.dimension("num_local_experts" if has_local else "num_experts")
+        top_k = self.get("num_experts_per_tok", Annotated[int, Meta(ge=1, le=count)])
+        return ExpertsConfig(count, top_k, self.dimension(size_name))
+
+    def overridden(self, values: ConfigDict) -> "HfSettings":
+        return replace(self, values=self.values | values)
+
+    def error(self, problem: str) -> ForedraftError:
+        return ForedraftError(f"in {self.origin}, {problem}")
+
+    @property
+    def layer_types(self) -> list[str]:
+        """parse_config validates these, or fills them in, before it builds any layer."""
+        types: list[str] = self.values["layer_types"]
+        return types
+
+    @property
+    def rms_norm(self) -> NormConfig:
+        return NormConfig(self.factor("rms_norm_eps", 1e-6))
 
     @property
     def layers(self) -> int:

@@ -18,6 +18,8 @@ from foredraft._types.validation import checked
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+# A tensor of any other type is either dropped or refused later.
+_ITEM_BYTES = PLAIN_BYTES | {"f8_e4m3": 1, "u8": 1}
 
 
 class _Entry(msgspec.Struct):
@@ -68,8 +70,7 @@ def _read_header(file: WeightFile) -> StoredTensors:
         dtype, (start, stop) = entry.dtype.lower(), entry.data_offsets
         if start != end or stop < start:
             raise ValueError(f"the tensor {name!r:.80} does not start where the last one ends")
-        # A tensor of any other type is either dropped or refused later.
-        if dtype in PLAIN_BYTES and stop - start != math.prod(entry.shape) * PLAIN_BYTES[dtype]:
+        if dtype in _ITEM_BYTES and stop - start != math.prod(entry.shape) * _ITEM_BYTES[dtype]:
             raise ValueError(f"the size of the tensor {name!r:.80} does not fit its shape")
         tensors[name], end = StoredTensor(file, reader.offset + start, dtype, entry.shape), stop
     if (size := reader.offset + end) != file.size:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from foredraft._types.options import Size
 
 PositiveFloat = Annotated[float, Meta(ge=1e-30, le=1e30)]
+RopeFraction = Annotated[float, Meta(gt=0, le=1)]
 RopeTheta = Annotated[float, Meta(gt=1, le=1e30)]
 # Radians for each position, one number for each pair of a head's dimensions.
 RopeFrequencies = tuple[float, ...]
@@ -98,6 +99,17 @@ class YarnScaling(RopeScaling, frozen=True, tag="yarn"):
         return int(min(self.factor * self.original_max_position_embeddings, 2**31 - 1))
 
 
+class ProportionalScaling(RopeScaling, frozen=True, tag="proportional"):
+    """Keeps the highest of the whole head's frequencies, and makes the others zero."""
+
+    partial_rotary_factor: RopeFraction = 1
+    factor: PositiveFloat = 1
+
+    def divisors(self, frequencies: _Frequencies, theta: float) -> _Frequencies:
+        turning = int(self.partial_rotary_factor * len(frequencies))
+        return np.where(np.arange(len(frequencies)) < turning, self.factor, np.inf)
+
+
 class ListedScaling(RopeScaling, frozen=True):
     """GGUF stores Llama 3's divisors, and not the settings that give them."""
 
@@ -108,16 +120,21 @@ class ListedScaling(RopeScaling, frozen=True):
 
 
 # The scalings that config.json can name.
-ConfigScaling = NoScaling | LinearScaling | Llama3Scaling | YarnScaling
+ConfigScaling = NoScaling | LinearScaling | Llama3Scaling | YarnScaling | ProportionalScaling
 
 
 @dataclass(frozen=True)
 class Rope:
     theta: float
     scaling: RopeScaling
+    fraction: float = 1  # Rope treats this first part of a head as if it were the whole head.
+
+    def rotated_dims(self, head_dim: int) -> int:
+        return int(head_dim * self.fraction)
 
     def frequencies(self, head_dim: int) -> RopeFrequencies:
-        plain = self.theta ** -(np.arange(0, head_dim, 2) / head_dim)
+        dims = self.rotated_dims(head_dim)
+        plain = self.theta ** -(np.arange(0, dims, 2) / dims)
         return tuple((plain / self.scaling.divisors(plain, self.theta)).tolist())
 
 

@@ -1,0 +1,1 @@
+"""Each publisher's families: how their settings are read, and how their tensors are stored."""
