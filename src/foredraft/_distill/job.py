@@ -15,11 +15,12 @@ from foredraft._backends.backend import free_memory
 from foredraft._bench.clients import LocalClient
 from foredraft._bench.compare import compare
 from foredraft._checkpoint.files import CheckpointFiles
+from foredraft._checkpoint.safetensors_files import list_tensors
 from foredraft._checkpoint.siblings import accessible_copy, small_sibling
 from foredraft._checkpoint.source import is_on_disk, open_source
 from foredraft._distill import examples
 from foredraft._distill.clock import JobClock
-from foredraft._distill.export import Exporter, Scores
+from foredraft._distill.export import Exporter, Scores, check_exportable
 from foredraft._distill.folder import DistillReport, JobFolder, Recipe
 from foredraft._distill.student import Student
 from foredraft._distill.trainer import Trainer
@@ -82,6 +83,7 @@ class _Distillation:
             )
         self._source = source
         self._draft = config.draft.checkpoint
+        check_exportable(self._draft)
         self._tokenizer = config.tokenizer
         self.recipe = Recipe(
             target=_absolute_name(args.target),
@@ -137,16 +139,17 @@ class _Distillation:
         """Chooses the device, and checks its memory and the disk before any time is spent."""
         policy = PlacementPolicy(EngineOptions(device=self._options.device, backend="torch"))
         [device] = policy.place_target(self._draft).devices
-        stored = self._draft.tensors
-        trained = sum(
-            math.prod(t.shape) for t in self._draft.config.tensors.values() if t.trainable
-        )
+        specs = self._draft.config.tensors.values()
+        trained = sum(math.prod(spec.shape) for spec in specs if spec.trainable)
+        loaded = sum(math.prod(spec.shape) for spec in specs if not spec.on_disk)
+        # The export copies every tensor of the files, including those that no pass reads.
+        exported = sum(each.size for each in list_tensors(self._source).values())
         # The trainer's file holds 12 bytes for each trained weight: the weight and Adam's two
         # moments. The total is doubled because each new file is written beside the old one.
-        folder.require_room(2 * (12 * trained + sum(each.size for each in stored.values())))
+        folder.require_room(2 * (12 * trained + exported))
         # In memory, a weight takes about 6 bytes, as float32 and a 16-bit copy. A trained weight
         # takes about 14 more, mostly for its gradient and Adam's two moments.
-        needed = 14 * trained + 6 * sum(math.prod(each.shape) for each in stored.values())
+        needed = 14 * trained + 6 * loaded
         if needed > (free := free_memory(device)):
             raise ForedraftError(
                 f"training {self._draft.name} needs over {needed / 1e9:.1f} GB, and {device} has "

@@ -62,6 +62,7 @@ class ForwardCommand(Struct, tag=True):
 class MoveCommand(Struct, tag=True):
     pages: list[int]
     moves: list[tuple[int, int]]
+    window_pages: list[int]
 
 
 class TopKCall(Struct, tag=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,14 +10,17 @@ from torch import Tensor
 from foredraft._backends.footprint import Footprint
 from foredraft._backends.torch import padded_batch
 from foredraft._backends.torch.attention import PagedKvCache
+from foredraft._backends.torch.checks import check_move, check_segment
 from foredraft._backends.torch.devices import fetch, inference_on
 from foredraft._backends.torch.launch import GraphLauncher, Launcher
 from foredraft._backends.torch.logits import TorchLogits
-from foredraft._backends.torch.ops import TorchOps
+from foredraft._backends.torch.ops import TorchOps, has_static_passes
 from foredraft._backends.torch.padded_batch import BatchShape, PaddedBatch
 from foredraft._backends.torch.shard import Shard, footprint, log_conversions
+from foredraft._backends.torch.states import StateCache
 from foredraft._backends.torch.weights import TorchWeights, is_loaded, shared_weights
 from foredraft._checkpoint.checkpoint import Checkpoint
+from foredraft._core.cache_groups import PAGE_SIZE, CacheGroups
 from foredraft._core.records import Batch, Segment
 from foredraft._models.transformer import forward
 from foredraft._types.errors import ForedraftError
@@ -29,7 +33,7 @@ _WARM_UP_KEYS = (256, 512, 1024, 2048, 4096)
 class TorchModel:
     """Implements Model, for a whole model or one shard of it."""
 
-    page_size = padded_batch.PAGE_SIZE
+    page_size = PAGE_SIZE
 
     def __init__(
         self, weights: TorchWeights, cache_tokens: int, launcher: Launcher, *, pads: bool
@@ -39,57 +43,71 @@ class TorchModel:
         self.vocabulary = self._config.vocabulary
         self.max_context = self._config.max_context
         self.page_count = -(-cache_tokens // self.page_size)
+        self.cache_groups = CacheGroups.sized(
+            cache_tokens, self._config.window, is_recurrent=bool(self._config.recurrences)
+        )
         self.fault: str | None = None
         self.launcher = launcher
         self._weights = weights
         self._pads = pads
         self._is_halted = False
         with self._device_context():
-            self._cache = PagedKvCache(
-                weights.shard, self.page_count, weights.dtype, weights.device
+            shard, groups, device = weights.shard, self.cache_groups, weights.device
+            self._kv_cache = PagedKvCache(
+                shard.kv_shapes, self.page_count, groups.window_pages, weights.dtype, device
             )
+            self._state_cache = StateCache(shard, groups, device)
             self._warm_up()
 
     def run(self, batch: Batch) -> TorchLogits:
         self._check_running()
         for segment in batch:
-            padded_batch.check_segment(segment, self.vocabulary, self.page_count)
-        num_logits, shape = sum(segment.num_logits for segment in batch), BatchShape.of(batch)
+            check_segment(segment, self)
+        num_logits, window = sum(each.num_logits for each in batch), self.cache_groups.window
+        shape = BatchShape.of(batch, window)
         with self._device_context():
-            padded = padded_batch.pad_batch(batch, shape.bucket() if self._pads else shape)
-            logits = self.launcher.launch(self.forward, padded)
+            padded = padded_batch.pad_batch(batch, shape.bucket() if self._pads else shape, window)
+            logits = self.launcher.launch(partial(self.forward, batch=batch), padded)
             if not num_logits:
                 # The planner times each pass. Nothing will be sampled from this one, so without a
                 # wait here its time would be charged to the next pass.
                 fetch(logits[0, :1].float())
             return TorchLogits(logits[:num_logits], self._device_context)
 
-    def forward(self, padded: PaddedBatch[Tensor]) -> Tensor:
-        ops = TorchOps(self._weights, self._cache, padded, self._check_running)
+    def forward(self, padded: PaddedBatch[Tensor], batch: Batch) -> Tensor:
+        caches = self._kv_cache, self._state_cache
+        ops = TorchOps(self._weights, *caches, padded, batch, self._check_running)
         return forward(ops, self._config)
 
-    def move(self, pages: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
+    def move(
+        self,
+        pages: Sequence[int],
+        moves: Sequence[tuple[int, int]],
+        window_pages: Sequence[int] = (),
+    ) -> None:
+        check_move(pages, moves, window_pages, self)
         with self._device_context():
-            self._cache.move(pages, moves)
+            self._kv_cache.move(pages, moves, window_pages)
 
     def halt(self) -> None:
         self._is_halted = True
 
     def _warm_up(self) -> None:
         """Loads the weights and does other one-time work that would skew the planner's timings."""
-        batch = [Segment([0], 0, [0])]
-        shapes = [BatchShape.of(batch)]
+        batch, window = [Segment([0], 0, [0], window_pages=[0])], self.cache_groups.window
+        shapes = [BatchShape.of(batch, window)]
         if self._pads:
             max_tokens = min(self.max_context, self.page_count * self.page_size)
-            max_keys = shapes[0]._replace(keys=max_tokens).bucket().keys
+            longest = shapes[0]._replace(keys=max_tokens).bucket()
             shapes = [
-                BatchShape(rows, num_logits=rows, sequences=1, queries=rows, keys=keys)
+                longest._replace(rows=rows, num_logits=rows, queries=rows, keys=keys)
                 for rows in _WARM_UP_ROWS
                 for keys in _WARM_UP_KEYS
-                if keys <= max_keys
+                if keys <= longest.keys
             ]
         for shape in shapes:
-            self.launcher.warm_up(self.forward, padded_batch.pad_batch(batch, shape))
+            padded = padded_batch.pad_batch(batch, shape, window)
+            self.launcher.warm_up(partial(self.forward, batch=batch), padded)
 
     def _check_running(self) -> None:
         if self._is_halted:
@@ -132,7 +150,8 @@ class TorchBackend:
         device, is_cpu = self._device, self._device.type == "cpu"
         if is_cpu:
             torch.set_num_threads(self._threads)
-        launcher = (GraphLauncher if self._uses_graphs else Launcher)(device)
+        is_static = has_static_passes(checkpoint.config)
+        launcher = (GraphLauncher if self._uses_graphs and is_static else Launcher)(device)
         weights = shared_weights(checkpoint, shard, device)
         # A CPU has no graphs to replay, so padding there would only add work.
-        return TorchModel(weights, cache_tokens, launcher, pads=not is_cpu)
+        return TorchModel(weights, cache_tokens, launcher, pads=is_static and not is_cpu)

@@ -1,4 +1,4 @@
-"""The transformer's operations on one rank's shard. None of them waits for the device."""
+"""The transformer's operations on one rank's shard."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,28 +8,47 @@ from torch.nn import functional
 
 from foredraft._backends.torch.arithmetic import Arithmetic
 from foredraft._backends.torch.attention import PagedAttention, PagedKvCache
+from foredraft._backends.torch.devices import upload
 from foredraft._backends.torch.padded_batch import AttentionMetadata, PaddedBatch
+from foredraft._backends.torch.recurrences import Recurrence
 from foredraft._backends.torch.shard import Shard
+from foredraft._backends.torch.states import BatchStates, StateCache
 from foredraft._backends.torch.weights import TorchWeights
+from foredraft._core.records import Batch
+from foredraft._models.config import ModelConfig
 from foredraft._models.tensor_spec import Replicated, TensorSplit, VocabularySplit
 
 
+def has_static_passes(model: ModelConfig) -> bool:
+    """Whether a PaddedBatch alone decides a pass's kernels, as padding and CUDA graphs need.
+
+    The router decides the shapes of experts' matmuls, each StatePlan decides a recurrence's steps,
+    and the host reads a table that is on disk.
+    """
+    specs = model.tensors.values()
+    return not (model.recurrences or any(spec.top_k or spec.on_disk for spec in specs))
+
+
 class TorchOps(Arithmetic):
-    """Implements Ops, for one pass."""
+    """Implements Ops, for one pass. A model with static passes never reads `batch`."""
 
     def __init__(
         self,
         weights: TorchWeights,
-        cache: PagedKvCache,
-        batch: PaddedBatch[Tensor],
+        kv_cache: PagedKvCache,
+        state_cache: StateCache,
+        padded: PaddedBatch[Tensor],
+        batch: Batch,
         check: Callable[[], None],
     ) -> None:
-        self._metadata = AttentionMetadata(*batch.indices.split(batch.shape.metadata_lengths))
-        super().__init__(self._metadata.positions, weights.dtype)
+        self._metadata = AttentionMetadata(*padded.indices.split(padded.shape.metadata_lengths))
+        super().__init__(self._metadata.positions, weights.dtype, weights.shard.recurrences)
         self._weights = weights
         self._shard = weights.shard
-        self._attend = PagedAttention(cache, batch, self._metadata)
-        self._check = check
+        self._batch = batch
+        self._attention = PagedAttention(kv_cache, padded, self._metadata)
+        self._states = BatchStates(state_cache, batch, weights.device)
+        self._check = check  # A pass on a CPU can be long, so it may be stopped at any layer.
 
     def vector(self, name: str) -> Tensor:
         return self._weights.tensor(name)
@@ -38,6 +57,10 @@ class TorchOps(Arithmetic):
         return self._weights.constant(tuple(values))
 
     def embed(self, table: str, *, by_position: bool = False) -> Tensor:
+        if self._shard.model.tensors[table].on_disk:
+            tokens = [token for segment in self._batch for token in segment.tokens]
+            values = self._weights.disk_table(table).read(tokens)
+            return upload(values, self._weights.device).to(self._dtype)
         rows = self._weights.tensor(table)
         ids = self._metadata.positions if by_position else self._metadata.tokens
         if not isinstance(self._split_of(table), VocabularySplit):
@@ -56,11 +79,32 @@ class TorchOps(Arithmetic):
             out = _all_reduce(out)
         return list((out if residual is None else out.add_(residual)).split(fused.widths, 1))
 
+    def expert_linear(self, x: Tensor, expert: int, *weights: str) -> Sequence[Tensor]:
+        fused = self._weights.fused_experts(weights)[expert]
+        return list(fused.apply(x).split(fused.widths, 1))
+
+    def sum_ranks(self, x: Tensor) -> Tensor:
+        return _all_reduce(x) if self._shard.ranks > 1 else x
+
+    def write_kv(self, k: Tensor, v: Tensor, layer: int) -> None:
+        self._attention.write(k, v, layer)
+
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, layer: int, scale: float, window: int | None
+        self,
+        q: Tensor,
+        layer: int,
+        scale: float,
+        sinks: str | None = None,
+        *,
+        logit_rows_only: bool = False,
     ) -> Tensor:
-        self._check()  # A pass on a CPU can be long, so it may be stopped at any layer.
-        return self._attend(q, k, v, layer, scale, window)
+        self._check()
+        logits = self.vector(sinks) if sinks else None
+        return self._attention.attend(q, layer, scale, logits, logit_rows_only=logit_rows_only)
+
+    def recur(self, name: str, recurrence: Recurrence, inputs: Tensor) -> Tensor:
+        self._check()
+        return self._states.run(name, recurrence, inputs)
 
     def keep_logit_rows(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._metadata.logit_rows)

@@ -20,10 +20,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft._backends.footprint import Footprint
-from foredraft._backends.torch import messages, padded_batch
+from foredraft._backends.torch import messages
+from foredraft._backends.torch.checks import check_move, check_segment
 from foredraft._backends.torch.messages import SerializedSampleRequest
 from foredraft._backends.torch.shard import Shard, footprint, log_conversions
 from foredraft._checkpoint.checkpoint import Checkpoint
+from foredraft._core.cache_groups import PAGE_SIZE, CacheGroups
 from foredraft._core.records import Batch, SampleRequest, TopK
 from foredraft._system.process import Child
 from foredraft._types.errors import ForedraftError
@@ -142,12 +144,15 @@ class ParallelLogits:
 class ParallelModel:
     """Implements Model by sending each call to every rank."""
 
-    page_size = padded_batch.PAGE_SIZE
+    page_size = PAGE_SIZE
 
     def __init__(self, checkpoint: Checkpoint, cache_tokens: int, ranks: RankGroup) -> None:
         self.vocabulary = checkpoint.config.vocabulary
         self.max_context = checkpoint.config.max_context
         self.page_count = -(-cache_tokens // self.page_size)
+        self.cache_groups = CacheGroups.sized(
+            cache_tokens, checkpoint.config.window, is_recurrent=bool(checkpoint.config.recurrences)
+        )
         self.ranks = ranks
 
     @property
@@ -156,7 +161,7 @@ class ParallelModel:
 
     def run(self, batch: Batch) -> ParallelLogits:
         for segment in batch:
-            padded_batch.check_segment(segment, self.vocabulary, self.page_count)
+            check_segment(segment, self)
         self.ranks.broadcast(messages.ForwardCommand(list(batch)))
         logits = ParallelLogits(self.ranks)
         if not any(segment.num_logits for segment in batch):
@@ -165,8 +170,14 @@ class ParallelModel:
             logits.top_k([], 1)
         return logits
 
-    def move(self, pages: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
-        self.ranks.broadcast(messages.MoveCommand(list(pages), list(moves)))
+    def move(
+        self,
+        pages: Sequence[int],
+        moves: Sequence[tuple[int, int]],
+        window_pages: Sequence[int] = (),
+    ) -> None:
+        check_move(pages, moves, window_pages, self)
+        self.ranks.broadcast(messages.MoveCommand(list(pages), list(moves), list(window_pages)))
 
     def halt(self) -> None:
         self.ranks.stop()

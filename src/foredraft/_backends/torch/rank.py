@@ -47,8 +47,8 @@ def _serve(model: TorchModel, connection: Connection) -> None:
         match messages.receive(connection, messages.Command | messages.LogitsCall):
             case messages.ForwardCommand(batch):
                 logits = model.run(batch)
-            case messages.MoveCommand(pages, moves):
-                model.move(pages, moves)
+            case messages.MoveCommand(pages, moves, window_pages):
+                model.move(pages, moves, window_pages)
             case messages.TopKCall(requests, count, noisy):
                 results = logits.top_k([each.decode() for each in requests], count, noisy=noisy)
                 messages.send(connection, results)

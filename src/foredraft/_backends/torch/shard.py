@@ -1,19 +1,21 @@
 """One rank's shard of a model under tensor parallelism, as in Megatron-LM (Shoeybi et al., 2019).
 
-Each tensor's spec says how it is split. Attention is split by heads, the MLP by hidden units, and
-the tables by tokens. The two matrices that write to the residual stream are split by their inputs,
-so each layer needs two sums across the ranks.
+Each tensor's spec says how it is split. Attention and delta nets are split by heads, convolutions
+by channels, the MLP and each expert by hidden units, and the tables by tokens. The matrices that
+write to the residual stream are split by their inputs, so the ranks sum their results.
 """
 
 import logging
 import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import assert_never
 
-from foredraft._backends.footprint import Footprint, activation_bytes
+from foredraft._backends.footprint import Footprint, GroupBytes, activation_bytes
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._checkpoint.encodings import PLAIN_BYTES
+from foredraft._models.cache_shapes import ConvolutionShape, DeltaShape, KvShape, RecurrentShape
 from foredraft._models.config import ModelConfig
 from foredraft._models.tensor_spec import (
     EvenSplit,
@@ -21,6 +23,7 @@ from foredraft._models.tensor_spec import (
     QueryHeadSplit,
     Replicated,
     VocabularySplit,
+    tensor_name,
 )
 from foredraft._types.errors import OptionError
 
@@ -43,11 +46,32 @@ class Shard:
         for spec in self.model.tensors.values():
             if isinstance(spec.split, QueryHeadSplit):
                 self._check_divisible(spec.split.heads, spec.split.kv_heads)
+        if self.ranks > 1 and any(map(_has_scattered_heads, self.model.recurrences.values())):
+            raise OptionError(
+                "tensor_parallel cannot split the delta net of this GGUF file, which has reordered "
+                "its value heads; use the safetensors checkpoint, or leave tensor_parallel out"
+            )
 
-    @property
-    def kv_heads(self) -> range:
-        """The KV heads that this rank caches."""
-        return self._kv_heads(self.model.kv_heads)
+    @cached_property
+    def kv_shapes(self) -> dict[int, KvShape]:
+        """This rank's part of `ModelConfig.kv_shapes`."""
+        return {
+            layer: shape._replace(kv_heads=len(self._kv_heads(shape.kv_heads)))
+            for layer, shape in self.model.kv_shapes.items()
+        }
+
+    @cached_property
+    def recurrences(self) -> dict[str, RecurrentShape]:
+        """This rank's part of `ModelConfig.recurrences`."""
+        shapes: dict[str, RecurrentShape] = {}
+        for name, shape in self.model.recurrences.items():
+            held = len(self.spans(name)[0])  # The weight has a row for each channel or value head.
+            if isinstance(shape, ConvolutionShape):
+                shapes[name] = shape._replace(channels=held)
+            else:
+                key_heads = len(self._kv_heads(shape.key_heads))
+                shapes[name] = shape._replace(key_heads=key_heads, value_heads=held)
+        return shapes
 
     def tokens(self, rank: int) -> range:
         """The tokens whose embeddings and logits belong to a rank."""
@@ -72,11 +96,14 @@ class Shard:
                 assert_never(split)
         return tuple(spans)
 
-    def num_parameters(self) -> int:
-        return sum(math.prod(map(len, self.spans(name))) for name in self.model.tensors)
-
-    def kv_values_per_token(self) -> int:
-        return self.model.layers * 2 * len(self.kv_heads) * self.model.head_dim
+    def weight_bytes(self, dtype: str) -> int:
+        """The size of the tensors that this rank loads, if it computes in `dtype`."""
+        return sum(
+            math.prod(map(len, self.spans(name)))
+            * PLAIN_BYTES["f32" if stays_float32(self.model, name) else dtype]
+            for name, spec in self.model.tensors.items()
+            if not spec.on_disk
+        )
 
     def _check_divisible(self, heads: int, kv_heads: int) -> None:
         if self.ranks > heads or (self.ranks > kv_heads and self.ranks % kv_heads):
@@ -105,38 +132,82 @@ class Shard:
         return range(first + part.start, first + part.stop)
 
 
+def state_shape(shape: RecurrentShape) -> tuple[int, ...]:
+    if isinstance(shape, ConvolutionShape):
+        return shape.taps - 1, shape.channels
+    return shape.value_heads, shape.key_dim, shape.value_dim
+
+
+def log_width(shape: RecurrentShape) -> int:
+    """How many numbers a log row has. They are one entry's inputs to the recurrence."""
+    if isinstance(shape, ConvolutionShape):
+        return shape.channels
+    return 2 * shape.key_heads * shape.key_dim + shape.value_heads * (shape.value_dim + 2)
+
+
 def compute_dtype(checkpoint: Checkpoint) -> str:
-    """Returns the type in which most weights are stored. Quantized GGUF tensors count as bf16."""
+    """Returns the type in which most weights are stored. Quantized tensors count as bf16."""
     counts: Counter[str] = Counter()
-    for tensor in checkpoint.tensors.values():
-        counts[tensor.dtype if tensor.dtype in PLAIN_BYTES else "bf16"] += math.prod(tensor.shape)
+    for name, tensor in checkpoint.tensors.items():
+        if not checkpoint.config.tensors[name].on_disk:
+            dtype = tensor.dtype if tensor.dtype in PLAIN_BYTES else "bf16"
+            counts[dtype] += math.prod(tensor.shape)
     return counts.most_common(1)[0][0]
+
+
+def stays_float32(model: ModelConfig, name: str) -> bool:
+    """Whether a tensor is float32 whatever type the model computes in.
+
+    Rounding would stay in a recurrent state for many tokens, or make a router pick another expert.
+    So these are the recurrences' weights, the matrices that are never quantized, and the biases of
+    the matrices that are too sensitive for four bits.
+    """
+    spec = model.tensors[name]
+    if spec.is_bias:
+        weight = model.tensors[tensor_name(spec.module, spec.layer)]
+        return weight.is_matrix and weight.narrowest != "int4"
+    return name in model.recurrences or (spec.is_matrix and spec.narrowest == "float")
 
 
 def footprint(
     checkpoint: Checkpoint, shard: Shard, device: str, *, is_shared: bool = False
 ) -> Footprint:
     """Weights that another engine has already loaded (`is_shared`) take no more memory."""
-    size = PLAIN_BYTES[compute_dtype(checkpoint)]
-    weights = 0 if is_shared else size * shard.num_parameters()
+    dtype = compute_dtype(checkpoint)
+    size = PLAIN_BYTES[dtype]
+    weights = 0 if is_shared else shard.weight_bytes(dtype)
+    full_token = window_token = 0
+    for kv_heads, head_dim, window in shard.kv_shapes.values():
+        if window:
+            window_token += 2 * size * kv_heads * head_dim
+        else:
+            full_token += 2 * size * kv_heads * head_dim
+    state = 4 * sum(math.prod(state_shape(shape)) for shape in shard.recurrences.values())
+    log_row = 4 * sum(map(log_width, shard.recurrences.values()))
     working = _WORKING_BYTES["cpu" if device == "cpu" else "accelerator"]
     vocabulary = shard.model.vocabulary
     return Footprint(
         checkpoint.name,
         weights,
-        size * shard.kv_values_per_token(),
+        full_token,
         device,
         working,
         # Padding, or gathering the ranks' parts, can double the logits.
         bytes_per_row=2 * size * vocabulary + activation_bytes(shard.model),
         sampler_bytes=_SAMPLER_BYTES_PER_TOKEN * vocabulary if shard.rank == 0 else 0,
         host_bytes=0 if device == "cpu" else _GPU_HOST_BYTES,
+        group_bytes=GroupBytes(shard.model.window, window_token, state, log_row),
     )
 
 
 def log_conversions(checkpoint: Checkpoint) -> None:
     dtype = compute_dtype(checkpoint)
-    stored = {tensor.dtype for tensor in checkpoint.tensors.values() if len(tensor.shape) == 2}
+    config = checkpoint.config
+    stored = {
+        tensor.dtype
+        for name, tensor in checkpoint.tensors.items()
+        if config.tensors[name].is_matrix and not stays_float32(config, name)
+    }
     if converted := sorted(stored - {dtype}):
         _log.warning(
             "The torch back end cannot keep the %s tensors of %s as they are stored, so it runs "
@@ -144,8 +215,17 @@ def log_conversions(checkpoint: Checkpoint) -> None:
             " and ".join(each.upper() for each in converted),
             checkpoint.name,
             dtype,
-            Shard(checkpoint.config).num_parameters() * PLAIN_BYTES[dtype] / 1e9,
+            Shard(config).weight_bytes(dtype) / 1e9,
         )
+
+
+def _has_scattered_heads(shape: RecurrentShape) -> bool:
+    """Whether the value heads that share a key head lie apart, so that no slice holds just them."""
+    return (
+        isinstance(shape, DeltaShape)
+        and shape.cyclic_heads
+        and 1 < shape.key_heads < shape.value_heads
+    )
 
 
 def _even_part(count: int, index: int, parts: int) -> range:

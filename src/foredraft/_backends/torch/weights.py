@@ -1,6 +1,7 @@
 """A shard's tensors on its device. Each is read when a pass first asks for it."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foredraft._backends.torch.shard import Shard, compute_dtype
+from foredraft._backends.torch.shard import Shard, compute_dtype, stays_float32
 from foredraft._checkpoint import encodings
 from foredraft._checkpoint.checkpoint import Checkpoint
+from foredraft._checkpoint.disk_table import DiskTable
 from foredraft._checkpoint.tensors import StoredTensor
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -25,15 +27,22 @@ class FusedLinear(NamedTuple):
     apply: Callable[[Tensor], Tensor]
     widths: list[int]
 
+    @classmethod
+    def of(cls, matrices: Sequence[Tensor]) -> "FusedLinear":
+        stacked = torch.cat(list(matrices)) if len(matrices) > 1 else matrices[0]
+        return cls(_matmul_with(stacked), [len(matrix) for matrix in matrices])
+
 
 class TorchWeights:
     def __init__(self, checkpoint: Checkpoint, shard: Shard, device: torch.device) -> None:
         self.shard = shard
         self.device = device
         self.dtype = _DTYPES[compute_dtype(checkpoint)]
-        self._stored = checkpoint.tensors
+        self._checkpoint = checkpoint
         self._tensors: dict[str, Tensor] = {}
         self._fused_linears: dict[tuple[str, ...], FusedLinear] = {}
+        self._fused_experts: dict[tuple[str, ...], list[FusedLinear]] = {}
+        self._disk_tables: dict[str, DiskTable] = {}
         self._constants: dict[tuple[float, ...], Tensor] = {}
 
     def tensor(self, name: str) -> Tensor:
@@ -44,11 +53,20 @@ class TorchWeights:
     def fused_linear(self, names: tuple[str, ...]) -> FusedLinear:
         if names not in self._fused_linears:
             parts = [self._tensors[n] if n in self._tensors else self._read(n) for n in names]
-            stacked = torch.cat(parts) if len(parts) > 1 else parts[0]
-            self._fused_linears[names] = FusedLinear(
-                _matmul_with(stacked), [len(part) for part in parts]
-            )
+            self._fused_linears[names] = FusedLinear.of(parts)
         return self._fused_linears[names]
+
+    def fused_experts(self, names: tuple[str, ...]) -> list[FusedLinear]:
+        """Returns each expert's part of the named tensors."""
+        if names not in self._fused_experts:
+            experts = zip(*map(self._read, names), strict=True)
+            self._fused_experts[names] = [FusedLinear.of(matrices) for matrices in experts]
+        return self._fused_experts[names]
+
+    def disk_table(self, name: str) -> DiskTable:
+        if name not in self._disk_tables:
+            self._disk_tables[name] = DiskTable(self._checkpoint.tensors[name])
+        return self._disk_tables[name]
 
     def constant(self, values: tuple[float, ...]) -> Tensor:
         if values not in self._constants:
@@ -56,7 +74,8 @@ class TorchWeights:
         return self._constants[values]
 
     def _read(self, name: str) -> Tensor:
-        return read(self._stored[name], self.shard.spans(name), self.dtype).to(self.device)
+        dtype = torch.float32 if stays_float32(self.shard.model, name) else self.dtype
+        return read(self._checkpoint, name, self.shard.spans(name), dtype).to(self.device)
 
 
 # Weights never change, so the engines of one process share them.
@@ -73,20 +92,26 @@ def is_loaded(checkpoint: Checkpoint, shard: Shard, device: torch.device) -> boo
     return _key(checkpoint, shard, device) in _loaded
 
 
-def read(stored: StoredTensor, spans: tuple[range, ...], dtype: torch.dtype) -> Tensor:
+def read(checkpoint: Checkpoint, name: str, spans: tuple[range, ...], dtype: torch.dtype) -> Tensor:
     """Reads the given indices of a tensor into CPU memory, without holding a whole matrix."""
-    columns = slice(spans[-1].start, spans[-1].stop)
-    if len(spans) == 1:
-        return torch.tensor(stored.read_floats()[columns], dtype=dtype)
-    matrix, row = torch.empty(*map(len, spans), dtype=dtype), 0
-    for chunk in stored.rows(spans[0]).chunks():
-        if stored.dtype in _DTYPES:
-            values = torch.from_numpy(chunk).view(_DTYPES[stored.dtype])
-        else:
-            values = torch.from_numpy(encodings.to_floats(stored.dtype, chunk))
-        matrix[row : row + len(chunk)] = values[:, columns]
-        row += len(chunk)
-    return matrix
+    stored, slices = checkpoint.tensors[name], [slice(span.start, span.stop) for span in spans]
+    if checkpoint.config.tensors[name].is_elementwise:
+        return torch.tensor(stored.read_floats().reshape(stored.shape)[tuple(slices)], dtype=dtype)
+    result, row = torch.empty(*map(len, spans), dtype=dtype), 0
+    for values in _row_chunks(stored, spans[-2]):
+        result.flatten(0, -2)[row : row + len(values)] = values[:, slices[-1]]
+        row += len(values)
+    return result
+
+
+def _row_chunks(stored: StoredTensor, rows: range) -> Iterator[Tensor]:
+    """Yields some rows of a matrix, or those rows of each expert's matrix in turn."""
+    for first in range(0, math.prod(stored.shape[:-1]), stored.shape[-2]):
+        for chunk in stored.rows(range(first + rows.start, first + rows.stop)).chunks():
+            if stored.dtype in _DTYPES:
+                yield torch.from_numpy(chunk).view(_DTYPES[stored.dtype])
+            else:
+                yield torch.from_numpy(encodings.to_floats(stored.dtype, chunk))
 
 
 def _key(checkpoint: Checkpoint, shard: Shard, device: torch.device) -> Hashable:
@@ -94,6 +119,8 @@ def _key(checkpoint: Checkpoint, shard: Shard, device: torch.device) -> Hashable
 
 
 def _matmul_with(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+    if matrix.dtype == torch.float32:  # A router is float32 even where its input is not.
+        return lambda x: functional.linear(x.float(), matrix)
     if not (matrix.is_cpu and matrix.dtype == torch.bfloat16 and _has_onednn_bf16()):
         return partial(functional.linear, weight=matrix)
     # oneDNN repacks a plain matrix on every call, which takes as long as the matmul itself.
