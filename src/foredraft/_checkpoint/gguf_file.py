@@ -21,11 +21,12 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _MAX_LIST_LENGTH = 1 << 22  # Vocabularies have a few hundred thousand entries.
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$", re.IGNORECASE)
+# Files that come with a model: a vision encoder, a multi-token prediction head, and statistics.
+_COMPANION = re.compile(r"mmproj|(^|/)mtp-|(^|/)imatrix[^/]*$")
 
 
 def is_gguf_model(filename: str) -> bool:
-    # The files that are named mmproj hold a vision encoder.
-    return filename.lower().endswith(".gguf") and "mmproj" not in filename
+    return filename.lower().endswith(".gguf") and not _COMPANION.search(filename)
 
 
 def parts_of(filename: str) -> list[str]:

@@ -1,18 +1,20 @@
 """Translates a GGUF file's metadata into the settings of a Hugging Face checkpoint."""
 
-from typing import Any
+import re
+from dataclasses import replace
 
-import numpy as np
-
-from foredraft._checkpoint import encodings
-from foredraft._checkpoint.families import FAMILIES, GgufConventions
+from foredraft._checkpoint.gguf_families import GGUF_FAMILIES, GgufFamily
 from foredraft._checkpoint.gguf_file import GgufFile
+from foredraft._checkpoint.gguf_layouts import GGUF_LAYOUT, with_fused_experts
+from foredraft._checkpoint.gguf_settings import ROPE_DIVISORS, GgufSettings
 from foredraft._checkpoint.hf_config import parse_config
 from foredraft._checkpoint.hf_settings import ConfigDict
-from foredraft._checkpoint.layouts import GGUF_INTERLEAVED_MODULES, GGUF_LAYOUT
-from foredraft._checkpoint.tensors import Interleaved, StoredTensor, StoredTensors
-from foredraft._models.config import ModelConfig
-from foredraft._models.rope import ListedScaling, PositiveFloat
+from foredraft._checkpoint.layouts import TensorLayout
+from foredraft._checkpoint.tensors import Interleaved, StoredTensors
+from foredraft._models.attention import AttentionConfig
+from foredraft._models.config import LayerConfig, ModelConfig
+from foredraft._models.delta_net import DeltaNetConfig
+from foredraft._models.rope import ListedScaling
 from foredraft._types.errors import ForedraftError
 from foredraft._types.options import Count
 
@@ -20,7 +22,6 @@ from foredraft._types.options import Count
 _SETTINGS = {
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
-    "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
@@ -38,7 +39,6 @@ _SCALING = {
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
 }
-_IGNORED_KEYS = ("vocab_size", "rope.scaling.finetuned")
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -46,35 +46,36 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-_ROPE_DIVISORS = "rope_freqs.weight"
 # GGUF has keys for only three end tokens. Like llama.cpp, we recognise the others by their text.
 _END_TEXTS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"}
 
 
-def read_model(file: GgufFile) -> tuple[ModelConfig, StoredTensors]:
-    model_type, conventions = _find_family(file)
-    prefix = f"{conventions.architecture}."
-    keys = {
-        key.removeprefix(prefix): value
-        for key, value in file.metadata.items()
-        if key.startswith(prefix)
-    }
-    tensors = dict(file.tensors)
-    hf_config = _hf_config(keys, tensors) | {"model_type": model_type}
-    for key, name in conventions.settings.items():
-        hf_config[name] = file.setting(prefix + key, PositiveFloat)
+def read_model(file: GgufFile) -> tuple[ModelConfig, StoredTensors, TensorLayout]:
+    architecture, family = _find_family(file)
+    settings = GgufSettings(file, architecture)
+    hf_config = _common_config(settings) | {"model_type": family.model_type}
+    hf_config |= family.translate(settings, hf_config)
     config = parse_config(hf_config, file.name)
-    _refuse_unknown_keys(file.name, keys, conventions, config.head_dim)
-    if stored := tensors.pop(_ROPE_DIVISORS, None):
-        if hf_config["rope_scaling"] or not (divisors := _read_divisors(stored, config.head_dim)):
-            raise ForedraftError(f"{_ROPE_DIVISORS} of {file.name} does not fit its other settings")
-        config = parse_config(hf_config, file.name, ListedScaling(divisors))
-    if conventions.interleaved_rope:
-        for spec in config.tensors.values():
-            name = GGUF_LAYOUT.name_of(spec)
-            if spec.module in GGUF_INTERLEAVED_MODULES and name in tensors:
-                tensors[name] = tensors[name].view_as(Interleaved, head_dim=config.head_dim)
-    return config, tensors
+    # Where heads differ, the common keys describe full attention, which the last layer then has.
+    mixers = [layer.mixer for layer in config.layer_configs]
+    attention = [mixer for mixer in mixers if isinstance(mixer, AttentionConfig)][-1]
+    _refuse_other_keys(settings, attention)
+    if family.like_llama and ROPE_DIVISORS in settings.tensors:
+        if hf_config["rope_parameters"]["rope_type"] != "default":
+            raise settings.misfit_divisors()
+        scaling = ListedScaling(settings.rope_divisors(attention.head_dim // 2))
+        config = parse_config(hf_config, file.name, scaling)
+    config = replace(config, layer_configs=tuple(map(_with_cyclic_heads, config.layer_configs)))
+
+    tensors = _without_blocks(settings.tensors, range(config.layers, settings.blocks))
+    for name, tensor in tensors.items():
+        if family.like_llama and re.search(r"\.attn_[qk]\.", name):
+            tensors[name] = tensor.view_as(Interleaved, head_dim=attention.head_dim)
+        elif name.endswith(".ffn_gate_inp_shexp.weight") and len(tensor.shape) == 1:
+            # llama-quantize stores a matrix of one row as a vector.
+            tensors[name] = replace(tensor, shape=(1, *tensor.shape))
+    is_fused = any(".ffn_gate_up_exps." in name for name in tensors)
+    return config, tensors, with_fused_experts(family.layout) if is_fused else family.layout
 
 
 def generation_config(file: GgufFile) -> ConfigDict:
@@ -83,67 +84,73 @@ def generation_config(file: GgufFile) -> ConfigDict:
         file.setting(f"tokenizer.ggml.{role}_token_id", Count | None)
         for role in ("eos", "eot", "eom")
     ]
-    ends += [token for token, text in enumerate(file.tokens) if text in _END_TEXTS]
+    end_texts = _END_TEXTS.union(_find_family(file)[1].end_texts)
+    ends += [token for token, text in enumerate(file.tokens) if text in end_texts]
     config = {name: file.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     return config | {
         "do_sample": config["temperature"] is not None,
         "eos_token_id": [token for token in ends if token is not None],
+        "suppress_tokens": file.metadata.get("tokenizer.ggml.suppress_tokens"),
     }
 
 
-def _find_family(file: GgufFile) -> tuple[str, GgufConventions]:
-    """Returns the family's model_type, and how its GGUF files are written."""
+def _find_family(file: GgufFile) -> tuple[str, GgufFamily]:
     architecture = file.setting("general.architecture", str)
-    known = {
-        family.gguf.architecture: (model_type, family.gguf)
-        for model_type, family in FAMILIES.items()
-        if family.gguf
-    }
-    if architecture not in known:
+    if architecture == "clip":
+        raise ForedraftError(
+            f"{file.name} is an mmproj file, which holds only a model's encoder of images or "
+            "audio; give the language model's own GGUF file"
+        )
+    if architecture not in GGUF_FAMILIES:
         raise ForedraftError(
             f"{file.name} has the architecture {architecture!r:.60}; "
-            f"in GGUF, the supported ones are {', '.join(known)}"
+            f"in GGUF, the supported ones are {', '.join(GGUF_FAMILIES)}"
         )
-    return known[architecture]
+    return architecture, GGUF_FAMILIES[architecture]
 
 
-def _hf_config(keys: dict[str, Any], tensors: StoredTensors) -> ConfigDict:
+def _common_config(settings: GgufSettings) -> ConfigDict:
     """Translates the keys that all families share into the settings of a config.json."""
+    tensors = settings.tensors
     table = tensors.get(GGUF_LAYOUT.name("embedding"))
-    scaling = {name: keys[key] for key, name in _SCALING.items() if key in keys}
-    if scaling.get("rope_type") == "none" or not scaling.get("factor"):
-        scaling = {}
-    return {name: keys.get(key) for key, name in _SETTINGS.items()} | {
+    rope = {"rope_type": "linear"}
+    rope |= {
+        name: value for key, name in _SCALING.items() if (value := settings.get(key)) is not None
+    }
+    if rope["rope_type"] == "none" or not rope.get("factor"):
+        rope = {"rope_type": "default"}
+    return {name: settings.get(key) for key, name in _SETTINGS.items()} | {
+        "num_hidden_layers": settings.blocks,
         "vocab_size": table.shape[0] if table else 1,  # A missing table is reported as such later.
         "tie_word_embeddings": True,  # read_checkpoint undoes this if it finds an output matrix.
-        "attention_bias": GGUF_LAYOUT.name("attention_out", 0, is_bias=True) in tensors,
-        "mlp_bias": GGUF_LAYOUT.name("up", 0, is_bias=True) in tensors,
-        "rope_scaling": {"rope_type": "linear"} | scaling if scaling else None,
+        "attention_bias": any(name.endswith(".attn_output.bias") for name in tensors),
+        "mlp_bias": any(name.endswith(".ffn_up.bias") for name in tensors),
+        "rope_parameters": rope,
     }
 
 
-def _refuse_unknown_keys(
-    origin: str, keys: dict[str, Any], conventions: GgufConventions, head_dim: int
-) -> None:
-    """A key that is not read must have a value that changes nothing. For most keys that is 0."""
-    harmless = {
-        "attention.value_length": head_dim,
-        "rope.dimension_count": head_dim,
-        "attention.causal": True,
-        **conventions.supported,
-    }
-    accepted = {*_SETTINGS, *_SCALING, *_IGNORED_KEYS, *conventions.settings} - harmless.keys()
-    for key, value in keys.items():
-        if key not in accepted and value != harmless.get(key, 0):
-            raise ForedraftError(
-                f"{origin} sets {key:.80} to {value!r:.80}, which is not supported"
-            )
+def _refuse_other_keys(settings: GgufSettings, attention: AttentionConfig) -> None:
+    """The keys that the config was not made from must have values that change nothing."""
+    head_dim, rope = attention.head_dim, attention.rope
+    settings.expect("attention.value_length", head_dim)
+    settings.expect("rope.dimension_count", rope.rotated_dims(head_dim) if rope else head_dim)
+    settings.expect("attention.causal", True)
+    settings.get("vocab_size")  # The embedding table's shape decides.
+    settings.get("rope.scaling.finetuned")  # It only says how the model was trained.
+    settings.refuse_unread()
 
 
-def _read_divisors(tensor: StoredTensor, head_dim: int) -> tuple[float, ...] | None:
-    """Returns None if they are not valid. They are settings, so reading them downloads nothing."""
-    if tensor.shape != (head_dim // 2,) or tensor.dtype not in encodings.PLAIN_BYTES:
-        return None
-    data = np.frombuffer(tensor.file.peek(tensor.offset, tensor.size), np.uint8)
-    values = encodings.to_floats(tensor.dtype, data)
-    return tuple(values.tolist()) if np.all(values > 0) else None
+def _with_cyclic_heads(layer: LayerConfig) -> LayerConfig:
+    """The converter reorders a delta net's value heads, so that head j reads key head j % count.
+
+    That cannot be undone, because the output's columns would have to move between quantized blocks.
+    """
+    mixer = layer.mixer
+    if isinstance(mixer, DeltaNetConfig) and mixer.heads.value_heads > mixer.heads.key_heads:
+        return replace(layer, mixer=replace(mixer, heads=mixer.heads._replace(cyclic_heads=True)))
+    return layer
+
+
+def _without_blocks(tensors: StoredTensors, blocks: range) -> StoredTensors:
+    prefixes = tuple(map(GGUF_LAYOUT.layer_prefix.format, blocks))
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(prefixes)}

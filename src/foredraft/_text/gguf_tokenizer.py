@@ -1,6 +1,6 @@
 """Rebuilds a model's tokenizer from the metadata of a GGUF file."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as splitters
@@ -13,23 +13,56 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
-# A GGUF file stores only the name of its pre-tokenizer. These are the regular expressions from the
-# models' own tokenizer.json files.
-_WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_Merges = list[tuple[str, str]]
+
+# A GGUF file stores only the name of its pre-tokenizer. These are the parts of the regular
+# expressions in the models' own tokenizer.json files.
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"  # One space or symbol may begin a word.
+_WORD = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
+_WORD_WITH_MARKS = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORD = "|".join(rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{a}{_LOWER}{b}" for a, b in ("*+", "+*"))
+_CASED_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _PUNCTUATION, _WHITESPACE = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_PATTERNS = {
-    "llama-bpe": rf"{_WORD}|\p{{N}}{{1,3}}|{_PUNCTUATION}[\r\n]*|{_WHITESPACE}",
-    "qwen2": rf"{_WORD}|\p{{N}}|{_PUNCTUATION}[\r\n]*|{_WHITESPACE}",
-    "tekken": rf"{_CASED_WORD}|\p{{N}}|{_PUNCTUATION}[\r\n/]*|{_WHITESPACE}",
+
+
+class _PreTokenizer(NamedTuple):
+    """What the name in tokenizer.ggml.pre implies for a byte-level BPE tokenizer."""
+
+    pattern: str | None = None  # Matches the pieces that are encoded apart. None means GPT-2's.
+    splits_digits: bool = False  # Each digit is cut off before the pattern applies.
+    normalizes: bool = False  # The text is brought to Unicode's NFC form.
+    ignore_merges: bool = False  # A piece that is in the vocabulary becomes one token.
+    adds_bos: bool = False  # The file's add_bos_token overrides this.
+
+
+_LLAMA3 = _PreTokenizer(
+    rf"{_WORD}|{_DIGITS}|{_PUNCTUATION}[\r\n]*|{_WHITESPACE}", ignore_merges=True, adds_bos=True
+)
+_QWEN2 = _PreTokenizer(rf"{_WORD}|{_DIGIT}|{_PUNCTUATION}[\r\n]*|{_WHITESPACE}", normalizes=True)
+_PRE_TOKENIZERS = {
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral", "lfm2"), _LLAMA3),
+    "smaug-bpe": _LLAMA3._replace(adds_bos=False),  # SmolLM3.
+    "dbrx": _PreTokenizer(_LLAMA3.pattern),  # Granite 4.
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
+    # Qwen3.5's tokenizer.json also normalizes. llama.cpp's test vectors require that this does not.
+    "qwen35": _PreTokenizer(
+        rf"{_WORD_WITH_MARKS}|{_DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_WHITESPACE}"
+    ),
+    "tekken": _PreTokenizer(
+        rf"{_CASED_WORD}|{_DIGIT}|{_PUNCTUATION}[\r\n/]*|{_WHITESPACE}",
+        ignore_merges=True,
+        adds_bos=True,
+    ),
+    "gpt-4o": _PreTokenizer(  # gpt-oss.
+        rf"(?:{_CASED_WORD}){_CONTRACTION}?|{_DIGITS}|{_PUNCTUATION}[\r\n/]*|{_WHITESPACE}",
+        ignore_merges=True,
+    ),
+    # Granite 3's files say refact.
+    **dict.fromkeys(("smollm", "refact"), _PreTokenizer(splits_digits=True)),
+    "gpt-2": _PreTokenizer(),
 }
-_ALIASES = {
-    **dict.fromkeys(("llama3", "llama-v3", "smaug-bpe", "falcon3", "pixtral"), "llama-bpe"),
-    "deepseek-r1-qwen": "qwen2",
-    "refact": "smollm",  # Granite 3.
-}
-_PRE_TOKENIZERS = (*_PATTERNS, "smollm", "gpt-2")
 
 
 def read_tokenizer(file: GgufFile) -> tuple[Tokenizer, dict[str, Any]]:
@@ -46,11 +79,17 @@ def read_tokenizer(file: GgufFile) -> tuple[Tokenizer, dict[str, Any]]:
     }
     config = {role: tokens[at] for role, at in ids.items() if at is not None and at < len(tokens)}
 
-    model = file.setting("tokenizer.ggml.model", str)
+    model, adds_bos = file.setting("tokenizer.ggml.model", str), True
     if model == "llama":
-        tokenizer, adds_bos = _sentencepiece(file, vocabulary, config.get("unk_token")), True
+        merges = _merges_by_score(file, vocabulary)
+        tokenizer = _sentencepiece(file, vocabulary, merges, config, adds_space=True)
+    elif model == "gemma4":
+        merges = _listed_merges(file, vocabulary)
+        tokenizer = _sentencepiece(file, vocabulary, merges, config, adds_space=False)
     elif model == "gpt2":
-        tokenizer, adds_bos = _byte_pairs(file, vocabulary)
+        pre_tokenizer = _pre_tokenizer(file)
+        tokenizer = _byte_level(vocabulary, _listed_merges(file, vocabulary), pre_tokenizer)
+        adds_bos = pre_tokenizer.adds_bos
     else:
         raise ForedraftError(f"{file.name} has the tokenizer {model!r:.60}, which is not supported")
     tokenizer.add_tokens(
@@ -81,51 +120,64 @@ def _for_each_token(file: GgufFile, key: str, kind: type, count: int, default: o
     return values
 
 
-def _byte_pairs(file: GgufFile, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
-    """Returns a byte-level BPE tokenizer, and whether it adds BOS by default."""
-    named = file.setting("tokenizer.ggml.pre", str, "unnamed")
-    if (pre_tokenizer := _ALIASES.get(named, named)) not in _PRE_TOKENIZERS:
-        raise ForedraftError(
-            f"tokenizer.ggml.pre in {file.name} is {pre_tokenizer!r:.60}; "
-            f"the supported ones are {', '.join(_PRE_TOKENIZERS)}"
-        )
+def _listed_merges(file: GgufFile, vocabulary: dict[str, int]) -> _Merges:
     merges = [each.partition(" ")[::2] for each in file.setting("tokenizer.ggml.merges", list[str])]
-    if missing := next((a + b for a, b in merges if not vocabulary.keys() >= {a, b, a + b}), None):
-        raise ForedraftError(f"{file.name} has a merge for {missing!r:.60}, and lacks its tokens")
-    is_like_llama = pre_tokenizer in ("llama-bpe", "tekken")
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=is_like_llama))
-    steps: list[Any] = [
-        splitters.ByteLevel(add_prefix_space=False, use_regex=pre_tokenizer not in _PATTERNS)
-    ]
-    if pre_tokenizer in _PATTERNS:
-        steps.insert(0, splitters.Split(Regex(_PATTERNS[pre_tokenizer]), "isolated"))
-    if pre_tokenizer == "smollm":
-        steps.insert(0, splitters.Digits(individual_digits=True))
-    if pre_tokenizer == "qwen2":
-        tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer, tokenizer.decoder = splitters.Sequence(steps), decoders.ByteLevel()
-    # SmolLM3's files say smaug-bpe, which splits text as Llama 3 does but adds no BOS.
-    return tokenizer, is_like_llama and named != "smaug-bpe"
+    for left, right in merges:
+        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
+            raise ForedraftError(
+                f"{file.name} has a merge for {left + right!r:.60}, and lacks its tokens"
+            )
+    return merges
 
 
-def _sentencepiece(file: GgufFile, vocabulary: dict[str, int], unknown: str | None) -> Tokenizer:
-    """Builds SentencePiece as BPE.
-
-    Any two pieces that join into a third can merge. Merges are ordered by the third's score.
-    """
+def _merges_by_score(file: GgufFile, vocabulary: dict[str, int]) -> _Merges:
+    """In SentencePiece, any two pieces that join into a third merge, in the order of its score."""
     scores = _for_each_token(file, "scores", float, len(file.tokens), 0.0)
-    merges = [
+    return [
         (text[:cut], text[cut:])
         for text in sorted(vocabulary, key=lambda text: -scores[vocabulary[text]])
         for cut in range(1, min(len(text), 256))
         if text[:cut] in vocabulary and text[cut:] in vocabulary
     ]
+
+
+def _pre_tokenizer(file: GgufFile) -> _PreTokenizer:
+    if (name := file.setting("tokenizer.ggml.pre", str, "unnamed")) not in _PRE_TOKENIZERS:
+        raise ForedraftError(
+            f"tokenizer.ggml.pre in {file.name} is {name!r:.60}; "
+            f"the supported ones are {', '.join(_PRE_TOKENIZERS)}"
+        )
+    return _PRE_TOKENIZERS[name]
+
+
+def _byte_level(vocabulary: dict[str, int], merges: _Merges, pre: _PreTokenizer) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pre.ignore_merges))
+    steps: list[Any] = [splitters.Digits(individual_digits=True)] if pre.splits_digits else []
+    if pre.pattern:
+        steps.append(splitters.Split(Regex(pre.pattern), "isolated"))
+    steps.append(splitters.ByteLevel(add_prefix_space=False, use_regex=not pre.pattern))
+    if pre.normalizes:
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer, tokenizer.decoder = splitters.Sequence(steps), decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(
+    file: GgufFile,
+    vocabulary: dict[str, int],
+    merges: _Merges,
+    config: dict[str, str],
+    *,
+    adds_space: bool,
+) -> Tokenizer:
+    """Builds BPE over the whole text's characters. Those that have no token become bytes."""
+    unknown = config.get("unk_token")
     tokenizer = Tokenizer(
         models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
     encoding_steps: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decoding_steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if file.setting("tokenizer.ggml.add_space_prefix", bool, True):
+    if file.setting("tokenizer.ggml.add_space_prefix", bool, adds_space):
         encoding_steps.insert(0, normalizers.Prepend(_SPACE))
         decoding_steps.append(decoders.Strip(" ", left=1))
     tokenizer.normalizer = normalizers.Sequence(encoding_steps)
