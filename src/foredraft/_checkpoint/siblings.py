@@ -19,9 +19,22 @@ _SIBLINGS = (
     ("qwen2-(1.5|7|72)b", "Qwen/Qwen2-0.5B{}", "", "-Instruct"),
     ("qwen2.5-(1.5|3|7|14|32|72)b", "Qwen/Qwen2.5-0.5B{}", "", "-Instruct"),
     ("qwen2.5-coder-(1.5|3|7|14|32)b", "Qwen/Qwen2.5-Coder-0.5B{}", "", "-Instruct"),
-    ("qwen3-(1.7|4|8|14|32)b-base", "Qwen/Qwen3-0.6B-Base", "", ""),
-    ("qwen3-(1.7|4|8|14|32)b", "Qwen/Qwen3-0.6B", "", ""),
+    ("qwen3-(1.7b|4b|8b|14b|32b|30b-a3b)-base", "Qwen/Qwen3-0.6B-Base", "", ""),
+    ("qwen3-(coder-)?(1.7|4|8|14|30|32|235|480)b", "Qwen/Qwen3-0.6B", "", ""),
+    (r"qwen3\.5-(2b|4b|9b|35b-a3b)-base", "Qwen/Qwen3.5-0.8B-Base", "", ""),
+    (r"qwen3\.[568]-(2|4|9|27|35|122|397)b", "Qwen/Qwen3.5-0.8B", "", ""),
     ("gemma-3-(1|4|12|27)b", "google/gemma-3-270m{}", "", "-it"),
+    # For each token, E2B reads over half as many weights as E4B or 26B-A4B, so those have no draft.
+    ("gemma-4-(12|31)b", "google/gemma-4-E2B{}", "", "-it"),
+    (r"granite-3\.[0-3]-(2|8)b", "ibm-granite/granite-3.1-1b-a400m{}", "-base", "-instruct"),
+    (r"lfm2-(1\.2|2\.6)b", "LiquidAI/LFM2-350M", "", ""),
+    (r"lfm2\.5-1\.2b", "LiquidAI/LFM2.5-350M", "", ""),
+    (
+        r"ministral-3-14b|mistral-small-(3\.[12]-)?24b",
+        "mistralai/Ministral-3-3B{}",
+        "-Base-2512",
+        "-Instruct-2512-BF16",  # The repository without this ending has FP8 weights.
+    ),
     ("gpt2(-medium|-large|-xl)?$", "distilbert/distilgpt2", "", ""),
 )
 # These owners' drafts are gated. Unsloth publishes ungated copies of them under the same names.
@@ -32,9 +45,9 @@ def small_sibling(model: str) -> str | None:
     if is_on_disk(model):  # Nothing is downloaded for a model on disk.
         return None
     name = HubName.of(model).repository.rpartition("/")[2].lower()
-    is_tuned = re.search(r"[-_](instruct|chat|it)(?![a-z])", name)
+    is_tuned = re.search(r"[-_](instruct|chat|it|reasoning)(?![a-z])", name)
     for pattern, sibling, base, tuned in _SIBLINGS:
-        if re.match(rf"([a-z-]+_)?{pattern}", name):  # Some conversions begin with the owner.
+        if re.match(rf"([a-z-]+_)?({pattern})", name):  # Some conversions begin with the owner.
             return sibling.format(tuned if is_tuned else base)
     return None
 
