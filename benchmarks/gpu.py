@@ -24,7 +24,7 @@ from foredraft._api.prompt_files import PromptRecord
 from foredraft._backends.backend import Placement, open_backend
 from foredraft._bench.clients import LocalClient
 from foredraft._bench.compare import compare, spread_of
-from foredraft._bench.probes import fill_cache, pass_costs
+from foredraft._bench.probes import PassTimer
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.hf_config import family_of, parse_config
 from foredraft._checkpoint.source import open_source
@@ -79,8 +79,7 @@ def load(folder: Path, *, cuda_graphs: bool) -> Model:
 
 
 def time_passes(model: Model) -> str:
-    fill_cache(model, CONTEXT)
-    costs = pass_costs(model, CONTEXT, ROWS, repeats=30)
+    costs = PassTimer(model, CONTEXT).costs(ROWS, repeats=30)
     return " ".join(f"{seconds * 1000:7.2f}" for seconds in costs.values())
 
 

@@ -6,7 +6,7 @@ python benchmarks/pass_cost.py HuggingFaceTB/SmolLM2-1.7B-Instruct --quantize in
 import argparse
 
 from foredraft._backends.native.model import NativeBackend
-from foredraft._bench.probes import fill_cache, pass_costs
+from foredraft._bench.probes import PassTimer
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
 
@@ -25,8 +25,9 @@ def main() -> None:
     model = NativeBackend.start(args.threads, args.quantize).load(
         checkpoint, args.context + max(args.rows)
     )
-    print(f"prefill {args.context / fill_cache(model, args.context):.0f} tokens/s")
-    costs = pass_costs(model, args.context, args.rows, args.repeats)
+    timer = PassTimer(model, args.context)
+    print(f"prefill {args.context / timer.prefill_seconds:.0f} tokens/s")
+    costs = timer.costs(args.rows, args.repeats)
     for rows, seconds in costs.items():
         print(f"{rows:3} rows {seconds * 1000:7.2f} ms {seconds / costs[args.rows[0]]:5.2f}x")
 

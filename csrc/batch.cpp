@@ -22,7 +22,7 @@ void check(const Segment& segment) {
 }
 
 BatchRow make_row(const Segment& segment, int index) {
-  const int tree_start = segment.start + int(segment.tokens.size()) - int(segment.parents.size());
+  const int tree_start = segment.tree_start();
   BatchRow row{segment.tokens[index], segment.start + index, 0, {}};
   // Walks up the draft tree, which occupies the entries from tree_start on.
   int entry = row.entry;

@@ -22,7 +22,9 @@ using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::
 using Ints = nb::ndarray<const int, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using LogitRows = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using FloatArray = nb::ndarray<nb::numpy, float>;
-using SegmentFields = std::tuple<Ids, int, Ids, Ids, int>;
+using GivenRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using StatePlanFields = std::tuple<int, int, Ids, std::vector<std::pair<int, int>>>;
+using SegmentFields = std::tuple<Ids, int, Ids, Ids, int, Ids, StatePlanFields>;
 using HistoryFields = std::tuple<Ints, Ints, Ids>;
 using SampleRequestFields =
     std::tuple<int, const Sampling*, int, std::optional<HistoryFields>, std::optional<Bytes>>;
@@ -35,16 +37,28 @@ std::pair<T*, nb::capsule> move_to_capsule(T value) {
   return {kept, nb::capsule(kept, [](void* data) noexcept { delete static_cast<T*>(data); })};
 }
 
-FloatArray run_program(Program& program, std::vector<SegmentFields> fields, int result) {
+FloatArray run_program(Program& program, std::vector<SegmentFields> fields, int result,
+                       std::optional<GivenRows> given_rows) {
   Buffer out;
   {
     const nb::gil_scoped_release unlocked;
     std::vector<Segment> segments;
-    for (auto& [pages, start, tokens, parents, num_logits] : fields) {
-      segments.push_back(
-          {std::move(pages), start, std::move(tokens), std::move(parents), num_logits});
+    for (auto& [pages, start, tokens, parents, num_logits, window_pages, state] : fields) {
+      auto& [source, length, log, saves] = state;
+      segments.push_back({std::move(pages),
+                          start,
+                          std::move(tokens),
+                          std::move(parents),
+                          num_logits,
+                          std::move(window_pages),
+                          {source, length, std::move(log), std::move(saves)}});
     }
-    out = program.run(ForwardBatch(std::move(segments)), result);
+    ForwardBatch batch(std::move(segments));
+    if (given_rows) {
+      batch.given_rows = given_rows->data();
+      batch.given_floats = given_rows->size();
+    }
+    out = program.run(batch, result);
   }
   const auto [buffer, owner] = move_to_capsule(std::move(out));
   return FloatArray(buffer->memory.data(), {size_t(buffer->rows), size_t(buffer->width)}, owner,
@@ -128,7 +142,9 @@ NB_MODULE(_native, module) {
 
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::Silu)
-      .value("gelu", Activation::Gelu);
+      .value("gelu", Activation::Gelu)
+      .value("sigmoid", Activation::Sigmoid)
+      .value("clamped_swiglu", Activation::ClampedSwiglu);
 
   nb::class_<Sampling>(module, "Sampling")
       .def(nb::init<int, uint64_t, double, int, double, double, float, float, float,
@@ -145,8 +161,8 @@ NB_MODULE(_native, module) {
       .def("logprobs", &rows_logprobs, "logits"_a, "picks"_a, "count"_a, WithoutGil());
 
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<Format, int, int>(), "format"_a, "outputs"_a, "inputs"_a)
-      .def_static("bytes", &Matrix::bytes, "format"_a, "outputs"_a, "inputs"_a)
+      .def(nb::init<Format, int, int, int>(), "format"_a, "outputs"_a, "inputs"_a, "count"_a = 1)
+      .def_static("bytes", &Matrix::bytes, "format"_a, "outputs"_a, "inputs"_a, "count"_a = 1)
       .def_ro("format", &Matrix::format)
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs)
@@ -157,24 +173,62 @@ NB_MODULE(_native, module) {
           },
           "device"_a, "first"_a, "stored"_a, "rows"_a, WithoutGil());
 
+  using Weights = std::shared_ptr<Matrix>;
+  using Vector = std::vector<float>;
+  nb::class_<ExpertWeights>(module, "ExpertWeights")
+      .def(nb::init<Weights, Weights, Weights, Vector, Vector, Vector, Vector>(), "gate"_a, "up"_a,
+           "down"_a, "gate_bias"_a, "up_bias"_a, "down_bias"_a, "scales"_a);
+
+  nb::class_<StateFloats>(module, "StateFloats")
+      .def(nb::init<size_t, size_t>(), "slot"_a, "log_row"_a)
+      .def_ro("slot", &StateFloats::slot)
+      .def_ro("log_row", &StateFloats::log_row);
+
+  nb::class_<ConvolutionShape>(module, "ConvolutionShape")
+      .def(nb::init<int, int>(), "channels"_a, "taps"_a)
+      .def_prop_ro("size", &ConvolutionShape::size);
+
+  nb::class_<DeltaShape>(module, "DeltaShape")
+      .def(nb::init<int, int, int, int, bool>(), "key_heads"_a, "value_heads"_a, "key_dim"_a,
+           "value_dim"_a, "cyclic_heads"_a)
+      .def_prop_ro("size", &DeltaShape::size);
+
+  nb::class_<StateCache>(module, "StateCache")
+      .def(nb::init<StateFloats, int, int>(), "size"_a, "slots"_a, "log_rows"_a);
+
+  nb::class_<KvShape>(module, "KvShape")
+      .def(nb::init<int, int, std::optional<int>>(), "kv_heads"_a, "head_dim"_a, "window"_a.none());
+
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int, int>(), "layers"_a, "kv_heads"_a, "head_dim"_a, "pages"_a)
-      .def_static("page_bytes", &KvCache::page_bytes, "layers"_a, "kv_heads"_a, "head_dim"_a)
+      .def(nb::init<std::vector<KvShape>, int>(), "layers"_a, "pages"_a)
+      .def_static("page_bytes", &KvCache::page_bytes, "layers"_a)
       .def("move", &KvCache::move, "device"_a, "pages"_a, "moves"_a, WithoutGil());
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Device>>(), "device"_a)
       .def("add_buffer", &Program::add_buffer, "width"_a)
       .def("embed", &Program::embed, "table"_a, "by_position"_a, "out"_a)
+      .def("given_rows", &Program::given_rows, "out"_a)
       .def("norm", &Program::norm, "x"_a, "weight"_a, "epsilon"_a, "subtract_mean"_a, "out"_a)
       .def("affine", &Program::affine, "x"_a, "factor"_a, "bias"_a, "out"_a)
       .def("add", &Program::add, "x"_a, "other"_a, "out"_a)
+      .def("multiply", &Program::multiply, "x"_a, "other"_a, "out"_a)
+      .def("soft_cap", &Program::soft_cap, "x"_a, "cap"_a, "out"_a)
+      .def("columns", &Program::columns, "x"_a, "first"_a, "out"_a)
+      .def("position_factors", &Program::position_factors, "slope"_a, "period"_a, "out"_a)
       .def("linear", &Program::linear, "x"_a, "matrices"_a, "residual"_a.none(), "outs"_a)
       .def("rope_cos_sin", &Program::rope_cos_sin, "frequencies"_a, "out"_a)
-      .def("rotary", &Program::rotary, "x"_a, "cos_sin"_a, "out"_a)
-      .def("attention", &Program::attention, "queries"_a, "keys"_a, "values"_a, "cache"_a,
-           "layer"_a, "scale"_a, "window"_a.none(), "out"_a)
+      .def("rotary", &Program::rotary, "x"_a, "cos_sin"_a, "head_dim"_a, "out"_a)
+      .def("write_kv", &Program::write_kv, "keys"_a, "values"_a, "cache"_a, "layer"_a)
+      .def("attention", &Program::attention, "queries"_a, "cache"_a, "layer"_a, "scale"_a,
+           "sinks"_a, "logit_rows_only"_a, "out"_a)
+      .def("use_states", &Program::use_states, "cache"_a)
+      .def("convolve", &Program::convolve, "x"_a, "shape"_a, "weight"_a, "offset"_a, "out"_a)
+      .def("delta_rule", &Program::delta_rule, "queries"_a, "keys"_a, "values"_a, "decays"_a,
+           "betas"_a, "shape"_a, "rates"_a, "offset"_a, "out"_a)
+      .def("experts", &Program::experts, "x"_a, "router_logits"_a, "weights"_a, "activation"_a,
+           "top_k"_a, "renormalize"_a, "out"_a)
       .def("activate", &Program::activate, "kind"_a, "x"_a, "up"_a.none(), "out"_a)
       .def("keep_logit_rows", &Program::keep_logit_rows, "x"_a, "out"_a)
-      .def("run", &run_program, "segments"_a, "result"_a);
+      .def("run", &run_program, "segments"_a, "result"_a, "given_rows"_a.none() = nb::none());
 }

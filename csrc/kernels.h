@@ -37,13 +37,27 @@ struct KvHead {
 struct AttentionQuery {
   const float* vector;
   float* out;
+  float sink;  // A score that joins the softmax's sum and has no value. Without one, -infinity.
   int window_start;
   int prefix_length;
   const int* branch;
   int branch_length;
 };
 
-enum class Activation { Silu, Gelu };
+// foredraft/_models/ops.py gives the formulas.
+enum class Activation { Silu, Gelu, Sigmoid, ClampedSwiglu };
+
+constexpr int kConvolutionTile = 512;  // The channels that one task convolves.
+
+// One token's inputs to one tile of a delta rule's state.
+struct DeltaInputs {
+  const float* query;
+  const float* key;
+  int key_dim;
+  const float* value;
+  int columns;  // At most kPanelWidth.
+  float decay, beta;
+};
 
 // Attention reads each key once for up to this many queries.
 constexpr int kQueryTile = 48;
@@ -76,10 +90,23 @@ struct Kernels {
   // RMSNorm, or LayerNorm without its bias if `subtract_mean` is set.
   void (*norm)(const float* x, const float* weight, int count, float epsilon, bool subtract_mean,
                float* out);
-  void (*rotary)(const float* x, int count, const float* cos_sin, int head_dim, float* out);
+  // Rotates the first `rotated` dimensions of each head, and copies the others.
+  void (*rotary)(const float* x, int count, const float* cos_sin, int head_dim, int rotated,
+                 float* out);
   // Writes activation(x) * up, or activation(x) if `up` is null. It may read and write up to the
   // next multiple of kPanelWidth.
   void (*activate)(Activation kind, const float* x, const float* up, int count, float* out);
+  // Writes cap * tanh(x / cap), with the same padding as `activate`.
+  void (*soft_cap)(const float* x, int count, float cap, float* out);
+
+  // In these three, `next_state` may be `state` itself. convolve skips any result that is null.
+  void (*convolve)(const float* state, const float* weights, int taps, const float* x, int count,
+                   float* out, float* next_state);
+  // Writes the token's output, and the kPanelWidth numbers u by which it updates the state.
+  void (*delta_outputs)(const float* state, const DeltaInputs& inputs, float* update, float* out);
+  // Writes decay * state + key * update'.
+  void (*delta_update)(const float* state, int key_dim, const float* key, float decay,
+                       const float* update, float* next_state);
 
   void (*store_kv)(const KvHead& head, int entry, const float* key, const float* value);
   // Takes up to kQueryTile queries, which attend only to cache entries below `entries`.

@@ -1,6 +1,7 @@
 // The memory of the paged KV cache. The Python side allocates its pages to sequences.
 #pragma once
 
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -9,52 +10,78 @@
 
 namespace foredraft {
 
+// Mirrors KvShape in foredraft/_models/cache_shapes.py.
+struct KvShape {
+  int kv_heads, head_dim;
+  std::optional<int> window;
+};
+
+// The layers that share one set of pages. All the layers and heads of a page are contiguous, so
+// unused pages are never touched and take no physical memory.
 class KvCache {
  public:
-  KvCache(int layers, int kv_heads, int head_dim, int pages)
-      : layers(layers),
-        kv_heads(kv_heads),
-        head_dim(head_dim),
-        pages(pages),
+  KvCache(std::vector<KvShape> layers, int pages)
+      : layers_(std::move(layers)),
+        offsets_(offsets_of(layers_)),
+        pages_(pages),
         memory_(checked_bytes()) {}
 
-  static size_t page_bytes(int layers, int kv_heads, int head_dim) {
-    return kv_halves_per_page(head_dim) * sizeof(Half) * kv_heads * layers;
+  static size_t page_bytes(const std::vector<KvShape>& layers) {
+    return offsets_of(layers).back() * sizeof(Half);
   }
 
-  // All the layers and heads of a page are contiguous, so unused pages are never touched and take
-  // no physical memory.
+  const KvShape& shape(int layer) const {
+    require(0 <= layer && size_t(layer) < layers_.size(), "the cache has no such layer");
+    return layers_[layer];
+  }
+
   KvHead head(int layer, int index, const int* page_table) const {
-    const size_t halves = kv_halves_per_page(head_dim);
-    return {reinterpret_cast<Half*>(memory_.data()) + (size_t(layer) * kv_heads + index) * halves,
-            halves * kv_heads * layers, page_table, head_dim};
+    const int head_dim = layers_[layer].head_dim;
+    Half* start = reinterpret_cast<Half*>(memory_.data()) + offsets_[layer];
+    return {start + index * kv_halves_per_page(head_dim), offsets_.back(), page_table, head_dim};
   }
 
-  void check(const std::vector<int>& page_table) const {
-    for (const int page : page_table) require(0 <= page && page < pages, "page out of range");
+  // Checks the pages that hold the entries [begin, end).
+  void check(const std::vector<int>& page_table, int begin, int end) const {
+    require(size_t(end) <= page_table.size() * kPageSize, "a segment runs past its pages");
+    for (int index = begin / kPageSize; index < ceil_div(end, kPageSize); ++index) {
+      require(0 <= page_table[index] && page_table[index] < pages_, "page out of range");
+    }
   }
 
   // For each (from, to) in order, copies one of a sequence's entries in every layer and head.
   void move(Device& device, const std::vector<int>& page_table,
             const std::vector<std::pair<int, int>>& moves) {
-    check(page_table);
     for (const auto& [from, to] : moves) {
       require(0 <= to && to <= from && size_t(from / kPageSize) < page_table.size(),
               "an entry must move backwards within its sequence's pages");
+      check(page_table, to, from + 1);
     }
-    device.pool.run(layers * kv_heads, [&](int task, int) {
-      const KvHead view = head(task / kv_heads, task % kv_heads, page_table.data());
-      for (const auto& [from, to] : moves) copy_entry(view, from, to);
+    device.pool.run(int(layers_.size()), [&](int layer, int) {
+      for (int index = 0; index < layers_[layer].kv_heads; ++index) {
+        const KvHead view = head(layer, index, page_table.data());
+        for (const auto& [from, to] : moves) copy_entry(view, from, to);
+      }
     });
   }
 
-  const int layers, kv_heads, head_dim, pages;
-
  private:
+  // Where each layer starts within a page, in 16-bit floats. The last number is the page's size.
+  static std::vector<size_t> offsets_of(const std::vector<KvShape>& layers) {
+    std::vector<size_t> offsets{0};
+    for (const auto& [kv_heads, head_dim, window] : layers) {
+      require(kv_heads > 0 && head_dim > 0, "a cache cannot be empty");
+      require(window.value_or(1) > 0, "a window cannot be empty");
+      if (double(kv_heads) * head_dim > 0x1p30) throw std::bad_alloc();
+      offsets.push_back(offsets.back() + kv_halves_per_page(head_dim) * kv_heads);
+    }
+    return offsets;
+  }
+
   size_t checked_bytes() const {
-    require(layers > 0 && kv_heads > 0 && head_dim > 0 && pages > 0, "a cache cannot be empty");
-    if (double(layers) * kv_heads * head_dim * pages > 0x1p48) throw std::bad_alloc();
-    return page_bytes(layers, kv_heads, head_dim) * pages;
+    require(!layers_.empty() && pages_ > 0, "a cache cannot be empty");
+    if (double(offsets_.back()) * pages_ > 0x1p54) throw std::bad_alloc();
+    return offsets_.back() * sizeof(Half) * pages_;
   }
 
   static void copy_entry(const KvHead& head, int from, int to) {
@@ -67,6 +94,9 @@ class KvCache {
     }
   }
 
+  const std::vector<KvShape> layers_;
+  const std::vector<size_t> offsets_;
+  const int pages_;
   MappedMemory memory_;
 };
 

@@ -1,4 +1,5 @@
-// A weight matrix, packed into panels.
+// A weight matrix, packed into panels. A layer's experts are `count` matrices of one shape, whose
+// panels follow each other.
 #pragma once
 
 #include "device.h"
@@ -9,45 +10,54 @@ namespace foredraft {
 
 class Matrix {
  public:
-  Matrix(Format format, int outputs, int inputs)
-      : format(format), outputs(outputs), inputs(inputs), memory_(bytes(format, outputs, inputs)) {}
+  Matrix(Format format, int outputs, int inputs, int count)
+      : format(format),
+        outputs(outputs),
+        inputs(inputs),
+        count(count),
+        memory_(bytes(format, outputs, inputs, count)) {}
 
-  static size_t bytes(Format format, int outputs, int inputs) {
+  static size_t bytes(Format format, int outputs, int inputs, int count) {
     constexpr int kLargest = 1 << 24;
-    require(0 < outputs && outputs <= kLargest && 0 < inputs && inputs <= kLargest,
+    require(0 < outputs && 0 < count && int64_t(outputs) * count <= kLargest && 0 < inputs &&
+                inputs <= kLargest,
             "a matrix's sides must be from 1 to 2^24");
-    const size_t blocks = size_t(ceil_div(outputs, kPanelWidth)) * ceil_div(inputs, kBlockSize);
+    const size_t blocks =
+        size_t(count) * ceil_div(outputs, kPanelWidth) * ceil_div(inputs, kBlockSize);
     const size_t scales = blocks * kPanelWidth * scale_count(format) * sizeof(Half);
     return kPlanes * plane_stride(format, blocks) + scales;
   }
 
-  int panels() const { return ceil_div(outputs, kPanelWidth); }
+  int panels() const { return ceil_div(outputs, kPanelWidth); }  // Of one matrix.
   int blocks() const { return ceil_div(inputs, kBlockSize); }
 
   BlockPtr panel(int index) const {
-    const size_t stride = plane_stride(format, size_t(panels()) * blocks());
+    const size_t stride = plane_stride(format, size_t(count) * panels() * blocks());
     Half* scales = reinterpret_cast<Half*>(memory_.data() + kPlanes * stride);
     return advance(format, {memory_.data(), stride, scales}, size_t(index) * blocks());
   }
 
   // Packs `size` bytes of whole rows, stored in the format `from`, into the outputs from `first`
-  // on. Several threads may call this at once for different rows.
+  // on, which are numbered through all the matrices. Several threads may call this at once for
+  // different rows.
   void fill(const Device& device, int first, Format from, const uint8_t* rows, size_t size) {
     const bool has_whole_blocks = !traits(from).is_quantized || inputs % kBlockSize == 0;
     require(can_pack(from, format) && has_whole_blocks, "rows cannot be turned into this format");
     const size_t row_bytes = size_t(inputs) * stored_block_bytes(from) / kBlockSize;
-    require(first >= 0 && size % row_bytes == 0 && first + size / row_bytes <= size_t(outputs),
-            "rows do not fit the matrix");
+    require(
+        first >= 0 && size % row_bytes == 0 && first + size / row_bytes <= size_t(count) * outputs,
+        "rows do not fit the matrix");
     const FixedFloatMode mode;
-    for (int output = first; size > 0; ++output, rows += row_bytes, size -= row_bytes) {
-      device.kernels.pack_row(from, rows, inputs, format, panel(output / kPanelWidth),
-                              output % kPanelWidth);
+    for (int row = first; size > 0; ++row, rows += row_bytes, size -= row_bytes) {
+      const int output = row % outputs, index = row / outputs * panels() + output / kPanelWidth;
+      device.kernels.pack_row(from, rows, inputs, format, panel(index), output % kPanelWidth);
     }
   }
 
   const Format format;
   const int outputs;
   const int inputs;
+  const int count;
 
  private:
   // The planes are read side by side. A gap of a few cache lines between them keeps those reads

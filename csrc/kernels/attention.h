@@ -122,7 +122,8 @@ float softmax_by_position(const AttentionQuery& query, float* scores) {
   const int visible = query.prefix_length + query.branch_length - query.window_start;
   const int padded = round_up(visible, kLanes);
   for (int i = visible; i < padded; ++i) scores[i] = -kInfinity;
-  return exp_and_sum(scores, padded, reduce_max(scores, padded), 1, scores);
+  const float top = max_of(query.sink, reduce_max(scores, padded));
+  return exp_and_sum(scores, padded, top, 1, scores) + exp_lanes(splat(query.sink - top))[0];
 }
 
 void attention(const KvHead& head, const AttentionQuery* queries, int count, int entries,

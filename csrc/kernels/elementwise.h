@@ -24,29 +24,47 @@ void norm(const float* x, const float* weight, int count, float epsilon, bool su
   for (int i = 0; i < count; ++i) out[i] = (x[i] - shift) * inverse_rms * weight[i];
 }
 
-// Applies rope, rotating each head's dimension i together with its dimension i + head_dim / 2.
+// Applies rope, rotating each head's dimension i together with its dimension i + rotated / 2.
 // `cos_sin` holds the cosines and then the sines.
 void rotary(const float* __restrict x, int count, const float* __restrict cos_sin, int head_dim,
-            float* __restrict out) {
-  const int half = head_dim / 2;
+            int rotated, float* __restrict out) {
+  const int half = rotated / 2;
   for (int head = 0; head < count; head += head_dim) {
     for (int i = 0; i < half; ++i) {
       const float first = x[head + i], second = x[head + half + i];
       out[head + i] = first * cos_sin[i] - second * cos_sin[half + i];
       out[head + half + i] = second * cos_sin[i] + first * cos_sin[half + i];
     }
+    for (int i = rotated; i < head_dim; ++i) out[head + i] = x[head + i];
   }
 }
 
-// Both activations have the form x * sigmoid(t). For SiLU, t is x. GELU's tanh approximation has
-// that form too, because 1 + tanh(t / 2) = 2 * sigmoid(t).
+// Every activation has the form y * sigmoid(t). For SiLU, y and t are both x. GELU's tanh
+// approximation has that form too, because 1 + tanh(t / 2) = 2 * sigmoid(t).
 void activate(Activation kind, const float* in, const float* up, int count, float* out) {
   constexpr float kGeluSlope = 1.59576912f;  // 2 sqrt(2 / pi)
+  const Floats limit = splat(7.0f);
   for (int i = 0; i < count; i += kLanes) {
     const Floats x = load<Floats>(in + i);
-    const Floats t = kind == Activation::Silu ? x : kGeluSlope * (x + 0.044715f * x * x * x);
-    const Floats y = x / (1.0f + exp_lanes(-t));
-    store(out + i, up ? y * load<Floats>(up + i) : y);
+    Floats y = x, t = x, factor = up ? load<Floats>(up + i) : splat(1.0f);
+    if (kind == Activation::Gelu) {
+      t = kGeluSlope * (x + 0.044715f * x * x * x);
+    } else if (kind == Activation::Sigmoid) {
+      y = splat(1.0f);
+    } else if (kind == Activation::ClampedSwiglu) {
+      y = min_of(limit, x);
+      t = 1.702f * y;
+      factor = max_of(-limit, min_of(limit, factor)) + 1.0f;
+    }
+    store(out + i, y / (1.0f + exp_lanes(-t)) * factor);
+  }
+}
+
+void soft_cap(const float* in, int count, float cap, float* out) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load<Floats>(in + i);
+    const Floats tanh = 1.0f - 2.0f / (1.0f + exp_lanes(x * (2 / cap)));
+    store(out + i, cap * tanh + x * 0.0f);  // The last term keeps an overflow from being hidden.
   }
 }
 

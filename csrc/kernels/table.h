@@ -6,6 +6,7 @@
 #include "elementwise.h"
 #include "matmul.h"
 #include "pack.h"
+#include "recurrent.h"
 #include "softmax.h"
 
 #define FOREDRAFT_QUOTE(name) #name
@@ -23,6 +24,10 @@ extern const Kernels FOREDRAFT_ISA = {
     .norm = norm,
     .rotary = rotary,
     .activate = activate,
+    .soft_cap = soft_cap,
+    .convolve = convolve,
+    .delta_outputs = delta_outputs,
+    .delta_update = delta_update,
     .store_kv = store_kv,
     .attention = attention,
     .reduce_max = reduce_max,

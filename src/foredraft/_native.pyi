@@ -42,6 +42,10 @@ class Activation(enum.Enum):
 
     gelu = 1
 
+    sigmoid = 2
+
+    clamped_swiglu = 3
+
 class Sampling:
     def __init__(
         self,
@@ -131,9 +135,9 @@ class Device:
     ) -> list[tuple[float, list[int], list[float]]]: ...
 
 class Matrix:
-    def __init__(self, format: Format, outputs: int, inputs: int) -> None: ...
+    def __init__(self, format: Format, outputs: int, inputs: int, count: int = 1) -> None: ...
     @staticmethod
-    def bytes(format: Format, outputs: int, inputs: int) -> int: ...
+    def bytes(format: Format, outputs: int, inputs: int, count: int = 1) -> int: ...
     @property
     def format(self) -> Format: ...
     @property
@@ -150,10 +154,47 @@ class Matrix:
         ],
     ) -> None: ...
 
+class ExpertWeights:
+    def __init__(
+        self,
+        gate: Matrix,
+        up: Matrix,
+        down: Matrix,
+        gate_bias: Sequence[float],
+        up_bias: Sequence[float],
+        down_bias: Sequence[float],
+        scales: Sequence[float],
+    ) -> None: ...
+
+class StateFloats:
+    def __init__(self, slot: int, log_row: int) -> None: ...
+    @property
+    def slot(self) -> int: ...
+    @property
+    def log_row(self) -> int: ...
+
+class ConvolutionShape:
+    def __init__(self, channels: int, taps: int) -> None: ...
+    @property
+    def size(self) -> StateFloats: ...
+
+class DeltaShape:
+    def __init__(
+        self, key_heads: int, value_heads: int, key_dim: int, value_dim: int, cyclic_heads: bool
+    ) -> None: ...
+    @property
+    def size(self) -> StateFloats: ...
+
+class StateCache:
+    def __init__(self, size: StateFloats, slots: int, log_rows: int) -> None: ...
+
+class KvShape:
+    def __init__(self, kv_heads: int, head_dim: int, window: int | None) -> None: ...
+
 class KvCache:
-    def __init__(self, layers: int, kv_heads: int, head_dim: int, pages: int) -> None: ...
+    def __init__(self, layers: Sequence[KvShape], pages: int) -> None: ...
     @staticmethod
-    def page_bytes(layers: int, kv_heads: int, head_dim: int) -> int: ...
+    def page_bytes(layers: Sequence[KvShape]) -> int: ...
     def move(
         self, device: Device, pages: Sequence[int], moves: Sequence[tuple[int, int]]
     ) -> None: ...
@@ -162,31 +203,82 @@ class Program:
     def __init__(self, device: Device) -> None: ...
     def add_buffer(self, width: int) -> int: ...
     def embed(self, table: Matrix, by_position: bool, out: int) -> None: ...
+    def given_rows(self, out: int) -> None: ...
     def norm(
         self, x: int, weight: Sequence[float], epsilon: float, subtract_mean: bool, out: int
     ) -> None: ...
     def affine(self, x: int, factor: float, bias: Sequence[float], out: int) -> None: ...
     def add(self, x: int, other: int, out: int) -> None: ...
+    def multiply(self, x: int, other: int, out: int) -> None: ...
+    def soft_cap(self, x: int, cap: float, out: int) -> None: ...
+    def columns(self, x: int, first: int, out: int) -> None: ...
+    def position_factors(self, slope: float, period: int, out: int) -> None: ...
     def linear(
         self, x: int, matrices: Sequence[Matrix], residual: int | None, outs: Sequence[int]
     ) -> None: ...
     def rope_cos_sin(self, frequencies: Sequence[float], out: int) -> None: ...
-    def rotary(self, x: int, cos_sin: int, out: int) -> None: ...
+    def rotary(self, x: int, cos_sin: int, head_dim: int, out: int) -> None: ...
+    def write_kv(self, keys: int, values: int, cache: KvCache, layer: int) -> None: ...
     def attention(
+        self,
+        queries: int,
+        cache: KvCache,
+        layer: int,
+        scale: float,
+        sinks: Sequence[float],
+        logit_rows_only: bool,
+        out: int,
+    ) -> None: ...
+    def use_states(self, cache: StateCache) -> None: ...
+    def convolve(
+        self,
+        x: int,
+        shape: ConvolutionShape,
+        weight: Sequence[float],
+        offset: StateFloats,
+        out: int,
+    ) -> None: ...
+    def delta_rule(
         self,
         queries: int,
         keys: int,
         values: int,
-        cache: KvCache,
-        layer: int,
-        scale: float,
-        window: int | None,
+        decays: int,
+        betas: int,
+        shape: DeltaShape,
+        rates: Sequence[float],
+        offset: StateFloats,
+        out: int,
+    ) -> None: ...
+    def experts(
+        self,
+        x: int,
+        router_logits: int,
+        weights: ExpertWeights,
+        activation: Activation,
+        top_k: int,
+        renormalize: bool,
         out: int,
     ) -> None: ...
     def activate(self, kind: Activation, x: int, up: int | None, out: int) -> None: ...
     def keep_logit_rows(self, x: int, out: int) -> None: ...
     def run(
         self,
-        segments: Sequence[tuple[Sequence[int], int, Sequence[int], Sequence[int], int]],
+        segments: Sequence[
+            tuple[
+                Sequence[int],
+                int,
+                Sequence[int],
+                Sequence[int],
+                int,
+                Sequence[int],
+                tuple[int, int, Sequence[int], Sequence[tuple[int, int]]],
+            ]
+        ],
         result: int,
+        given_rows: Annotated[
+            NDArray[numpy.float32],
+            dict(shape=(None, None), order="C", device="cpu", writable=False),
+        ]
+        | None = None,
     ) -> NDArray[numpy.float32]: ...

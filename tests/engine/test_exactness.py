@@ -18,11 +18,11 @@ from support.engines import (
     essence,
     holds_no_pages,
     lockstep_llm,
+    random_trees,
     scripted_llm,
 )
 
 from foredraft import LLM, SamplingParams, Speculation
-from foredraft._core.records import ROOT, Draft
 from foredraft._runtime import config
 
 
@@ -125,21 +125,7 @@ def plain(target):
 def test_any_tree_gives_the_same_text(target, plain, seed):
     prompts, params = workload(seed, count=3, longest=60)
     expected = plain.generate(prompts, params)
-    texts = {
-        p.seed: c.prompt_token_ids + c.token_ids for p, c in zip(params, expected, strict=True)
-    }
-    rng = random.Random(seed)
-
-    def random_tree(request):
-        truth = texts[request.sampling.seed][len(request.tokens) :]
-        tokens, parents, depths = [], [], {ROOT: 0}
-        for node in range(rng.randint(0, 14)):
-            parents.append(rng.choice(list(depths)))
-            depths[node] = depths[parents[-1]] + 1
-            is_right = depths[node] <= len(truth) and rng.random() < 0.6
-            tokens.append(truth[depths[node] - 1] if is_right else rng.randrange(VOCABULARY))
-        return Draft(tuple(tokens), tuple(parents))
-
+    random_tree = random_trees(params, expected, seed)
     with scripted_llm(target, random_tree, speculation=Speculation(draft_tokens=14)) as llm:
         completions = llm.generate(prompts, params)
     assert_same(completions, expected)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support.engines import (
     METHODS,
     assert_accepted_and_rejected,
+    count_rows,
     draft_model_of,
     engine_of,
     essence,
@@ -32,12 +33,6 @@ PARAMS = SamplingParams(temperature=0.8, seed=1, max_tokens=45, ignore_eos=True,
 def cold(target):
     with LLM(target, speculation="off", prefix_cache_tokens=0) as llm:
         yield llm
-
-
-def count_rows(model):
-    rows, run = [], model.run
-    model.run = lambda batch: rows.append(sum(len(s.tokens) for s in batch)) or run(batch)
-    return rows
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -113,7 +108,7 @@ def test_requests_that_arrive_together_share_their_prefill(target):
 def test_no_more_is_kept_than_asked_and_a_text_loses_its_end_first(target):
     with LLM(target, prefix_cache_tokens=96) as llm:
         llm.generate([TEXT], PARAMS)
-        assert engine_of(llm).pool.idle_pages == 3
+        assert engine_of(llm).pools.pages.idle_pages == 3
         assert llm.generate([TEXT], PARAMS)[0].stats.cached_prompt_tokens == 96
 
 

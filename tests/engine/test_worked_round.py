@@ -52,10 +52,10 @@ def test_the_rows_and_the_cache_entries(tmp_path):
         model, segments, moves = engine_of(llm).model, [], []
         run, move = model.run, model.move
         model.run = lambda batch: segments.append(batch[0]) or run(batch)
-        model.move = lambda pages, some: moves.extend(some) or move(pages, some)
+        model.move = lambda pages, some, _: moves.extend(some) or move(pages, some)
         [answer] = llm.generate([[SKY] * 39], SamplingParams(max_tokens=20))
     _, verified, following = segments
-    assert verified[1:] == (39, [IS, *DRAFT.tokens], [39, 40, 41, 40, 39], 6)
+    assert verified[1:5] == (39, [IS, *DRAFT.tokens], [39, 40, 41, 40, 39], 6)
     assert moves == [(43, 41)]
     assert (following.start, following.tokens) == (42, [IT])
     assert answer.token_ids == [IS, BLUE, STOP, IT, EOS]

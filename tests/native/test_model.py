@@ -10,9 +10,10 @@ from support.batches import BAD_SEGMENTS
 from support.checkpoints import VOCABULARY, random_checkpoint
 from support.engines import load_model
 from support.families import SMALL, TOKENS
-from support.kernels import one_pass, relative_error
+from support.kernels import relative_error
+from support.passes import end_pass, extend, new_cache, next_segment, one_pass
 
-from foredraft._core.records import Segment
+from foredraft._core.cache import CachePools
 
 
 @pytest.mark.parametrize("family", SMALL)
@@ -22,12 +23,17 @@ def test_each_family_matches_transformers(families, isa, family):
 
 
 @pytest.fixture(
-    scope="module", params=["f32", "f16", "bf16", "int8", "int4", "gemma3", "mistral", "gpt2"]
+    scope="module",
+    params=[
+        *["f32", "f16", "bf16", "int8", "int4", "gemma3", "mistral", "gpt2"],
+        *["qwen3_5_moe int8", "gemma4", "gpt_oss", "lfm2"],
+    ],
 )
 def models(request, isa, families, tmp_path_factory):
     """One model on one thread, and the same on three."""
-    if request.param in SMALL:
-        folder, quantize = families / request.param, None
+    family, _, quantize = request.param.partition(" ")
+    if family in SMALL:
+        folder, quantize = families / family, quantize or None
     else:
         dtype, quantize = (
             ("bf16", request.param) if "int" in request.param else (request.param, None)
@@ -41,8 +47,14 @@ def models(request, isa, families, tmp_path_factory):
 
 
 def token_by_token(model, tokens):
-    pages = list(range(model.page_count))
-    return np.vstack([model.run([Segment(pages, at, [t])]).rows for at, t in enumerate(tokens)])
+    return extend(model, new_cache(model), tokens, chunk=1)
+
+
+def shuffled_pools(model, rng):
+    pools = CachePools(model)
+    for pool in (pools.pages, pools.window_pages, pools.state_slots, pools.log_rows):
+        rng.shuffle(pool._blank)
+    return pools
 
 
 @settings(max_examples=8)
@@ -53,19 +65,25 @@ def test_chunks_batches_pages_and_threads_change_no_bit(models, seed):
     texts = [
         rng.choices(range(VOCABULARY), k=rng.randint(1, 140)) for _ in range(rng.randint(1, 4))
     ]
-    free = rng.sample(range(model.page_count), model.page_count)
-    pages = [free[5 * index : 5 * index + 5] for index in range(len(texts))]
-    rows = [[] for _ in texts]
-    while unfinished := [i for i, text in enumerate(texts) if len(rows[i]) < len(text)]:
+    pools = shuffled_pools(model, rng)
+    caches, rows = [new_cache(model, pools) for _ in texts], [{} for _ in texts]
+    while unfinished := [i for i, text in enumerate(texts) if caches[i].length < len(text)]:
         batch = {}
         for i in rng.sample(unfinished, rng.randint(1, len(unfinished))):
-            chunk = texts[i][len(rows[i]) :][: rng.choice([1, 2, 3, 5, 13, 70])]
-            batch[i] = Segment(pages[i], len(rows[i]), chunk, num_logits=len(chunk))
+            chunk = texts[i][caches[i].length :][: rng.choice([1, 2, 3, 5, 13, 70])]
+            num_logits = rng.choice([len(chunk), len(chunk), rng.randint(0, len(chunk))])
+            batch[i] = next_segment(caches[i], chunk, num_logits)
+        if rng.random() < 0.2:  # As if this pass had failed, and the next one retried it.
+            model.run(list(batch.values()))
         logits = iter(model.run(list(batch.values())).rows)
         for i, segment in batch.items():
-            rows[i] += [next(logits) for _ in segment.tokens]
+            end_pass(caches[i], segment)
+            end = caches[i].length
+            rows[i] |= {at: next(logits) for at in range(end - segment.num_logits, end)}
     for text, batched in zip(texts, rows, strict=True):
-        np.testing.assert_array_equal(batched, token_by_token(plain, text))
+        expected = token_by_token(plain, text)
+        for position, row in batched.items():
+            np.testing.assert_array_equal(row, expected[position])
 
 
 @settings(max_examples=8)
@@ -73,9 +91,9 @@ def test_chunks_batches_pages_and_threads_change_no_bit(models, seed):
 def test_a_trees_nodes_get_the_bits_of_plain_decoding(models, seed):
     rng = random.Random(seed)
     plain, model = models
-    pages = rng.sample(range(model.page_count), 6)
-    prefix = rng.choices(range(VOCABULARY), k=rng.randint(1, 70))
-    model.run([Segment(pages, 0, prefix, num_logits=0)])
+    cache = new_cache(model, shuffled_pools(model, rng))
+    prefix = rng.choices(range(VOCABULARY), k=rng.randint(1, 110))
+    extend(model, cache, prefix)
 
     paths, parents = {len(prefix) - 1: []}, []  # From each entry to the entries of its branch.
     tokens = dict(enumerate(prefix))
@@ -84,16 +102,21 @@ def test_a_trees_nodes_get_the_bits_of_plain_decoding(models, seed):
         for entry in fresh:
             parents.append(rng.choice(list(paths)))
             paths[entry], tokens[entry] = [*paths[parents[-1]], entry], rng.randrange(VOCABULARY)
-        segment = Segment(pages, fresh[0], [tokens[entry] for entry in fresh], parents, len(fresh))
+        cache.reserve(len(prefix), len(parents))
+        segment = cache.segment(fresh[0], [tokens[entry] for entry in fresh], parents, len(fresh))
         for entry, row in zip(fresh, model.run([segment]).rows, strict=True):
             text = prefix + [tokens[step] for step in paths[entry]]
-            np.testing.assert_array_equal(row, one_pass(plain, text)[-1])
+            np.testing.assert_array_equal(row, last_row(plain, text))
+        end_pass(cache, segment)
 
     branch = rng.choice(list(paths.values()))
-    model.move(pages, [(entry, len(prefix) + depth) for depth, entry in enumerate(branch)])
+    cache.keep([entry - len(prefix) for entry in branch], len(branch))
     text = [*prefix, *(tokens[step] for step in branch), 7]
-    after = model.run([Segment(pages, len(text) - 1, [7])]).rows
-    np.testing.assert_array_equal(after[0], one_pass(plain, text)[-1])
+    np.testing.assert_array_equal(extend(model, cache, [7])[0], last_row(plain, text))
+
+
+def last_row(model, text):
+    return model.run([next_segment(new_cache(model), text, 1)]).rows[0]
 
 
 @pytest.mark.parametrize(("segment", "problem"), BAD_SEGMENTS)

@@ -1,6 +1,7 @@
 """Access to an LLM's internals, and substitutes for its parts."""
 
 import math
+import random
 import time
 from collections import deque
 from contextlib import closing
@@ -14,6 +15,7 @@ from foredraft import LLM
 from foredraft._backends.backend import Placement, open_backend
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
+from foredraft._core.records import ROOT, Draft
 from foredraft._drafters.draft_model import DraftModel
 from foredraft._drafters.none import NoDrafter
 from foredraft._drafters.ssd import wire
@@ -22,6 +24,7 @@ from foredraft._runtime import build
 from foredraft._runtime.worker import WorkerArguments
 from foredraft._text.grammar.pool import GrammarPool
 from foredraft._text.tokenizer import Tokenizer
+from support.checkpoints import VOCABULARY
 
 METHODS = ["off", "lookup", "chain", "tree", "ssd", "auto"]
 
@@ -66,13 +69,22 @@ def drafted_tokens(llm):
     return drafted
 
 
+def count_rows(model):
+    """A list that gets the number of rows of each pass from now on."""
+    rows, run = [], model.run
+    model.run = lambda batch: rows.append(sum(len(s.tokens) for s in batch)) or run(batch)
+    return rows
+
+
 def matcher_of(llm, params, tool_set=None):
     """A context manager for a matcher of the request's grammar, which waits for every mask."""
     return closing(llm._service.inputs.make([5], params, tool_set).grammar.matcher())
 
 
 def holds_no_pages(owner):
-    return owner.pool.free_pages == owner.pool.page_count
+    pools = owner.pools
+    groups = pools.pages, pools.window_pages, pools.state_slots, pools.log_rows
+    return all(pool.free_pages == pool.page_count for pool in groups)
 
 
 def eventually(condition, seconds=60):
@@ -190,6 +202,24 @@ def lockstep_llm(model, *, link=None, **options):
     """An LLM whose SSD worker, if it has one, is a LockstepLink with the arguments `link`."""
     with mock.patch.object(build, "ProcessLink", lambda args: LockstepLink(args, **link or {})):
         return LLM(model, **options)
+
+
+def random_trees(params, answers, seed):
+    """Drafts trees of any shape, whose nodes often have the tokens of these requests' answers."""
+    texts = {p.seed: c.prompt_token_ids + c.token_ids for p, c in zip(params, answers, strict=True)}
+    rng = random.Random(seed)
+
+    def random_tree(request):
+        truth = texts[request.sampling.seed][len(request.tokens) :]
+        tokens, parents, depths = [], [], {ROOT: 0}
+        for node in range(rng.randint(0, 14)):
+            parents.append(rng.choice(list(depths)))
+            depths[node] = depths[parents[-1]] + 1
+            is_right = depths[node] <= len(truth) and rng.random() < 0.6
+            tokens.append(truth[depths[node] - 1] if is_right else rng.randrange(VOCABULARY))
+        return Draft(tuple(tokens), tuple(parents))
+
+    return random_tree
 
 
 def scripted_llm(model, draft_for, **options):

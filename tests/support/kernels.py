@@ -14,12 +14,7 @@ def read_out(device, table, weights=None):
     if weights:
         rows, out = out, program.add_buffer(weights.outputs)
         program.linear(rows, [weights], None, [out])
-    return program.run([([0] * 64, 0, list(range(table.outputs)), [], 0)], out)
-
-
-def one_pass(model, tokens):
-    pages = list(range(model.page_count))
-    return model.run([Segment(pages, 0, tokens, num_logits=len(tokens))]).rows
+    return program.run([Segment([0] * 64, 0, list(range(table.outputs)), [], 0)], out)
 
 
 def relative_error(values, expected):

@@ -16,11 +16,12 @@ from foredraft._backends.backend import Placement, open_backend
 from foredraft._bench.clients import LocalClient
 from foredraft._bench.compare import compare
 from foredraft._checkpoint.checkpoint import Checkpoint
+from foredraft._core.cache import CachePools, SequenceCache
 from foredraft._core.interfaces import Model
-from foredraft._core.records import PREFILL_ROWS, SampleRequest, Sampling, Segment
+from foredraft._core.records import PREFILL_ROWS, SampleRequest, Sampling
 from foredraft._drafters.ssd.theory import speed_up
 from foredraft._runtime.config import DraftConfig, EngineConfig
-from foredraft._types.options import EngineOptions, SamplingParams, Speculation
+from foredraft._types.options import MAX_DRAFT_TOKENS, EngineOptions, SamplingParams, Speculation
 
 CONTEXT = 128  # The tokens in the KV cache while a pass is timed.
 DRAFT_TOKENS = 4
@@ -87,8 +88,7 @@ def probe(
             model = open_backend(placement, config.threads).load(checkpoint, CONTEXT + max(ROWS))
             stack.callback(model.halt)
             context = min(CONTEXT, model.max_context - max(ROWS))
-            fill_cache(model, context)
-            return pass_costs(model, context, ROWS) if context >= 0 else {}
+            return PassTimer(model, context).costs(ROWS) if context >= 0 else {}
 
         target, draft, measurements = costs(config.target, config.placement), {}, []
         if isinstance(config.draft, DraftConfig):
@@ -103,25 +103,40 @@ def probe(
     return Probes(config, target, draft, measurements)
 
 
-def fill_cache(model: Model, context: int) -> float:
-    """Prefills `context` tokens of the KV cache, and returns the seconds that this took."""
-    starts = range(0, context, PREFILL_ROWS)
-    return sum(_time_pass(model, at, min(PREFILL_ROWS, context - at), 0) for at in starts)
+class PassTimer:
+    """Times passes that follow `context` cached tokens. Nothing else may use the model meanwhile."""
 
+    def __init__(self, model: Model, context: int) -> None:
+        self._model = model
+        self._cache = SequenceCache(CachePools(model), 0)
+        self.prefill_seconds = 0.0
+        for start in range(0, context, PREFILL_ROWS):
+            rows = min(PREFILL_ROWS, context - start)
+            self.prefill_seconds += self._time_pass(rows, 0, 0)
+            self._cache.end_pass(start + rows, None)
 
-def pass_costs(model: Model, context: int, sizes: Sequence[int], repeats: int = 7) -> PassTimes:
-    """Times a pass of each size. The sizes take turns, so drift in speed affects all alike."""
-    samples = [[_time_pass(model, context, rows, rows) for rows in sizes] for _ in range(repeats)]
-    return dict(zip(sizes, map(statistics.median, zip(*samples, strict=True)), strict=True))
+    def costs(self, sizes: Sequence[int], repeats: int = 7) -> PassTimes:
+        """Times a pass of each size. The sizes take turns, so drift in speed affects all alike."""
+        samples = [[self._time_round(rows) for rows in sizes] for _ in range(repeats)]
+        return dict(zip(sizes, map(statistics.median, zip(*samples, strict=True)), strict=True))
 
+    def _time_round(self, rows: int) -> float:
+        """All rows but the first are a drafted chain, as far as a draft can be that long."""
+        nodes = min(rows - 1, MAX_DRAFT_TOKENS)
+        return self._time_pass(rows - nodes, nodes, rows)
 
-def _time_pass(model: Model, start: int, rows: int, num_logits: int) -> float:
-    tokens = [token % model.vocabulary for token in range(start, start + rows)]
-    greedy = Sampling(vocabulary=model.vocabulary, prompt_length=1)
-    began = perf_counter()
-    logits = model.run([Segment(range(model.page_count), start, tokens, num_logits=num_logits)])
-    logits.top_k([SampleRequest(row, greedy, start + row) for row in range(num_logits)], 1)
-    return perf_counter() - began
+    def _time_pass(self, known: int, nodes: int, num_logits: int) -> float:
+        model, start = self._model, self._cache.length
+        end = start + known + nodes
+        # Spreading the ids makes the rows choose different experts, as a text's would.
+        tokens = [position * 7919 % model.vocabulary for position in range(start, end)]
+        greedy = Sampling(vocabulary=model.vocabulary, prompt_length=1)
+        self._cache.reserve(start + known, nodes)
+        parents = range(end - nodes - 1, end - 1)
+        began = perf_counter()
+        logits = model.run([self._cache.segment(start, tokens, list(parents), num_logits)])
+        logits.top_k([SampleRequest(row, greedy, start + row) for row in range(num_logits)], 1)
+        return perf_counter() - began
 
 
 def _measure_ssd(

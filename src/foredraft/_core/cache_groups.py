@@ -7,13 +7,13 @@ from foredraft._types.options import MAX_DRAFT_TOKENS
 
 PAGE_SIZE = 32  # Tokens in a page, on every back end.
 
-TOKENS_PER_STATE = 512  # The cache has one more state slot for each this many of its tokens.
-# A sequence needs two slots to run, and the prefix cache keeps up to three more for it.
-FEWEST_STATE_SLOTS = 6
+TOKENS_PER_STATE = 2048  # The cache has one more state slot for each this many of its tokens.
+# A sequence needs two slots to run, and the prefix cache keeps up to four more for it.
+FEWEST_STATE_SLOTS = 8
 _MOST_STATE_SLOTS = 4 * MAX_BATCH
-# One sequence may hold the log rows of an accepted draft and of the next one.
-_FEWEST_LOG_ROWS, _MOST_LOG_ROWS = 2 * MAX_DRAFT_TOKENS, 1024
-_TOKENS_PER_LOG_ROW = 64
+# Drafts shrink to fit the free log rows.
+_FEWEST_LOG_ROWS, _MOST_LOG_ROWS = MAX_DRAFT_TOKENS, 1024
+_TOKENS_PER_LOG_ROW = 256
 
 
 class CacheGroups(NamedTuple):

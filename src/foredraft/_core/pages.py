@@ -10,6 +10,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
+from itertools import takewhile
 
 
 class PagePool:
@@ -34,6 +35,10 @@ class PagePool:
     def idle_pages(self) -> int:
         return len(self._idle)
 
+    @property
+    def keeps_prefixes(self) -> bool:
+        return self._max_idle > 0
+
     def allocate(self) -> int:
         if not self._blank:
             self._evict_idle()
@@ -41,15 +46,26 @@ class PagePool:
         self._ref_counts[page] = 1
         return page
 
-    def share(self, digest: bytes) -> int | None:
-        if (page := self._published.get(digest)) is not None:
-            self._idle.pop(page, None)
-            self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
+    def has(self, digest: bytes) -> bool:
+        return digest in self._published
+
+    def share(self, digest: bytes) -> int:
+        page = self._published[digest]
+        self._idle.pop(page, None)
+        self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
         return page
 
     def publish(self, page: int, digest: bytes) -> None:
+        # An idle copy would be evicted before the pages that follow this one, and so hide them.
+        self.evict(digest)
         if self._max_idle and digest not in self._published:
             self._published[digest], self._digests[page] = page, digest
+
+    def evict(self, digest: bytes) -> None:
+        """Removes a page from the prefix cache, unless a sequence holds it."""
+        if (page := self._published.get(digest)) is not None and page in self._idle:
+            del self._idle[page], self._published[digest], self._digests[page]
+            heapq.heappush(self._blank, page)
 
     def free(self, page: int) -> None:
         if others := self._ref_counts.pop(page) - 1:
@@ -62,9 +78,7 @@ class PagePool:
                 self._evict_idle()
 
     def _evict_idle(self) -> None:
-        page, _ = self._idle.popitem(last=False)
-        del self._published[self._digests.pop(page)]
-        heapq.heappush(self._blank, page)
+        self.evict(self._digests[next(iter(self._idle))])
 
 
 class PageTable:
@@ -73,7 +87,7 @@ class PageTable:
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
         self.pages: list[int] = []
-        self._digests: list[bytes] = []  # The digests of the first pages, which are read-only.
+        self.digests: list[bytes] = []  # The digests of the first pages, which are read-only.
 
     @property
     def capacity(self) -> int:
@@ -88,29 +102,35 @@ class PageTable:
         # The last page is freed first, so that a prefix is evicted after what follows it.
         while len(self.pages) > needed:
             self._pool.free(self.pages.pop())
-        del self._digests[needed:]
+        del self.digests[needed:]
+
+    def match(self, tokens: Sequence[int], end: int) -> list[bytes]:
+        """The digests that this table would have after `reuse`."""
+        new = (digest for _, digest in self._new_digests(tokens, end))
+        return [*self.digests, *takewhile(self._pool.has, new)]
 
     def reuse(self, tokens: Sequence[int], end: int) -> int:
         """Shares published pages for `tokens[:end]`. Returns the entries in read-only pages."""
         for index, digest in self._new_digests(tokens, end):
-            if (page := self._pool.share(digest)) is None:
+            if not self._pool.has(digest):
                 break
+            page = self._pool.share(digest)
             if index < len(self.pages):
                 self._pool.free(self.pages[index])
             self.pages[index : index + 1] = [page]
-            self._digests.append(digest)
-        return len(self._digests) * self._pool.page_size
+            self.digests.append(digest)
+        return len(self.digests) * self._pool.page_size
 
     def publish(self, tokens: Sequence[int], end: int) -> None:
         """Adds the pages that `tokens[:end]` fill to the prefix cache, and so makes them final."""
         for index, digest in self._new_digests(tokens, end):
             self._pool.publish(self.pages[index], digest)
-            self._digests.append(digest)
+            self.digests.append(digest)
 
     def _new_digests(self, tokens: Sequence[int], end: int) -> Iterator[tuple[int, bytes]]:
         size = self._pool.page_size
-        digest = self._digests[-1] if self._digests else b""
-        for index in range(len(self._digests), end // size):
+        digest = self.digests[-1] if self.digests else b""
+        for index in range(len(self.digests), end // size):
             content = array("i", tokens[index * size : (index + 1) * size])
             digest = sha256(digest + content.tobytes()).digest()
             yield index, digest

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import NamedTuple
 
-from foredraft._core.costs import CostEstimator, PassShape
+from foredraft._core.cache import CachePools
+from foredraft._core.costs import CostEstimator, ExpertRouting, PassShape
 from foredraft._core.interfaces import Model
-from foredraft._core.pages import PagePool
 from foredraft._core.records import PREFILL_ROWS, MaskAfter, Sampling, Segment
 from foredraft._core.timeline import NoTimeline, Timeline
 from foredraft._drafters.sources.base import Work
@@ -30,12 +30,13 @@ class DraftModel:
         prefix_cache_tokens: int = 0,
         timeline: Timeline | None = None,
         logit_rows: int = PREFILL_ROWS,
+        routing: ExpertRouting | None = None,
     ) -> None:
         """No pass has more than `logit_rows` rows of logits."""
         self.model = model
-        self.pool = PagePool(model.page_count, model.page_size, prefix_cache_tokens)
+        self.pools = CachePools(model, prefix_cache_tokens)
         # The prior is far too cheap, so that the model is always run at least once.
-        self.passes = CostEstimator(prior_seconds=1e-5)
+        self.passes = CostEstimator(prior_seconds=1e-5, routing=routing)
         self._timeline = timeline or NoTimeline()
         self._logit_rows = logit_rows
 
@@ -47,7 +48,7 @@ class DraftModel:
         *,
         is_sampled: bool = False,
     ) -> DraftTree:
-        return DraftTree(self.model, self.pool, tokens, sampling, mask_after, is_sampled=is_sampled)
+        return DraftTree(self.pools, tokens, sampling, mask_after, is_sampled=is_sampled)
 
     def score(self, nodes: _NodesByTree, top_k: int = DEFAULT_TOP_K) -> Work:
         """Scores the nodes and their ancestors, as far as the model's context and pages allow."""

@@ -14,7 +14,7 @@ These invariants hold between calls:
 1. A scored node's ancestors are scored. So there are branches only when the model has read every
    committed token, and a parent's entry always comes before its children's.
 2. `node.entry` is the index of each scored node's entry.
-3. The page table holds exactly the pages for those entries. Only this class resizes it.
+3. The cache holds just the memory for those entries. Only this class resizes it.
 4. Pages are published to the prefix cache only while `skipped` is 0. After a skip, the entries no
    longer match the text's positions, and must not be shared.
 
@@ -27,9 +27,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, reduce
 
+from foredraft._core.cache import CachePools, SequenceCache
 from foredraft._core.history import TokenCounter
-from foredraft._core.interfaces import Model
-from foredraft._core.pages import PagePool, PageTable
 from foredraft._core.records import (
     PREFILL_ROWS,
     MaskAfter,
@@ -100,23 +99,22 @@ class Node:
 class DraftTree:
     def __init__(
         self,
-        model: Model,
-        pool: PagePool,
+        pools: CachePools,
         tokens: Sequence[int],
         sampling: Sampling,
         mask_after: MaskAfter | None,
         *,
         is_sampled: bool,
     ) -> None:
+        self._max_context = pools.model.max_context
         # One token past the context is enough to mark the sequence as too long.
-        self.tokens = tokens = list(tokens[: model.max_context + 1])
+        self.tokens = tokens = list(tokens[: self._max_context + 1])
         self.sampling = sampling
         self.is_sampled = is_sampled  # True if tokens are drawn from q, without the shared noise.
         self.is_freed = False
         text_hash = reduce(_extend_hash, tokens, sampling.seed)
         self.root = Node(tokens[-1], None, len(tokens) - 1, text_hash)
-        self._model = model
-        self._table = PageTable(pool)
+        self._cache = SequenceCache(pools, sampling.prompt_length)
         self._mask_after = mask_after
         self._counter = TokenCounter(sampling.prompt_length)
         self._skipped = self._cached = 0
@@ -136,10 +134,10 @@ class DraftTree:
     def trim_backlog(self) -> None:
         if (start := len(self.tokens) - self.backlog) > self._cached:
             self._skipped = self._cached = start
-            self._table.resize(0)  # The old pages may be shared, so they cannot be overwritten.
+            self._cache.clear()  # The old pages may be shared, so they cannot be overwritten.
 
     def commit(self, tokens: Sequence[int]) -> None:
-        if len(self.tokens) + len(tokens) > self._model.max_context:
+        if len(self.tokens) + len(tokens) > self._max_context:
             self.free()
         if self.is_freed:
             return
@@ -153,22 +151,18 @@ class DraftTree:
                 subtree.add(node)
                 branches.append(node)
 
-        moves = []
-        for entry, node in enumerate(accepted + branches, self._cached - self._skipped):
-            if node.entry != entry:
-                moves.append((node.entry, entry))
-                node.entry = entry
-        if moves:
-            self._model.move(self._table.pages, moves)
+        first = self._cache.length
+        self._cache.keep([node.entry - first for node in accepted + branches], len(accepted))
+        for entry, node in enumerate(accepted + branches, first):
+            node.entry = entry
         self._cached += len(accepted)
         self._branches = branches
-        self._table.resize(self.num_entries)
-        self._publish()
+        self._cache.publish(self._shareable_text)
         self._reuse_prefix()
 
     def free(self) -> None:
         """Frees the pages for good. Work that is still under way scores no more of this tree."""
-        self._table.resize(0)
+        self._cache.clear()
         self.is_freed = True
         self.root = Node(self.root.token, None, self.root.position, self.root.text_hash)
 
@@ -183,9 +177,10 @@ class DraftTree:
         paths = [node.path() for node in nodes] if reaches_root else []
         fresh = list(dict.fromkeys(step for path in paths for step in path if not step.is_scored))
         start, tokens = self.num_entries, [*unread, *(node.token for node in fresh)]
-        if self.is_freed or start + len(tokens) > self._table.capacity:
+        known, num_nodes = self._cache.length + len(unread), len(self._branches) + len(fresh)
+        if self.is_freed or num_nodes > self._cache.node_room(known):
             return None
-        self._table.resize(start + len(tokens))
+        self._cache.reserve(known, num_nodes)
 
         scored = [self.root, *fresh] if unread and reaches_root else fresh
         for entry, node in enumerate(scored, start + len(tokens) - len(scored)):
@@ -193,10 +188,10 @@ class DraftTree:
         self._cached += len(unread)
         self._branches += fresh
         parents = [node.parent.entry for node in self._branches if node.parent]
-        return Segment(self._table.pages, start, tokens, parents, len(scored)), scored
+        return self._cache.segment(start, tokens, parents, len(scored)), scored
 
     def end_pass(self) -> None:
-        self._publish()
+        self._cache.end_pass(self._cached - self._skipped, self._shareable_text)
 
     def sample_request(self, node: Node, row: int) -> SampleRequest:
         path = [step.token for step in node.path()]
@@ -204,11 +199,12 @@ class DraftTree:
         allowed = self._mask_after(path) if self._mask_after else None
         return SampleRequest(row, self.sampling, node.position + 1, history, allowed)
 
-    def _publish(self) -> None:
-        if not self._skipped:
-            self._table.publish(self.tokens, self._cached)
+    @property
+    def _shareable_text(self) -> list[int] | None:
+        return None if self._skipped else self.tokens
 
     def _reuse_prefix(self) -> None:
         """Skips committed tokens that are in the prefix cache. The root still needs its logits."""
         if not self._skipped:
-            self._cached = max(self._cached, self._table.reuse(self.tokens, len(self.tokens) - 1))
+            self._cache.reuse(self.tokens, len(self.tokens) - 1)
+            self._cached = self._cache.length

@@ -3,9 +3,9 @@
 from time import perf_counter
 from typing import NamedTuple
 
+from foredraft._core.cache import CachePools
 from foredraft._core.costs import PassShape
 from foredraft._core.interfaces import Drafter, Logits, Model
-from foredraft._core.pages import PagePool
 from foredraft._core.records import ROOT, Draft, Prices, Segment
 from foredraft._core.timeline import Timeline
 from foredraft._engine.acceptance import Accepted, Rule, VerifyInput
@@ -44,9 +44,9 @@ class Engine:
         self.model = model
         self.drafter = drafter
         self.planner = planner
-        self.pool = PagePool(model.page_count, model.page_size, prefix_cache_tokens)
+        self.pools = CachePools(model, prefix_cache_tokens)
         self.scheduler = Scheduler(
-            self.pool, planner.longest_draft, logit_rows, on_evict=drafter.release
+            self.pools, planner.longest_draft, logit_rows, on_evict=drafter.release
         )
         self._rule = rule
         self._timeline = timeline
@@ -178,8 +178,7 @@ class Engine:
             picks = [(first_row + position, sequence.tokens[position]) for position in positions]
             alternatives = sequence.request.prompt_logprobs or 0
             sequence.output.prompt_logprobs += logits.logprobs(picks, alternatives)
-        sequence.num_cached_tokens = scheduled.end
-        sequence.table.publish(sequence.tokens, scheduled.end)
+        sequence.cache.end_pass(scheduled.end, sequence.tokens)
         if result.accepted:
             self._append_outcome(sequence, result, result.accepted, logits)
 
@@ -203,20 +202,13 @@ class Engine:
         else:
             # Without a bonus, the last accepted token takes its place and is run again. If no
             # token can follow it, the next round finds that out just as plain decoding would.
-            self._keep_path(sequence, path[: len(outcome) - 1])
+            kept = path[: len(outcome) - 1]
+            sequence.cache.keep(kept, len(kept))
             sequence.tokens += outcome
             if sequence.matcher:
                 sequence.matcher.commit(outcome)
                 sequence.matcher.poll()
         sequence.emit(piece)
-
-    def _keep_path(self, sequence: SequenceState, path: list[int]) -> None:
-        """Moves the accepted nodes' KV cache entries into place. The rest will be overwritten."""
-        start = sequence.num_cached_tokens
-        if moves := [(start + node, start + at) for at, node in enumerate(path) if node != at]:
-            self.model.move(sequence.table.pages, moves)
-        sequence.num_cached_tokens += len(path)
-        sequence.table.resize(sequence.num_cached_tokens)
 
 
 def _no_token_error(sequence: SequenceState) -> ForedraftError:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from time import monotonic
 
-from foredraft._core.pages import PagePool
-from foredraft._core.records import MAX_BATCH, PREFILL_ROWS
+from foredraft._core.cache import CachePools
+from foredraft._core.records import PREFILL_ROWS
 from foredraft._engine.sequence import ScheduledSequence, SequenceState
 from foredraft._engine.waiting import WaitingQueue
 
@@ -25,12 +25,12 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: PagePool, draft_tokens: int, logit_rows: int, on_evict: Callable[[int], None]
+        self, pools: CachePools, draft_tokens: int, logit_rows: int, on_evict: Callable[[int], None]
     ) -> None:
         self.running: list[SequenceState] = []
         self.waiting = WaitingQueue()
         self.preemptions = 0
-        self._pool = pool
+        self._pools = pools
         self._draft_tokens = draft_tokens
         self._logit_rows = logit_rows
         self._on_evict = on_evict
@@ -53,17 +53,17 @@ class Scheduler:
         self._stalled_since = {
             each: self._stalled_since.get(each, now) for each in self.running if not _is_ready(each)
         }
-        self._make_room()
-        self._admit()
-        ready = list(filter(_is_ready, self.running))
-        for sequence in ready:
+        for sequence in self.running:
             # Another sequence may have published more of this prompt since the last pass.
             if not sequence.is_decoding:
                 sequence.reuse_prefix()
+        self._make_room()
+        self._admit()
+        ready = list(filter(_is_ready, self.running))
         decoding = sum(sequence.is_decoding for sequence in ready)
         chunks = self._prefill_chunks(ready, decoding)
         prefill_logits = sum(chunk.num_known_logits for chunk in chunks.values())
-        spare_rows = self._logit_rows - decoding - prefill_logits
+        spare_rows = self._pools.limit_nodes(self._logit_rows - decoding - prefill_logits)
         scheduled = []
         for sequence in ready:
             if sequence.is_decoding:
@@ -93,17 +93,17 @@ class Scheduler:
 
     def _make_room(self) -> None:
         for sequence in list(self.running):
-            while sequence in self.running and sequence.table.capacity < len(sequence.tokens):
+            while sequence in self.running and sequence.cache.room(len(sequence.tokens)) < 0:
                 self._preempt(self._newest_of_largest_group())
             if sequence in self.running:
-                sequence.table.resize(len(sequence.tokens))
+                sequence.cache.reserve(len(sequence.tokens))
 
     def _admit(self) -> None:
         while ready := list(filter(_is_ready, self.waiting.front)):
             sizes = Counter(each.group for each in self.running)
             peers = [sizes[each.group] for each in ready]  # How many of its group are running.
             sequence = ready[peers.index(min(peers))]
-            if len(self.running) < MAX_BATCH and self._take_pages(sequence):
+            if len(self.running) < self._pools.max_sequences and self._take_pages(sequence):
                 self.waiting.discard(sequence)
                 self.running.append(sequence)
             elif stalled := self._long_stalled():
@@ -122,11 +122,11 @@ class Scheduler:
     def _take_pages(self, sequence: SequenceState) -> bool:
         sequence.reuse_prefix()
         # Without a spare page for each running sequence, this one would soon be preempted.
-        spare = len(self.running) * self._pool.page_size
-        if sequence.table.capacity < len(sequence.tokens) + spare:
+        spare = len(self.running) * self._pools.pages.page_size
+        if sequence.cache.room(len(sequence.tokens)) < spare:
             sequence.drop_cache()
             return False
-        sequence.table.resize(len(sequence.tokens))
+        sequence.cache.reserve(len(sequence.tokens))
         return True
 
     def _long_stalled(self) -> SequenceState | None:
@@ -139,9 +139,9 @@ class Scheduler:
         if sequence.matcher and not sequence.matcher.takes_drafts:
             return 0
         before_limit = sequence.request.max_tokens - len(sequence.output.tokens) - 1
-        free_entries = sequence.table.capacity - len(sequence.tokens)
-        budget = min(self._draft_tokens, rows, before_limit, free_entries)
-        sequence.table.resize(len(sequence.tokens) + budget)
+        room = sequence.cache.node_room(len(sequence.tokens))
+        budget = min(self._draft_tokens, rows, before_limit, room)
+        sequence.cache.reserve(len(sequence.tokens), budget)
         return budget
 
     def _preempt(self, sequence: SequenceState) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
+from foredraft._core.cache import CachePools, SequenceCache
 from foredraft._core.history import TokenCounter
-from foredraft._core.pages import PageTable
 from foredraft._core.records import Draft, DraftRequest, SampleRequest, Segment
 from foredraft._engine.output import OutputBuilder
 from foredraft._engine.request import EngineRequest
@@ -23,7 +23,7 @@ class SequenceState:
         self,
         request: EngineRequest,
         output: OutputBuilder,
-        table: PageTable,
+        pools: CachePools,
         emit: Callable[[Event], None],
         group: object,
     ) -> None:
@@ -31,15 +31,18 @@ class SequenceState:
         self.group = group  # The sequences of one call or one HTTP request share it.
         self.request = request
         self.output = output
-        self.table = table
+        self.cache = SequenceCache(pools, len(request.prompt))
         self._emit = emit
         self.has_ended = False  # Whether its caller has had its completion or an error.
         self.tokens = list(request.prompt)  # The prompt, and then the committed tokens.
         self.counter = TokenCounter(len(request.prompt))
-        self.num_cached_tokens = 0  # This many of them are in the KV cache.
         self.matcher = request.grammar.matcher() if request.grammar else None
         # The ratio rule's random numbers must be independent of those that a drafter draws.
         self.random = Random(f"verifier {request.sampling.seed}")
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return self.cache.length
 
     @property
     def is_decoding(self) -> bool:
@@ -53,15 +56,13 @@ class SequenceState:
         """Skips tokens that are in the prefix cache, up to the first whose logits are needed."""
         scored = len(self.output.prompt_logprobs)
         is_scoring = self.request.prompt_logprobs is not None and scored < len(self.request.prompt)
-        reused = self.table.reuse(self.tokens, (scored if is_scoring else len(self.tokens)) - 1)
-        if reused > self.num_cached_tokens:
-            if not self.output.tokens:
-                self.output.stats.cached_prompt_tokens += reused - self.num_cached_tokens
-            self.num_cached_tokens = reused
+        before = self.num_cached_tokens
+        self.cache.reuse(self.tokens, (scored if is_scoring else len(self.tokens)) - 1)
+        if not self.output.tokens:
+            self.output.stats.cached_prompt_tokens += self.num_cached_tokens - before
 
     def drop_cache(self) -> None:
-        self.table.resize(0)
-        self.num_cached_tokens = 0
+        self.cache.clear()
         if not self.output.tokens:
             self.output.stats.cached_prompt_tokens = 0
 
@@ -121,8 +122,7 @@ class ScheduledSequence:
     def segment(self, draft: Draft) -> Segment:
         sequence = self.sequence
         known = sequence.tokens[sequence.num_cached_tokens : self.end]
-        return Segment(
-            sequence.table.pages,
+        return sequence.cache.segment(
             sequence.num_cached_tokens,
             [*known, *draft.tokens],
             [self.end + parent for parent in draft.parents],

@@ -84,7 +84,7 @@ class EngineThread:
             self._thread.join()
 
     def _current_status(self) -> EngineStatus:
-        scheduler, pool = self._engine.scheduler, self._engine.pool
+        scheduler, pool = self._engine.scheduler, self._engine.pools.pages
         return EngineStatus(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),

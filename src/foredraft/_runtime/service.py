@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from foredraft._core.pages import PageTable
 from foredraft._engine.output import OutputBuilder
 from foredraft._engine.request import EngineRequest
 from foredraft._engine.sequence import Event, SequenceState
@@ -28,7 +27,7 @@ class Service:
         self.tokenizer = parts.inputs.tokenizer
         context = self.inputs.max_context
         self._encoder = PromptEncoder(self.tokenizer, context, self.budget.longest_text(context))
-        self._pool = parts.engine.pool
+        self._pools = parts.engine.pools
         self._engine_thread = EngineThread(parts.engine, on_exit=parts.close)
 
     def encode(self, text: str, abandoned: threading.Event | None = None) -> list[int]:
@@ -54,7 +53,7 @@ class Service:
             SequenceState(
                 each,
                 OutputBuilder(each, self.tokenizer),
-                PageTable(self._pool),
+                self._pools,
                 partial(emit, index),
                 group,
             )

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from foredraft import _native
 from foredraft._backends.footprint import Footprint, activation_bytes
+from foredraft._backends.native.cache import NativeCache, group_bytes, kv_bytes_per_token
 from foredraft._backends.native.logits import NativeLogits
 from foredraft._backends.native.recorder import Recorder
-from foredraft._backends.native.weights import NativeWeights, WeightLoader, packed_bytes
+from foredraft._backends.native.weights import NativeWeights, WeightLoader, packed_sizes
 from foredraft._checkpoint.checkpoint import Checkpoint
+from foredraft._core.cache_groups import CacheGroups
 from foredraft._core.records import PREFILL_ROWS, Batch
 from foredraft._models.config import ModelConfig
 from foredraft._models.transformer import forward
@@ -30,19 +32,33 @@ class NativeModel:
         self.vocabulary = config.vocabulary
         self.max_context = config.max_context
         self.page_count = -(-cache_tokens // self.page_size)
+        self.cache_groups = CacheGroups.sized(
+            cache_tokens, config.window, is_recurrent=bool(config.recurrences)
+        )
         self._device = device
         self._weights = weights  # Other engines can share them while a reference exists.
-        self._cache = _native.KvCache(
-            config.layers, config.kv_heads, config.head_dim, self.page_count
-        )
+        self._cache = NativeCache(config, self.page_count, self.cache_groups)
         self._program = _native.Program(device)
-        self._logits = forward(Recorder(self._program, weights, self._cache), config).buffer
+        recorder = Recorder(self._program, config, weights, self._cache)
+        self._logits = forward(recorder, config).buffer
+        self._disk_table = recorder.disk_table
 
     def run(self, batch: Batch) -> NativeLogits:
-        return NativeLogits(self._device, self._program.run(batch, self._logits))
+        rows = None
+        if self._disk_table:
+            tokens = [token for segment in batch for token in segment.tokens]
+            if not all(0 <= token < self.vocabulary for token in tokens):
+                raise ValueError("token out of range")
+            rows = self._disk_table.read(tokens)
+        return NativeLogits(self._device, self._program.run(batch, self._logits, rows))
 
-    def move(self, pages: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
-        self._cache.move(self._device, pages, moves)
+    def move(
+        self,
+        pages: Sequence[int],
+        moves: Sequence[tuple[int, int]],
+        window_pages: Sequence[int] = (),
+    ) -> None:
+        self._cache.move(self._device, pages, moves, window_pages)
 
     def halt(self) -> None:
         self._device.halt()
@@ -71,17 +87,18 @@ class NativeBackend:
     def footprints(self, checkpoint: Checkpoint) -> list[Footprint]:
         loader = WeightLoader(checkpoint, self._quantize, instruction_set())
         config = checkpoint.config
-        page = _native.KvCache.page_bytes(config.layers, config.kv_heads, config.head_dim)
-        weight_bytes = 0 if loader.is_loaded else packed_bytes(checkpoint, self._quantize)
+        sizes = packed_sizes(checkpoint, self._quantize)
         activations = activation_bytes(config)
         footprint = Footprint(
             checkpoint.name,
-            weight_bytes,
-            page // _native.PAGE_SIZE,
+            0 if loader.is_loaded else sum(sizes.values()),
+            kv_bytes_per_token(config, has_window=False),
             working_bytes=PREFILL_ROWS * activations,
-            bytes_per_row=4 * config.vocabulary + activations,
+            # Capping the logits makes a second copy of them.
+            bytes_per_row=(8 if config.logit_cap else 4) * config.vocabulary + activations,
             bytes_per_key=self._threads * _SCORE_BYTES_PER_KEY,
             sampler_bytes=self._threads * _SAMPLER_BYTES_PER_TOKEN * config.vocabulary,
+            group_bytes=group_bytes(config),
         )
         return [footprint]
 

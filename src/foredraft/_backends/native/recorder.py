@@ -7,8 +7,12 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from foredraft import _native
+from foredraft._backends.native.cache import NativeCache
 from foredraft._backends.native.weights import NativeWeights
-from foredraft._models.ops import Activation
+from foredraft._checkpoint.disk_table import DiskTable
+from foredraft._models.cache_shapes import ConvolutionShape, DeltaShape
+from foredraft._models.config import ModelConfig
+from foredraft._models.ops import Activation, ExpertWeights
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,14 +27,28 @@ class Recorder:
     """Implements Ops by appending each operation to a program, without computing anything."""
 
     def __init__(
-        self, program: _native.Program, weights: NativeWeights, cache: _native.KvCache
+        self,
+        program: _native.Program,
+        config: ModelConfig,
+        weights: NativeWeights,
+        cache: NativeCache,
     ) -> None:
         self._program = program
         self._weights = weights
         self._cache = cache
         self._free_buffers: defaultdict[int, list[int]] = defaultdict(list)
+        self._config = config
+        self.disk_table: DiskTable | None = None  # Each run must be given its tokens' rows of this.
+        if cache.states:
+            program.use_states(cache.states)
 
     def embed(self, table: str, *, by_position: bool = False) -> Value:
+        if disk_table := self._weights.disk_tables.get(table):
+            assert not (self.disk_table or by_position), "a run is given only one table's rows"
+            self.disk_table = disk_table
+            out = self._new_value(self._config.tensors[table].shape[1])
+            self._program.given_rows(out.buffer)
+            return out
         matrix = self._weights.matrices[table]
         out = self._new_value(matrix.inputs)
         self._program.embed(matrix, by_position, out.buffer)
@@ -38,7 +56,12 @@ class Recorder:
 
     def norm(self, x: Value, weight: str, epsilon: float, *, layer_norm: bool) -> Value:
         out = self._new_value(x.width)
-        self._program.norm(x.buffer, self._weights.vectors[weight], epsilon, layer_norm, out.buffer)
+        self._program.norm(x.buffer, self._floats(weight), epsilon, layer_norm, out.buffer)
+        return out
+
+    def fixed_norm(self, x: Value, size: int, epsilon: float, gain: float) -> Value:
+        out = self._new_value(x.width)
+        self._program.norm(x.buffer, [gain] * size, epsilon, False, out.buffer)
         return out
 
     def scale(self, x: Value, factor: float) -> Value:
@@ -46,14 +69,32 @@ class Recorder:
         self._program.affine(x.buffer, factor, [0.0] * x.width, out.buffer)
         return out
 
+    def scale_by(self, x: Value, weight: str) -> Value:
+        return self.scale(x, *self._floats(weight))
+
     def add_bias(self, x: Value, bias: str) -> Value:
         out = self._new_value(x.width)
-        self._program.affine(x.buffer, 1, self._weights.vectors[bias], out.buffer)
+        self._program.affine(x.buffer, 1, self._floats(bias), out.buffer)
         return out
 
     def add(self, x: Value, other: Value) -> Value:
         out = self._new_value(x.width)
         self._program.add(x.buffer, other.buffer, out.buffer)
+        return out
+
+    def multiply(self, x: Value, other: Value) -> Value:
+        out = self._new_value(x.width)
+        self._program.multiply(x.buffer, other.buffer, out.buffer)
+        return out
+
+    def soft_cap(self, x: Value, cap: float) -> Value:
+        out = self._new_value(x.width)
+        self._program.soft_cap(x.buffer, cap, out.buffer)
+        return out
+
+    def columns(self, x: Value, span: range) -> Value:
+        out = self._new_value(len(span))
+        self._program.columns(x.buffer, span.start, out.buffer)
         return out
 
     def linear(self, x: Value, *weights: str, residual: Value | None = None) -> list[Value]:
@@ -70,22 +111,78 @@ class Recorder:
             outs += values
         return outs
 
+    def position_factors(self, slope: float, period: int) -> Value:
+        out = self._new_value(1)
+        self._program.position_factors(slope, period, out.buffer)
+        return out
+
     def rope_cos_sin(self, frequencies: Sequence[float]) -> Value:
         out = self._new_value(2 * len(frequencies))
         self._program.rope_cos_sin(frequencies, out.buffer)
         return out
 
-    def rotary(self, x: Value, angles: Value) -> Value:
+    def rotary(self, x: Value, angles: Value, head_dim: int) -> Value:
         out = self._new_value(x.width)
-        self._program.rotary(x.buffer, angles.buffer, out.buffer)
+        self._program.rotary(x.buffer, angles.buffer, head_dim, out.buffer)
         return out
 
+    def write_kv(self, k: Value, v: Value, layer: int) -> None:
+        self._program.write_kv(k.buffer, v.buffer, *self._cache.kv_layers[layer])
+
     def attention(
-        self, q: Value, k: Value, v: Value, layer: int, scale: float, window: int | None
+        self,
+        q: Value,
+        layer: int,
+        scale: float,
+        sinks: str | None = None,
+        *,
+        logit_rows_only: bool = False,
     ) -> Value:
-        out = self._new_value(q.width)
+        out, (cache, index) = self._new_value(q.width), self._cache.kv_layers[layer]
         self._program.attention(
-            q.buffer, k.buffer, v.buffer, self._cache, layer, scale, window, out.buffer
+            q.buffer, cache, index, scale, self._floats(sinks), logit_rows_only, out.buffer
+        )
+        return out
+
+    def convolve(self, x: Value, weight: str) -> Value:
+        out, shape = self._new_value(x.width), self._config.recurrences[weight]
+        assert isinstance(shape, ConvolutionShape)
+        offset = self._cache.state_offsets[weight]
+        self._program.convolve(
+            x.buffer, _native.ConvolutionShape(*shape), self._floats(weight), offset, out.buffer
+        )
+        return out
+
+    def delta_rule(
+        self, q: Value, k: Value, v: Value, decay: Value, beta: Value, rate: str
+    ) -> Value:
+        out, shape = self._new_value(v.width), self._config.recurrences[rate]
+        assert isinstance(shape, DeltaShape)
+        inputs = q.buffer, k.buffer, v.buffer, decay.buffer, beta.buffer
+        offset = self._cache.state_offsets[rate]
+        self._program.delta_rule(
+            *inputs, _native.DeltaShape(*shape), self._floats(rate), offset, out.buffer
+        )
+        return out
+
+    def experts(
+        self,
+        x: Value,
+        router_logits: Value,
+        weights: ExpertWeights,
+        activation: Activation,
+        top_k: int,
+        *,
+        renormalize: bool,
+    ) -> Value:
+        gate, up, down = (self._weights.matrices[name] for name in weights[:3])
+        gate_bias, up_bias, down_bias = map(self._floats, weights.biases or (None, None, None))
+        packed = _native.ExpertWeights(
+            gate, up, down, gate_bias, up_bias, down_bias, self._floats(weights.scales)
+        )
+        out, kind = self._new_value(x.width), _native.Activation[activation]
+        self._program.experts(
+            x.buffer, router_logits.buffer, packed, kind, top_k, renormalize, out.buffer
         )
         return out
 
@@ -99,6 +196,9 @@ class Recorder:
         out = self._new_value(x.width)
         self._program.keep_logit_rows(x.buffer, out.buffer)
         return out
+
+    def _floats(self, name: str | None) -> list[float]:
+        return self._weights.vectors[name].tolist() if name else []
 
     def _new_value(self, width: int) -> Value:
         """Allocates an operation's output.

@@ -1,15 +1,18 @@
 """Packs a checkpoint's tensors for the kernels."""
 
 import logging
+import math
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft import _native
 from foredraft._checkpoint import encodings
 from foredraft._checkpoint.checkpoint import Checkpoint
+from foredraft._checkpoint.disk_table import DiskTable
 from foredraft._checkpoint.encodings import ByteRows
 from foredraft._checkpoint.tensors import StoredTensor
 from foredraft._models.tensor_spec import Precision
@@ -25,7 +28,8 @@ _KEPT = {each.stored_type: each for each in Format} | {"q4_k": Format.int4_offse
 class NativeWeights:
     def __init__(self) -> None:
         self.matrices: dict[str, _native.Matrix] = {}
-        self.vectors: dict[str, list[float]] = {}
+        self.vectors: dict[str, NDArray[np.float32]] = {}
+        self.disk_tables: dict[str, DiskTable] = {}
 
 
 # Weights never change, so the engines of one process share them.
@@ -52,9 +56,11 @@ class WeightLoader:
         weights = NativeWeights()
         for name, tensor in self._tensors.items():
             if name in self._formats:
-                weights.matrices[name] = _native.Matrix(self._formats[name], *tensor.shape)
+                weights.matrices[name] = _native.Matrix(self._formats[name], *_sides(tensor))
+            elif self._checkpoint.config.tensors[name].on_disk:
+                weights.disk_tables[name] = DiskTable(tensor)
             else:
-                weights.vectors[name] = tensor.read_floats().tolist()
+                weights.vectors[name] = tensor.read_floats().ravel()
 
         def fill(name: str) -> None:
             tensor, matrix, first = self._tensors[name], weights.matrices[name], 0
@@ -73,18 +79,25 @@ class WeightLoader:
             _log.info("Running the tensors of %s that are %s", name, ", and ".join(changes))
 
 
-def packed_bytes(checkpoint: Checkpoint, quantize: Quantization | None) -> int:
-    return sum(
-        _native.Matrix.bytes(packed, *checkpoint.tensors[name].shape)
+def packed_sizes(checkpoint: Checkpoint, quantize: Quantization | None) -> dict[str, int]:
+    """Returns the bytes of each matrix that is loaded."""
+    return {
+        name: _native.Matrix.bytes(packed, *_sides(checkpoint.tensors[name]))
         for name, packed in _formats(checkpoint, quantize).items()
-    )
+    }
+
+
+def _sides(tensor: StoredTensor) -> tuple[int, int, int]:
+    """Returns the outputs, the inputs, and the number of experts or else 1."""
+    *experts, outputs, inputs = tensor.shape
+    return outputs, inputs, math.prod(experts)
 
 
 def _formats(checkpoint: Checkpoint, quantize: Quantization | None) -> dict[str, Format]:
     return {
         name: _format(tensor, checkpoint.config.tensors[name].narrowest, quantize)
         for name, tensor in checkpoint.tensors.items()
-        if len(tensor.shape) == 2
+        if checkpoint.config.tensors[name].is_matrix
     }
 
 

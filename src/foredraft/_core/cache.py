@@ -1,0 +1,150 @@
+"""A sequence's share of a model's cache, across all the groups that the model has.
+
+The cache holds `length` committed entries, and then the nodes of a draft tree. A round goes:
+
+    reserve -> segment -> Model.run -> end_pass -> keep
+
+Until `end_pass`, nothing that a later pass reads has changed, so a failed pass can be retried.
+"""
+
+from collections.abc import Sequence
+
+from foredraft._core.cache_groups import TOKENS_PER_STATE
+from foredraft._core.interfaces import Model
+from foredraft._core.pages import PagePool, PageTable
+from foredraft._core.records import MAX_BATCH, Segment, StatePlan
+from foredraft._core.state_table import StateTable
+from foredraft._core.window_table import WindowTable
+
+# A chat's next prompt repeats this one, except for the last few tokens if they opened a thought.
+_PROMPT_TAIL = 8
+_FEWEST_IDLE_STATES = 4  # One sequence leaves up to this many snapshots.
+
+
+class CachePools:
+    """The allocators of one model's cache."""
+
+    def __init__(self, model: Model, prefix_cache_tokens: int = 0) -> None:
+        groups, size = model.cache_groups, model.page_size
+        self.model = model
+        self.pages = PagePool(model.page_count, size, prefix_cache_tokens)
+        self.window_pages = PagePool(groups.window_pages, size, prefix_cache_tokens)
+        idle_states = _FEWEST_IDLE_STATES + prefix_cache_tokens // TOKENS_PER_STATE
+        self.state_slots = PagePool(
+            groups.state_slots, 1, idle_states if prefix_cache_tokens else 0
+        )
+        self.log_rows = PagePool(groups.log_rows, 1)
+
+    @property
+    def max_sequences(self) -> int:
+        """A pass reads a sequence's state from one slot, and writes it to another."""
+        return min(self.state_slots.page_count // 2 or MAX_BATCH, MAX_BATCH)
+
+    def limit_nodes(self, count: int) -> int:
+        """As many of `count` new nodes as the free log rows allow."""
+        return min(count, self.log_rows.free_pages) if self.log_rows.page_count else count
+
+
+class SequenceCache:
+    def __init__(self, pools: CachePools, prompt_length: int) -> None:
+        groups, size = pools.model.cache_groups, pools.model.page_size
+        self.length = 0
+        self._model = pools.model
+        self._table = PageTable(pools.pages)
+        self._windows = WindowTable(pools.window_pages, groups.window) if groups.window else None
+        self._states = (
+            StateTable(pools.state_slots, pools.log_rows, size) if groups.state_slots else None
+        )
+        self._groups = [group for group in (self._windows, self._states) if group]
+        # Windows and states can resume a text only at a few points, given here as counts of pages.
+        # Besides the text's end, they are where this sequence resumed, where it parted from a text
+        # that it could not resume, and the end of its prompt.
+        self._resumed_at = self._parted_at = 0
+        self._prompt_end = (prompt_length - _PROMPT_TAIL) // size
+
+    def room(self, known: int) -> int:
+        """How many nodes could follow `known` committed entries. It is negative if those do not fit."""
+        room = self._table.capacity - known
+        if self._windows:
+            room = min(room, self._windows.capacity - self._windows.needed(known))
+        if self._states and not self._states.can_reach(known):
+            return -1
+        return room
+
+    def node_room(self, known: int) -> int:
+        """Like `room`, but each node also needs a log row in a recurrent model."""
+        room = self.room(known)
+        return min(room, self._states.node_capacity) if self._states else room
+
+    def reserve(self, known: int, nodes: int = 0) -> None:
+        """Holds just the memory for `known` committed entries and `nodes`, which must have room.
+
+        Windows are reserved only up to one prefill chunk ahead.
+        """
+        self._table.resize(known + nodes)
+        if self._windows:
+            self._windows.resize(self._windows.needed(known) + nodes)
+        if self._states:
+            self._states.resize(known, nodes)
+
+    def clear(self) -> None:
+        self.length = 0
+        self._table.resize(0)
+        for group in self._groups:
+            group.clear()
+
+    def segment(
+        self, start: int, tokens: Sequence[int], parents: Sequence[int], num_logits: int
+    ) -> Segment:
+        windows, state = self._windows.pages if self._windows else (), StatePlan()
+        if self._states:
+            known = start + len(tokens) - len(parents)
+            state = self._states.plan(known, len(parents), self._resume_points)
+        return Segment(self._table.pages, start, tokens, parents, num_logits, windows, state)
+
+    def end_pass(self, length: int, text: Sequence[int] | None) -> None:
+        """Says that the last segment has run, and that `length` committed entries are now cached.
+
+        They join the prefix cache as the start of `text`, unless that is None.
+        """
+        self.length = length
+        self.publish(text)
+        if self._states:
+            self._states.end_pass(length, self._table.digests, self._resume_points)
+
+    def publish(self, text: Sequence[int] | None) -> None:
+        if text is not None:
+            self._table.publish(text, self.length)
+        if self._windows:
+            self._windows.advance(self.length, self._table.digests, self._resume_points)
+
+    def keep(self, nodes: Sequence[int], accepted: int) -> None:
+        """Keeps only these nodes of the tree, in rising order, and commits the first `accepted`."""
+        start = self.length
+        if moves := [(start + node, start + at) for at, node in enumerate(nodes) if node != at]:
+            self._model.move(self._table.pages, moves, self._windows.pages if self._windows else ())
+        if self._states:
+            self._states.keep(nodes, accepted)
+        self.length += accepted
+        self.reserve(self.length, len(nodes) - accepted)
+
+    def reuse(self, text: Sequence[int], end: int) -> None:
+        """Skips as much of `text[:end]` as the prefix cache has in every group."""
+        size = self._model.page_size
+        if self._groups:
+            digests = self._table.match(text, end)
+            counts = range(len(digests), self.length // size, -1)
+            if not counts:
+                return
+            resumable = (n for n in counts if all(g.can_resume(digests, n) for g in self._groups))
+            self._parted_at = len(digests)
+            if not (count := next(resumable, 0)):
+                return
+            for group in self._groups:
+                group.resume(digests, count)
+            self._resumed_at, end = count, count * size
+        self.length = max(self.length, self._table.reuse(text, end))
+
+    @property
+    def _resume_points(self) -> tuple[int, int, int]:
+        return self._resumed_at, self._parted_at, self._prompt_end
