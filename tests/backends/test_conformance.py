@@ -1,26 +1,43 @@
 """The behaviour that the engine needs from every back end, checked for every family."""
 
 import random
+import shutil
 
 import numpy as np
 import pytest
 import torch
-from support.backends import PLACES, centred, logprob_rows, running, ways
+from safetensors.torch import load_file, save_file
+from support.backends import (
+    DYNAMIC_FAMILIES,
+    PLACES,
+    assert_close,
+    assert_trees_see_their_ancestors_alone,
+    centred,
+    logprob_rows,
+    logprobs_alone,
+    running,
+    ways,
+)
 from support.batches import BAD_SEGMENTS
 from support.checkpoints import VOCABULARY, edit_tensors, random_checkpoint
 from support.engines import METHODS, assert_accepted_and_rejected, load_model, lockstep_llm
 from support.families import SMALL, TOKENS, keeping_large_drafts
-from support.kernels import relative_error
+from support.passes import end_pass, new_cache, next_segment
 from transformers import LlamaForCausalLM
 
 from foredraft import SamplingParams
-from foredraft._core.records import Segment
+from foredraft._backends.torch.padded_batch import FIRST_PAGE_SLOT
+from foredraft._core.cache import CachePools
+from foredraft._core.records import NO_PAGE, Segment, StatePlan
 
 every_family = pytest.mark.parametrize("family", SMALL)
 
 
 @pytest.fixture(params=ways(*PLACES))
 def way(request):
+    family = request.node.callspec.params.get("family")
+    if request.param == "padded" and family in DYNAMIC_FAMILIES:
+        pytest.skip("its passes are never padded, so the way 'torch' covers it")
     return request.param
 
 
@@ -32,7 +49,22 @@ def options(way):
 
 @pytest.fixture
 def load(way, options):
-    return lambda folder: load_model(folder, place=PLACES[way])
+    def load(folder):
+        model = load_model(folder, place=PLACES[way])
+        if way != "native":
+            fill_with_nan(model)
+        return model
+
+    return load
+
+
+@torch.inference_mode()
+def fill_with_nan(model):
+    """Makes a read of anything unwritten in a torch model's cache show, even under a mask."""
+    for entries in model._kv_cache.layers.values():
+        entries[FIRST_PAGE_SLOT:] = torch.nan
+    for states in (*model._state_cache.slots.values(), *model._state_cache.logs.values()):
+        states.fill_(torch.nan)
 
 
 def alone(model, tokens):
@@ -41,17 +73,12 @@ def alone(model, tokens):
     return logprob_rows(model, [Segment(pages, 0, tokens, num_logits=len(tokens))])
 
 
-def assert_close(rows, expected, tolerance=1e-4):
-    assert relative_error(centred(np.array(rows)), centred(expected)) < tolerance
-
-
 @every_family
 def test_logits_match_transformers(load, families, family, way):
     expected = np.load(families / family / "logits.npy")
     # The native cache holds 16-bit floats whatever the weights are.
-    assert_close(
-        alone(load(families / family), TOKENS), expected, 3e-3 if way == "native" else 1e-4
-    )
+    rows = logprobs_alone(CachePools(load(families / family)), TOKENS)
+    assert_close(rows, expected, 3e-3 if way == "native" else 1e-4)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f16", 0.01), ("bf16", 0.05)])
@@ -62,45 +89,42 @@ def test_sixteen_bit_weights_match_float32_transformers(load, tmp_path, dtype, t
     assert_close(alone(load(folder), TOKENS), expected, tolerance)
 
 
+@pytest.mark.parametrize("family", [*sorted(DYNAMIC_FAMILIES), "ministral3"])
+def test_operations_in_float32_fit_into_a_sixteen_bit_model(load, families, family, tmp_path):
+    """Rounding can send a token to another expert, so a few rows may differ by more."""
+    path = shutil.copytree(families / family, tmp_path / family) / "model.safetensors"
+    save_file({name: each.half() for name, each in load_file(path).items()}, path)
+    rows = centred(logprobs_alone(CachePools(load(path.parent)), TOKENS))
+    expected = centred(np.load(families / family / "logits.npy"))
+    assert np.quantile(list(map(relative_error, rows, expected)), 0.9) < 0.02
+
+
 @every_family
 def test_chunks_batches_and_pages_change_nothing(load, families, family):
     rng, model = random.Random(family), load(families / family)
-    texts = [rng.choices(range(VOCABULARY), k=rng.randint(1, 140)) for _ in range(5)]
-    free = rng.sample(range(25), 25)
-    rows = [[] for _ in texts]
-    while unfinished := [i for i, text in enumerate(texts) if len(rows[i]) < len(text)]:
+    texts = [rng.choices(range(VOCABULARY), k=rng.randint(1, 140)) for _ in range(4)]
+    pools = CachePools(model)
+    expected = [logprobs_alone(pools, text) for text in texts]
+    caches, rows, wanted = [new_cache(model, pools) for _ in texts], [], []
+    while unfinished := [i for i, text in enumerate(texts) if caches[i].length < len(text)]:
         batch = {}
         for i in rng.sample(unfinished, rng.randint(1, len(unfinished))):
-            chunk = texts[i][len(rows[i]) :][: rng.choice([1, 2, 3, 5, 13, 70])]
-            batch[i] = Segment(free[5 * i : 5 * i + 5], len(rows[i]), chunk, num_logits=len(chunk))
-        logprobs = iter(logprob_rows(model, list(batch.values())))
+            chunk = texts[i][caches[i].length :][: rng.choice([1, 2, 3, 5, 13, 70])]
+            num_logits = rng.choice([0, 1, len(chunk), len(chunk)])
+            batch[i], end = (
+                next_segment(caches[i], chunk, num_logits),
+                caches[i].length + len(chunk),
+            )
+            wanted.extend(expected[i][end - num_logits : end])
+        rows.extend(logprob_rows(model, list(batch.values())))
         for i, segment in batch.items():
-            rows[i] += [next(logprobs) for _ in segment.tokens]
-    for text, batched in zip(texts, rows, strict=True):
-        assert_close(batched, alone(model, text))
+            end_pass(caches[i], segment)
+    assert_close(rows, wanted)
 
 
 @every_family
 def test_a_trees_nodes_see_their_ancestors_alone(load, families, family):
-    rng, model = random.Random(family), load(families / family)
-    pages, trunk = rng.sample(range(20), 4), TOKENS[:61]
-    model.run([Segment(pages, 0, trunk, num_logits=0)])
-    texts, parents = {60: trunk}, []
-    for first in (61, 70):  # The tree grows over two passes.
-        fresh = range(first, first + 9)
-        for entry in fresh:
-            parents.append(rng.choice(list(texts)))
-            texts[entry] = [*texts[parents[-1]], rng.randrange(VOCABULARY)]
-        segment = Segment(pages, first, [texts[entry][-1] for entry in fresh], parents, 9)
-        rows = logprob_rows(model, [segment])
-        assert_close(rows, np.array([alone(model, texts[entry])[-1] for entry in fresh]))
-
-    branch = [max(texts, key=lambda entry: len(texts[entry]))]
-    while (parent := parents[branch[0] - 61]) > 60:
-        branch.insert(0, parent)
-    model.move(pages, [(entry, 61 + depth) for depth, entry in enumerate(branch)])
-    text = [*texts[branch[-1]], 7]
-    assert_close(logprob_rows(model, [Segment(pages, len(text) - 1, [7])]), alone(model, text)[-1:])
+    assert_trees_see_their_ancestors_alone(load(families / family), random.Random(family))
 
 
 def test_moves_apply_in_turn(load, target):
@@ -136,6 +160,32 @@ def test_a_bad_batch_or_move_raises_and_leaves_the_model_usable(load, target):
     model.halt()
     with pytest.raises(RuntimeError, match="halted"):
         alone(model, [5])
+
+
+BAD_WINDOWS = [
+    (0, {}, "window"),
+    (0, {"window_pages": [10**6]}, "page out of range"),
+    (40, {"window_pages": [NO_PAGE, 0]}, "page"),
+]
+BAD_STATES = [
+    (2, {}, "log row"),
+    (2, {"state": StatePlan(NO_PAGE, 2)}, "state slot out of range"),
+    (2, {"state": StatePlan(10**6, 2)}, "state slot out of range"),
+    (2, {"state": StatePlan(0, 3)}, "must come before"),
+    (2, {"state": StatePlan(0, 1, [10**6])}, "log row out of range"),
+    (2, {"state": StatePlan(0, 2, [], [(3, 0)])}, "slot"),
+    (2, {"state": StatePlan(0, 2, [], [(3, -1)])}, "state slot out of range"),
+    (2, {"state": StatePlan(0, 2, [], [(4, 1)])}, "order"),
+    (2, {"state": StatePlan(0, 2, [0]), "parents": [0]}, "a tree"),
+]
+
+
+@pytest.mark.parametrize(("family", "cases"), [("gemma4", BAD_WINDOWS), ("qwen3_5", BAD_STATES)])
+def test_bad_window_pages_and_state_plans_raise(load, families, family, cases):
+    model = load(families / family)
+    for start, fields, problem in cases:
+        with pytest.raises(ValueError, match=problem):
+            model.run([Segment([0, 1], start, [1], **fields)])
 
 
 @every_family

@@ -1,8 +1,10 @@
 """Tensor parallelism: a target sharded over rank processes."""
 
+import random
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -10,20 +12,22 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support.backends import centred, logprob_rows
+from support.backends import assert_close, assert_trees_see_their_ancestors_alone, logprobs_alone
 from support.checkpoints import random_checkpoint
 from support.engines import assert_accepted_and_rejected, eventually, load_model
 from support.families import SMALL, TOKENS
-from support.kernels import relative_error
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation
 from foredraft._backends.backend import Placement
+from foredraft._backends.torch.padded_batch import FIRST_PAGE_SLOT
 from foredraft._backends.torch.parallel import ParallelBackend
-from foredraft._backends.torch.shard import Shard
+from foredraft._backends.torch.shard import Shard, footprint
 from foredraft._backends.torch.weights import read
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
+from foredraft._core.cache import CachePools
 from foredraft._core.records import Segment
+from foredraft._models.tensor_spec import KvHeadSplit
 
 PROMPTS = [TOKENS[:5], TOKENS * 2, TOKENS[:40]]
 PARAMS = [
@@ -85,8 +89,7 @@ def exit_codes(model):
 
 
 def assert_matches_transformers(model, folder):
-    rows = logprob_rows(model, [Segment(range(5), 0, TOKENS, num_logits=len(TOKENS))])
-    assert relative_error(centred(rows), centred(np.load(folder / "logits.npy"))) < 1e-4
+    assert_close(logprobs_alone(CachePools(model), TOKENS), np.load(folder / "logits.npy"))
 
 
 @pytest.mark.parametrize("method", ["tree", "ssd"])
@@ -111,10 +114,11 @@ def test_closing_the_llm_kills_its_ranks(sharded, float32_pair):
     assert exit_codes(model) == [-signal.SIGKILL] * 2
 
 
-@pytest.mark.parametrize("family", ["llama2", "gemma3", "gpt2", "smollm3", "granite"])
+@pytest.mark.parametrize("family", ["llama2", "gemma4", "gpt2", "qwen3_5_moe", "gpt_oss"])
 def test_two_ranks_match_transformers(sharded, families, family):
-    """Between them, these families have biases, a single KV head, extra norms and tied tables."""
+    """Between them, these families have every kind of split, and biases beside each."""
     assert_matches_transformers(sharded(families / family), families / family)
+    assert_trees_see_their_ancestors_alone(sharded(families / family), random.Random(0))
 
 
 @pytest.mark.gpu
@@ -135,12 +139,41 @@ def test_a_rank_on_each_gpu_matches_transformers(families, ranks):
 def test_a_rank_reads_only_its_shard(families, family):
     checkpoint = checkpoint_of(families / family)
     shards = [Shard(checkpoint.config, rank, 2) for rank in range(2)]
-    for name in ("embedding", "0.query", "0.attention_out", "0.up", "0.down"):
-        stored = checkpoint.tensors[name]
-        parts = [read(stored, shard.spans(name), torch.float32) for shard in shards]
-        whole = torch.cat(parts, dim=int(name in ("0.attention_out", "0.down")))
-        np.testing.assert_array_equal(whole, stored.read_floats().reshape(stored.shape))
+    for name, spec in checkpoint.config.tensors.items():
+        if spec.split.axis is None:
+            continue
+        parts = [read(checkpoint, name, shard.spans(name), torch.float32) for shard in shards]
+        is_copied = isinstance(spec.split, KvHeadSplit) and spec.split.kv_heads == 1
+        whole = parts[1] if is_copied else torch.cat(parts, spec.split.axis)
+        np.testing.assert_array_equal(
+            whole, checkpoint.tensors[name].read_floats().reshape(spec.shape)
+        )
         assert parts[0].numel() == pytest.approx(parts[1].numel(), rel=0.01)
+
+
+def test_reordered_delta_heads_are_refused_before_a_rank_starts(families):
+    checkpoint = checkpoint_of(families / "qwen3_5")
+    first, *others = checkpoint.config.layer_configs
+    mixer = replace(first.mixer, heads=first.mixer.heads._replace(cyclic_heads=True))
+    config = replace(checkpoint.config, layer_configs=(replace(first, mixer=mixer), *others))
+    with pytest.raises(ForedraftError, match="tensor_parallel cannot split the delta net"):
+        ParallelBackend(["cpu", "cpu"], 2).footprints(replace(checkpoint, config=config))
+
+
+@pytest.mark.parametrize("family", SMALL)
+def test_a_footprint_is_what_the_model_holds(families, family):
+    checkpoint = checkpoint_of(families / family)
+    shard = Shard(checkpoint.config)
+    model, predicted = (
+        load_model(families / family, place=Placement("torch")),
+        footprint(checkpoint, shard, "cpu"),
+    )
+    states = model._state_cache
+    held = [entries[FIRST_PAGE_SLOT:] for entries in model._kv_cache.layers.values()]
+    held += [*states.slots.values(), *states.logs.values()]
+    assert predicted.cache_bytes(CACHE_TOKENS) == sum(each.nbytes for each in held)
+    loaded = [name for name in checkpoint.tensors if name != "layer_embedding"]
+    assert predicted.weight_bytes == sum(checkpoint.tensors[name].size for name in loaded)
 
 
 @pytest.mark.parametrize("ranks", [3, 8])
@@ -149,7 +182,7 @@ def test_heads_that_cannot_be_divided_are_refused(target, ranks):
         LLM(target, tensor_parallel=ranks)
 
 
-@pytest.mark.parametrize(("rank", "family"), [(0, "llama2"), (1, "gemma3")])
+@pytest.mark.parametrize(("rank", "family"), [(0, "llama2"), (1, "gemma4")])
 def test_a_dead_rank_fails_the_requests_and_the_health_check(
     sharded, families, draft, rank, family
 ):

@@ -7,22 +7,28 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from support.backends import PLACES, running
+from support.backends import DYNAMIC_FAMILIES, PLACES, running
 from support.checkpoints import random_checkpoint
 from support.engines import load_model
-from support.families import SMALL, TOKENS
+from support.families import SMALL, TOKENS, make
 from support.sampling import query
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._backends.torch import logits, model
-from foredraft._backends.torch.ops import TorchOps
+from foredraft._backends.torch.launch import Launcher
+from foredraft._backends.torch.ops import TorchOps, has_static_passes
 from foredraft._backends.torch.padded_batch import BatchShape, PaddedBatch, pad_batch
 from foredraft._backends.torch.sampler import Sampler
+from foredraft._checkpoint.checkpoint import read_checkpoint
+from foredraft._checkpoint.source import open_source
 from foredraft._core.records import Segment
 
-CHAINS = [Segment([0, 1], 40, [5, 6], [40], 2), Segment([2], 3, [7])]
-TREES = [Segment([9], 1, [1]), Segment([3, 4, 5], 70, [8] * 6, [70, 70, 71, 73, 72], 6)]
+CHAINS = [Segment([0, 1], 40, [5, 6], [40], 2, [1, 0]), Segment([2], 3, [7], window_pages=[2])]
+TREES = [
+    Segment([9], 1, [1], window_pages=[8]),
+    Segment([3, 4, 5], 70, [8] * 6, [70, 70, 71, 73, 72], 6, [5, 3, 4]),
+]
 EVERY_STEP = query(
     200,
     history=[1, 2, 2],
@@ -43,10 +49,15 @@ def trace(function, *tensors):
         return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
 
 
+def padded_for(loaded, batch):
+    window = loaded.cache_groups.window
+    return pad_batch(batch, BatchShape.of(batch, window).bucket(), window)
+
+
 def trace_pass(loaded, batch):
-    shape, *arrays = pad_batch(batch, BatchShape.of(batch).bucket())
+    shape, *arrays = padded_for(loaded, batch)
     return trace(
-        lambda indices, mask: loaded.forward(PaddedBatch(shape, indices, mask)),
+        lambda indices, mask: loaded.forward(PaddedBatch(shape, indices, mask), batch),
         *map(torch.from_numpy, arrays),
     )
 
@@ -66,16 +77,40 @@ def has_static_shapes(graph):
     return all(type(size) is int for _, shape in operations(graph) for size in shape or ())
 
 
-@pytest.mark.parametrize("family", SMALL)
+@pytest.mark.parametrize("family", [name for name in SMALL if name not in DYNAMIC_FAMILIES])
 def test_one_trace_serves_every_batch_of_a_bucket(families, family):
-    loaded = load_model(families / family, place=PLACES["torch"])
+    assert_one_trace_serves(families / family)
+
+
+def test_layers_that_share_a_kv_cache_are_static_too(tmp_path):
+    make(tmp_path / "model", SMALL["gemma4"] | {"hidden_size_per_layer_input": 0}, TOKENS[:1])
+    assert_one_trace_serves(tmp_path / "model")
+
+
+@pytest.mark.parametrize("family", sorted(DYNAMIC_FAMILIES))
+def test_a_model_with_dynamic_passes_gets_neither_graphs_nor_padding(families, family):
+    checkpoint = read_checkpoint(open_source(str(families / family)))
+    with mock.patch.object(model, "TorchModel") as make_model:
+        model.TorchBackend("cuda:0", 1).load(checkpoint, 64)
+    assert type(make_model.call_args.args[2]) is Launcher
+    assert make_model.call_args.kwargs == {"pads": False}
+
+
+def assert_one_trace_serves(folder):
+    loaded = load_model(folder, place=PLACES["torch"])
+    assert has_static_passes(loaded._config)
     graph = trace_pass(loaded, CHAINS)
     assert reads_no_value(graph)
     assert has_static_shapes(graph)
     assert any("scaled_dot_product" in name for name, _ in operations(graph))
 
-    loaded.run([Segment([9], 0, [4]), Segment([3, 4, 5], 0, TOKENS[:70])])
-    _, *arrays = pad_batch(TREES, BatchShape.of(TREES).bucket())
+    loaded.run(
+        [
+            each._replace(start=0, tokens=TOKENS[: each.start], parents=(), num_logits=0)
+            for each in TREES
+        ]
+    )
+    _, *arrays = padded_for(loaded, TREES)
     with torch.inference_mode():
         replayed = graph(*map(torch.from_numpy, arrays))
     torch.testing.assert_close(replayed[:7], loaded.run(TREES).rows)
@@ -94,12 +129,16 @@ def test_the_trace_shows_a_planted_wait(target, monkeypatch):
     assert not reads_no_value(trace_pass(loaded, CHAINS))
 
 
-def test_the_rounds_of_one_request_have_few_shapes():
+@pytest.mark.parametrize(("window", "reach"), [(None, 0), (512, 768)])
+def test_the_rounds_of_one_request_have_few_shapes(window, reach):
     rng = random.Random(0)
     sizes = [(rng.randrange(4000), rng.randint(1, 49)) for _ in range(2000)]
-    shapes = {BatchShape.of([Segment([], at, [0] * n, num_logits=n)]).bucket() for at, n in sizes}
+    batches = [[Segment([], at, [0] * n, num_logits=n)] for at, n in sizes]
+    shapes = {BatchShape.of(batch, window).bucket() for batch in batches}
     warmed_up = [
-        BatchShape(r, r, 1, r, keys) for r in model._WARM_UP_ROWS for keys in model._WARM_UP_KEYS
+        BatchShape(r, r, 1, r, keys, reach)
+        for r in model._WARM_UP_ROWS
+        for keys in model._WARM_UP_KEYS
     ]
     assert shapes == set(warmed_up)
 

@@ -18,6 +18,7 @@ from support.checkpoints import edit_json, make_tokenizer, random_checkpoint
 from support.commands import invoke
 from support.families import SMALL, TOKENS
 from support.kernels import relative_error
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation
 from foredraft._api.prompt_files import stream_prompts
@@ -26,7 +27,7 @@ from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
 from foredraft._cli.distill import _format_report
 from foredraft._distill import clock, examples, folder, student, trainer
-from foredraft._distill.export import Exporter, Scores
+from foredraft._distill.export import Exporter, Scores, check_exportable
 from foredraft._distill.job import DistillArgs, distill
 from foredraft._distill.loss import acceptance_loss, mean_loss_gradient
 from foredraft._types.options import EngineOptions
@@ -141,6 +142,7 @@ def test_training_runs_each_family_and_transformers_loads_the_result(
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     source = open_source(str(families / family))
     checkpoint = read_checkpoint(source)
+    check_exportable(checkpoint)
     model = student.Student(checkpoint, torch.device("cpu"))
     with torch.no_grad():
         for weight in model.trained.values():
@@ -155,6 +157,46 @@ def test_training_runs_each_family_and_transformers_loads_the_result(
     assert relative_error(logits, loaded.numpy()) < 1e-4
     assert relative_error(logits, np.load(families / family / "logits.npy")) > 0.05
     assert AutoTokenizer.from_pretrained(tmp_path).chat_template
+    reloaded = student.Student(read_checkpoint(open_source(str(tmp_path))), torch.device("cpu"))
+    torch.testing.assert_close(reloaded.weights, model.weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "gemma4_moe", "gpt_oss", "lfm2"])
+def test_a_students_gradients_match_finite_differences(families, family, monkeypatch):
+    """They also keep their direction when the matmuls are in bf16."""
+    model = student.Student(
+        read_checkpoint(open_source(str(families / family))), torch.device("cpu")
+    )
+    weights, texts = list(model.trained.values()), [torch.tensor(TOKENS[:n]) for n in (9, 70)]
+    expected = np.load(families / family / "logits.npy")[[7, 8, 67, 68, 69]]
+    mix = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
+
+    def gradient(*, in_bf16):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: in_bf16)
+        return parameters_to_vector(
+            torch.autograd.grad((model.logits(texts, [2, 3]) * mix).sum(), weights)
+        )
+
+    rounded, exact = gradient(in_bf16=True), gradient(in_bf16=False)
+    assert torch.cosine_similarity(rounded, exact, 0) > 0.9
+    with torch.no_grad():
+        logits = model.logits(texts, [2, 3])
+        assert relative_error(logits.numpy(), expected) < 1e-4
+        step = 1e-4 * exact / exact.norm()
+        vector_to_parameters(parameters_to_vector(weights) + step, weights)
+        rise = ((model.logits(texts, [2, 3]) - logits) * mix).sum()
+    assert rise == pytest.approx(float(step @ exact), rel=0.02)
+
+
+def test_a_draft_with_quantized_weights_is_refused_before_the_folder_is_made(run, copy, tmp_path):
+    tensors, name = load_file(copy / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(1)}
+    save_file(tensors, copy / "model.safetensors")
+    fp8 = {"quant_method": "fp8", "weight_block_size": None}
+    edit_json(copy / "config.json", quantization_config=fp8)
+    with pytest.raises(ForedraftError, match="has F8_E4M3 weights, which cannot be trained"):
+        run(draft=copy)
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_trained_draft_keeps_its_named_templates(copy, tmp_path):

@@ -7,6 +7,10 @@ import numpy as np
 import pytest
 
 from foredraft._backends.backend import Placement
+from foredraft._core.cache import CachePools
+from support.families import TOKENS
+from support.kernels import relative_error
+from support.passes import end_pass, new_cache, next_segment
 
 PLACES = {
     "native": Placement(),
@@ -14,6 +18,17 @@ PLACES = {
     "padded": Placement("torch"),  # On the CPU, with the shapes of a GPU.
     "cuda": Placement("torch", ("cuda:0",)),
     "cuda-eager": Placement("torch", ("cuda:0",), cuda_graphs=False),
+}
+# A padded batch does not decide the kernels of their passes, so they have no CUDA graphs.
+DYNAMIC_FAMILIES = {
+    "granitemoe",
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "gemma4",
+    "gemma4_moe",
+    "gpt_oss",
+    "lfm2",
 }
 
 
@@ -24,15 +39,15 @@ def ways(*names):
 @contextmanager
 def running(way):
     """Yields the options that put a target and its draft there."""
-    from foredraft._backends.torch import model
+    from foredraft._backends.torch import model, ops
 
     place, make = PLACES[way], model.TorchModel
     options = {"backend": place.backend, "device": place.devices[0]}
     options |= {f"draft_{name}": value for name, value in options.items()}
     options |= {"threads": 1} if place.is_cpu else {"cuda_graphs": place.cuda_graphs}
 
-    def make_padded(*arguments, pads):
-        return make(*arguments, pads=True)
+    def make_padded(weights, *arguments, pads):
+        return make(weights, *arguments, pads=ops.has_static_passes(weights.shard.model))
 
     with mock.patch.object(model, "TorchModel", make_padded if way == "padded" else make):
         yield options
@@ -45,6 +60,45 @@ def logprob_rows(model, batch):
     return np.array([[each.top[token] for token in range(model.vocabulary)] for each in scored])
 
 
+def logprobs_alone(pools, tokens, num_logits=None):
+    """The logprobs after each of the tokens, from one pass with a cache of its own."""
+    cache = new_cache(pools.model, pools)
+    rows = logprob_rows(pools.model, [next_segment(cache, tokens, num_logits)])
+    cache.clear()
+    return rows
+
+
 def centred(rows):
     """Logits and logprobs differ by a constant in each row."""
     return rows - rows.mean(axis=-1, keepdims=True)
+
+
+def assert_close(rows, expected, tolerance=1e-4):
+    assert relative_error(centred(np.array(rows)), centred(np.array(expected))) < tolerance
+
+
+def assert_trees_see_their_ancestors_alone(model, rng):
+    """Grows a tree over two passes, keeps its longest branch, and goes on from there."""
+    pools = CachePools(model)
+    cache, trunk = new_cache(model, pools), TOKENS[:92]
+    segment = next_segment(cache, trunk[:-1], 0)
+    model.run([segment])
+    end_pass(cache, segment)
+    texts, parents = {91: trunk}, []
+    for start, end in ((91, 101), (101, 110)):  # The first pass also has the tree's root.
+        for entry in range(max(start, 92), end):
+            parents.append(rng.choice(list(texts)))
+            texts[entry] = [*texts[parents[-1]], rng.randrange(model.vocabulary)]
+        fresh = [texts[entry] for entry in range(start, end)]
+        cache.reserve(92, len(parents))
+        segment = cache.segment(start, [text[-1] for text in fresh], parents, len(fresh))
+        rows = logprob_rows(model, [segment])
+        end_pass(cache, segment)
+        assert_close(rows, [logprobs_alone(pools, text, 1)[0] for text in fresh])
+
+    branch = [max(texts, key=lambda entry: len(texts[entry]))]
+    while (parent := parents[branch[0] - 92]) > 91:
+        branch.insert(0, parent)
+    cache.keep([entry - 92 for entry in branch], len(branch))
+    rows = logprob_rows(model, [next_segment(cache, [7])])
+    assert_close(rows, logprobs_alone(pools, [*texts[branch[-1]], 7], 1))

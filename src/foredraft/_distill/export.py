@@ -1,9 +1,9 @@
 """Writes a trained draft as an ordinary checkpoint: the original's files, with new matrices."""
 
-import math
 import shutil
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 
 import torch
 from msgspec import Struct
@@ -14,7 +14,7 @@ from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._checkpoint.encodings import PLAIN_BYTES
 from foredraft._checkpoint.files import CheckpointFiles
 from foredraft._checkpoint.safetensors_files import list_tensors
-from foredraft._checkpoint.tensors import Joined, StoredTensor, Strided, Transposed
+from foredraft._checkpoint.tensors import Joined, StoredTensor, Strided, TensorView, Transposed
 from foredraft._distill.folder import JobFolder, save_tensors, stored_tensors
 from foredraft._system.atomic import write_atomically, writing
 from foredraft._text.tokenizer import TEMPLATE_FILES
@@ -29,6 +29,8 @@ _COPIED_FILES = (
     "chat_template.json",
     *TEMPLATE_FILES.values(),
 )
+
+_FileTensors = Mapping[tuple[Path, int], Tensor]  # Flat, by their file and their offset in it.
 
 
 class Scores(Struct):
@@ -50,10 +52,10 @@ class Scores(Struct):
 def check_exportable(checkpoint: Checkpoint) -> None:
     """Trained weights are written in their original type, and nothing here quantizes them."""
     for name, stored in checkpoint.tensors.items():
-        if checkpoint.config.tensors[name].trainable and stored.dtype not in PLAIN_BYTES:
+        if checkpoint.config.tensors[name].trainable and (encoding := _quantization_of(stored)):
             raise OptionError(
-                f"the draft {checkpoint.name} has {stored.dtype.upper()} weights, which cannot be "
-                "trained; name a checkpoint with 16-bit or 32-bit floats with --draft"
+                f"the draft {checkpoint.name} has {encoding} weights, which cannot be trained; "
+                "name a checkpoint with 16-bit or 32-bit floats with --draft"
             )
 
 
@@ -73,29 +75,47 @@ class Exporter:
                 write_atomically(copy, partial(shutil.copyfile, original))
         files = map(load_file, {path for path, _ in self._names})
         tensors = {name: tensor.clone() for file in files for name, tensor in file.items()}
+        by_place = {place: tensors[name].view(-1) for place, name in self._names.items()}
         for name, weight in trained.items():
-            self._store(weight.cpu(), self._checkpoint.tensors[name], tensors)
+            _store(weight.cpu().flatten(), self._checkpoint.tensors[name], by_place)
         save_tensors(self._folder.model, tensors, scores)
 
-    def _store(self, values: Tensor, stored: StoredTensor, tensors: Mapping[str, Tensor]) -> None:
-        """Writes the values into the file's tensors, at the places that `stored` reads."""
-        if isinstance(stored, Joined):
-            for part, some in zip(stored.parts, values.view(len(stored.parts), -1), strict=True):
-                self._store(some, part, tensors)
-        else:
-            whole = tensors[self._names[stored.path, stored.offset]]
-            whole.view(-1)[_flat_indices(stored)] = values.flatten().to(whole.dtype)
+
+def _quantization_of(stored: StoredTensor) -> str | None:
+    """A view of FP8 weights has a plain type, so the tensors under a view are examined too."""
+    if stored.dtype not in PLAIN_BYTES:
+        return stored.dtype.upper()
+    if isinstance(stored, Joined):
+        return next(filter(None, map(_quantization_of, stored.parts)), None)
+    return _quantization_of(stored.whole) if isinstance(stored, TensorView) else None
 
 
-def _flat_indices(stored: StoredTensor) -> Tensor:
-    """For each value of a view, its index in the file's tensor."""
-    match stored:
-        case Strided(whole=whole, first=first, run=run, period=period):
-            size = PLAIN_BYTES[stored.dtype]
-            periods = _flat_indices(whole).view(-1, period // size)
-            return periods[:, first // size : (first + run) // size].flatten()
-        case Transposed(whole=whole, first=first):
-            matrices = _flat_indices(whole).view(whole.shape)
-            return matrices[..., first : first + stored.shape[-2]].mT.flatten()
-    assert type(stored) is StoredTensor, f"a {type(stored).__name__} cannot be written back"
-    return torch.arange(math.prod(stored.shape))
+def _store(values: Tensor, stored: StoredTensor, files: _FileTensors) -> None:
+    """Writes flat values into the files' tensors, at the places that `stored` reads."""
+    if isinstance(stored, Joined):
+        for part, some in zip(stored.parts, values.view(len(stored.parts), -1), strict=True):
+            _store(some, part, files)
+    elif isinstance(stored, TensorView):
+        whole = _load(stored.whole, files)
+        place = _select(stored, whole)
+        place.copy_(values.view(place.shape))
+        _store(whole, stored.whole, files)
+    else:
+        files[stored.path, stored.offset].copy_(values)
+
+
+def _load(stored: StoredTensor, files: _FileTensors) -> Tensor:
+    if isinstance(stored, Joined):
+        return torch.cat([_load(part, files) for part in stored.parts])
+    if isinstance(stored, TensorView):
+        return _select(stored, _load(stored.whole, files)).flatten()
+    return files[stored.path, stored.offset]
+
+
+def _select(view: TensorView, whole: Tensor) -> Tensor:
+    """The part of the flat `whole` that the view reads. It shares the memory of `whole`."""
+    if isinstance(view, Transposed):
+        return whole.view(view.whole.shape).narrow(-1, view.first, view.shape[-2]).mT
+    assert isinstance(view, Strided)
+    first, run, period = (size // whole.itemsize for size in (view.first, view.run, view.period))
+    return whole.view(-1, period).narrow(1, first, run)

@@ -89,6 +89,10 @@ class _TrainingOps(Arithmetic):
             return torch.from_numpy(values).to(self._device)
         return self._weights[table][self._positions if by_position else self._tokens]
 
+    def norm(self, x: Tensor, weight: str, epsilon: float, *, layer_norm: bool) -> Tensor:
+        # A matmul's result may be bf16, and the fused kernel needs x in the type of its weight.
+        return super().norm(x.float(), weight, epsilon, layer_norm=layer_norm)
+
     def linear(self, x: Tensor, *weights: str, residual: Tensor | None = None) -> list[Tensor]:
         if stays_float32(self._student.config, weights[0]):
             with torch.autocast(self._device.type, enabled=False):

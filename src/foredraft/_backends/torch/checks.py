@@ -62,7 +62,7 @@ def _check_state_plan(segment: Segment, groups: CacheGroups) -> None:
         if slot == plan.source:
             raise ValueError("a state cannot be saved to its source slot")
         previous = length
-    sources = [] if plan.source == NO_PAGE else [plan.source]
+    sources = [] if plan.source == NO_PAGE and not plan.length else [plan.source]
     _check_range("state slot", sources + [slot for _, slot in plan.saves], groups.state_slots)
     _check_range("log row", plan.log, groups.log_rows)
 
