@@ -7,8 +7,10 @@ import pytest
 from support.checkpoints import CONFIG, edit_json, edit_tensors, random_checkpoint, write_json
 
 from foredraft import LLM, ForedraftError, SamplingParams
+from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.hf_config import parse_config
 from foredraft._checkpoint.siblings import small_sibling
+from foredraft._checkpoint.source import open_source
 
 
 @pytest.mark.parametrize(
@@ -221,3 +223,29 @@ def test_a_tied_table_may_be_stored_under_either_name(tmp_path):
     before = tokens()
     edit_tensors(folder, lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")}))
     assert tokens() == before
+
+
+def test_suppressed_tokens_are_not_generated(tmp_path):
+    def first_token(**params):
+        with LLM(tmp_path, speculation="off", threads=1) as llm:
+            [answer] = llm.generate([[5, 6]], SamplingParams(max_tokens=1, **params))
+        return answer.token_ids[0]
+
+    random_checkpoint(tmp_path)
+    likeliest = first_token()
+    write_json(tmp_path / "generation_config.json", {"suppress_tokens": [likeliest, 10**6]})
+    assert first_token() != likeliest
+    assert first_token(logit_bias={likeliest: 0}) == likeliest
+
+
+def test_a_model_that_reads_images_can_name_its_end_token_in_either_config(tmp_path):
+    def end_tokens(**outer):
+        text = CONFIG | {"model_type": "mistral", "architectures": None, "eos_token_id": 7}
+        write_json(
+            tmp_path / "config.json", {"model_type": "mistral3", "text_config": text} | outer
+        )
+        return read_checkpoint(open_source(str(tmp_path))).end_tokens
+
+    random_checkpoint(tmp_path)
+    assert end_tokens() == {7}
+    assert end_tokens(eos_token_id=[7, 9]) == {7, 9}

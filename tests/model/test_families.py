@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from support.checkpoints import VOCABULARY, edit_json, edit_tensors, write_json
 from support.engines import (
     METHODS,
@@ -14,20 +15,34 @@ from support.engines import (
     load_model,
     lockstep_llm,
 )
-from support.families import RELEASED, SMALL, TOKENS, keeping_large_drafts, make
-from support.kernels import one_pass, relative_error
+from support.families import RELEASED, SMALL, TOKENS, keeping_large_drafts, make, with_towers
+from support.kernels import relative_error
+from support.passes import end_pass, extend, new_cache, next_segment, one_pass
 from transformers import AutoConfig
 
 from foredraft import LLM, ForedraftError, SamplingParams
 from foredraft._checkpoint.hf_config import parse_config
-from foredraft._core.records import Segment
+from foredraft._core.records import PREFILL_ROWS
 
 FIRST_SLIDES = ["sliding_attention", "full_attention", "full_attention"]
+UNSCALED_QUERIES = RELEASED["ministral3"]["rope_parameters"] | {"llama_4_scaling_beta": 0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+WHOLE_HEAD = {"rope_type": "proportional", "rope_theta": 1e6}
+UNIFIED = {"model_type": "gemma4_unified_text", "enable_moe_block": False}
 
 
 def last_logits(folder, tokens):
     model = load_model(folder, cache_tokens=len(tokens))
-    return model.run([Segment(range(model.page_count), 0, tokens, num_logits=len(TOKENS))]).rows
+    cache, earlier = new_cache(model), tokens[: -len(TOKENS)]
+    for first in range(0, len(earlier), PREFILL_ROWS):
+        segment = next_segment(cache, earlier[first : first + PREFILL_ROWS], num_logits=1)
+        model.run([segment])
+        end_pass(cache, segment)
+    return extend(model, cache, tokens[-len(TOKENS) :])
+
+
+def with_rope(family, **changes):
+    return {"rope_parameters": SMALL[family]["rope_parameters"] | changes}
 
 
 @pytest.mark.parametrize(
@@ -42,6 +57,15 @@ def last_logits(folder, tokens):
         ("gpt2", 1024, {"layer_norm_epsilon": 0.1}),
         ("smollm3", 1000, {"no_rope_layers": [1, 1, 1, 1]}),
         ("granite", 1000, {"residual_multiplier": 1.0}),
+        ("granitemoe", 300, {"residual_multiplier": 1.0}),
+        ("qwen3_moe", 300, {"norm_topk_prob": False}),
+        ("qwen3_5", 1000, {"rms_norm_eps": 0.01}),
+        ("qwen3_5_moe", 300, {"num_experts_per_tok": 2}),
+        ("gemma4", 512 + 300, {"sliding_window": 1024}),
+        ("gemma4_moe", 1024 + 300, {"sliding_window": 2048}),
+        ("gpt_oss", 128 + 600, {"sliding_window": 256}),
+        ("lfm2", 1000, {"rope_theta": 1e4}),
+        ("ministral3", 16384 + 150, {"rope_parameters": UNSCALED_QUERIES}),
     ],
 )
 def test_logits_match_transformers_past_the_real_thresholds(tmp_path, family, length, without):
@@ -68,6 +92,17 @@ def test_logits_match_transformers_past_the_real_thresholds(tmp_path, family, le
         ("granite", {"attention_multiplier": 36**-0.5}),
         ("granite", {"residual_multiplier": 1.0}),
         ("granite", {"logits_scaling": 1.0}),
+        ("granitemoe", {"num_experts_per_tok": 2}),
+        ("qwen3_moe", {"norm_topk_prob": True}),
+        ("qwen3_5", with_rope("qwen3_5", partial_rotary_factor=1.0)),
+        ("qwen3_5_moe", {"num_experts_per_tok": 4}),
+        ("gemma4", {"final_logit_softcapping": None}),
+        ("gemma4", {"sliding_window": 41}),
+        ("gemma4", with_rope("gemma4", full_attention=WHOLE_HEAD)),
+        ("gemma4_moe", {"top_k_experts": 2}),
+        ("gpt_oss", {"sliding_window": 41}),
+        ("lfm2", {"norm_eps": 0.01}),
+        ("ministral3", with_rope("ministral3", llama_4_scaling_beta=0)),
     ],
     ids=str,
 )
@@ -80,6 +115,34 @@ def test_ignoring_one_setting_would_not_match_transformers(families, tmp_path, f
 
 
 @pytest.mark.parametrize(
+    ("family", "suffix", "value"),
+    [
+        ("qwen3_5", "A_log", 3),  # The state would forget each token at once.
+        ("qwen3_5", "dt_bias", -3),
+        ("qwen3_5_moe", "shared_expert_gate.weight", 0),
+        ("gemma4", "layer_scalar", 1),
+        ("gemma4", "embed_tokens_per_layer.weight", 0),
+        ("gemma4_moe", "router.scale", 1),
+        ("gemma4_moe", "per_expert_scale", 1),
+        ("gpt_oss", "sinks", -30),
+        ("gpt_oss", "router.bias", 0),
+        ("gpt_oss", "down_proj_bias", 0),
+    ],
+)
+def test_ignoring_one_tensor_would_not_match_transformers(
+    families, tmp_path, family, suffix, value
+):
+    def fill(tensors):
+        for name in tensors:
+            if name.endswith(suffix):
+                tensors[name][:] = value
+
+    folder = shutil.copytree(families / family, tmp_path / "copy")
+    edit_tensors(folder, fill)
+    assert relative_error(last_logits(folder, TOKENS), np.load(folder / "logits.npy")) > 0.02
+
+
+@pytest.mark.parametrize(
     ("family", "change"),
     [
         ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}),
@@ -87,6 +150,17 @@ def test_ignoring_one_setting_would_not_match_transformers(families, tmp_path, f
         ("smollm3", {"use_sliding_window": False, "layer_types": FIRST_SLIDES}),
         ("smollm3", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
         ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
+        ("qwen3_moe", {"num_hidden_layers": 3, "mlp_only_layers": [], "decoder_sparse_step": 2}),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 30}),
+        ("qwen3_5", {"attention_bias": True, "linear_num_value_heads": 6}),
+        ("qwen3_5", {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 2}),
+        ("qwen3_5", with_rope("qwen3_5", **YARN)),
+        ("gemma4", {"attention_k_eq_v": True, "attention_bias": True}),
+        ("gemma4", {"use_double_wide_mlp": False, "num_global_key_value_heads": 2}),
+        ("gemma4", {"layer_types": None, "num_kv_shared_layers": 0, "rope_parameters": None}),
+        ("gemma4_moe", UNIFIED),
+        ("lfm2", {"conv_L_cache": 7, "block_ffn_dim_multiplier": 1.3}),
+        ("lfm2", {"block_auto_adjust_ff_dim": False, "tie_embedding": False}),
     ],
     ids=str,
 )
@@ -95,9 +169,6 @@ def test_rarer_settings_match_transformers(tmp_path, family, change):
     expected = make(folder, config, TOKENS)
     write_json(folder / "config.json", config)  # Saving it filled in the settings that it implies.
     assert relative_error(last_logits(folder, TOKENS), expected) < 0.003
-
-
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
 @pytest.mark.parametrize(
@@ -125,11 +196,17 @@ def test_a_ropes_keys_are_read_or_ignored_as_in_transformers(tmp_path, caplog, c
     ] * bool(ignored)
 
 
-@pytest.mark.parametrize("family", ["smollm3", "granite"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("smollm3", "granite", "granitemoe", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
+        *("gemma4_text", "gemma4_unified_text", "gpt_oss", "lfm2", "ministral3"),
+    ],
+)
 def test_absent_settings_have_the_defaults_of_transformers(family):
     sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    full = AutoConfig.for_model(family, vocab_size=200_000).to_dict()
-    bare = {name: full[name] for name in ("model_type", "vocab_size", *sizes)}
+    full = AutoConfig.for_model(family, vocab_size=262144).to_dict()
+    bare = {name: full.get(name) for name in ("model_type", "vocab_size", *sizes)}
     assert parse_config(bare, "bare") == parse_config(full, "full")
 
 
@@ -187,6 +264,94 @@ def test_the_text_model_is_taken_from_a_gemma_that_reads_images(families, tmp_pa
 
 
 @pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        *((family, {}) for family in ("qwen3_5", "qwen3_5_moe", "gemma4", "mistral", "ministral3")),
+        ("gemma4_moe", {}),  # It sets use_bidirectional_attention to "vision".
+        ("gemma4_moe", UNIFIED),
+    ],
+    ids=str,
+)
+def test_a_checkpoint_with_other_towers_runs_as_its_text_model(tmp_path, family, change):
+    folder = tmp_path / "model"
+    expected = make(folder, with_towers(SMALL[family] | change), TOKENS)
+    assert any("vis" in name for name in load_file(folder / "model.safetensors"))
+    assert relative_error(last_logits(folder, TOKENS), expected) < 0.003
+
+
+def add_mtp_head(tensors):
+    tensors["mtp.fc.weight"] = np.ones((72, 144), np.float32)
+    tensors["mtp.layers.0.mlp.experts.0.up_proj.weight"] = np.ones((44, 72), np.float32)
+
+
+def add_unread_keys_and_values(tensors):
+    for module in ("k_proj", "v_proj", "k_norm"):
+        name = f"model.layers.{{}}.self_attn.{module}.weight"
+        tensors[name.format(4)] = -tensors[name.format(2)]
+
+
+def fuse_experts(tensors):
+    def stack(prefix, module):
+        return np.stack([tensors.pop(f"{prefix}.{i}.{module}_proj.weight") for i in range(6)])
+
+    for prefix in [name.split(".0.up_")[0] for name in tensors if "experts.0.up_" in name]:
+        tensors[f"{prefix}.gate_up_proj"] = np.hstack([stack(prefix, "gate"), stack(prefix, "up")])
+        tensors[f"{prefix}.down_proj"] = stack(prefix, "down")
+
+
+def name_as_in_memory(tensors):
+    for layer in range(2):
+        prefix = f"model.layers.{layer}.block_sparse_moe"
+        for stored, name in [
+            ("input_linear.weight", "experts.gate_up_proj"),
+            ("output_linear.weight", "experts.down_proj"),
+            ("router.layer.weight", "router.weight"),
+        ]:
+            tensors[f"{prefix}.{name}"] = tensors.pop(f"{prefix}.{stored}")
+
+
+@pytest.mark.parametrize(
+    ("family", "edit"),
+    [
+        ("qwen3_5_moe", add_mtp_head),
+        ("qwen3_5_moe", fuse_experts),
+        ("qwen3_moe", fuse_experts),
+        ("gemma4", add_unread_keys_and_values),
+        ("granitemoe", name_as_in_memory),
+    ],
+)
+def test_other_ways_of_saving_a_model_give_the_same_logits(families, tmp_path, family, edit):
+    folder = shutil.copytree(families / family, tmp_path / "copy")
+    names = load_file(folder / "model.safetensors").keys()
+    edit_tensors(folder, edit)
+    assert load_file(folder / "model.safetensors").keys() != names
+    np.testing.assert_array_equal(
+        last_logits(folder, TOKENS), last_logits(families / family, TOKENS)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("2.up_proj", None, r"experts\.2\.up_proj\.weight' is missing"),
+        ("2.up_proj", (43, 72), "differ in shape or type"),
+        ("5.down_proj", None, r"has the shape \(5, 88, 72\), but its settings imply \(6, 88, 72"),
+        ("7.down_proj", (72, 44), r"experts\.7\.down_proj\.weight', which its settings do not use"),
+    ],
+)
+def test_a_missing_misshapen_or_extra_expert_is_refused(families, tmp_path, name, shape, message):
+    def edit(tensors):
+        tensors.pop(full_name := f"model.layers.1.mlp.experts.{name}.weight", None)
+        if shape:
+            tensors[full_name] = np.ones(shape, np.float32)
+
+    folder = shutil.copytree(families / "qwen3_moe", tmp_path / "copy")
+    edit_tensors(folder, edit)
+    with pytest.raises(ForedraftError, match=message):
+        load_model(folder)
+
+
+@pytest.mark.parametrize(
     ("family", "name", "value"),
     [
         ("gemma3", "final_logit_softcapping", 30.0),
@@ -198,6 +363,25 @@ def test_the_text_model_is_taken_from_a_gemma_that_reads_images(families, tmp_pa
         ("smollm3", "no_rope_layers", [1, 2, 1]),
         ("granite", "logits_scaling", 0),
         ("granite", "architectures", ["GraniteMoeForCausalLM"]),
+        ("granitemoe", "architectures", ["GraniteMoeSharedForCausalLM"]),
+        ("granitemoe", "num_experts_per_tok", 7),
+        ("qwen3_moe", "decoder_sparse_step", 0),
+        ("qwen3_5", "attn_output_gate", False),
+        ("qwen3_5", "output_gate_type", "sigmoid"),
+        ("qwen3_5", "linear_num_value_heads", 3),
+        ("qwen3_5", "layer_types", FIRST_SLIDES),
+        ("qwen3_5", "layer_types", ["linear_attention"] * 3),
+        ("qwen3_5", "head_dim", 44),  # A quarter of it is odd.
+        ("gemma4", "use_bidirectional_attention", "all"),
+        ("gemma4", "num_kv_shared_layers", 3),
+        ("gemma4", "vocab_size_per_layer_input", 100),
+        ("gemma4", "per_layer_config", {"2": {"head_dim": 40}}),
+        ("gemma4_moe", "per_layer_config", {"1": {"sliding_window": 4}}),
+        ("gemma4_moe", "layer_types", ["full_attention", "sliding_attention"]),
+        ("gpt_oss", "swiglu_limit", 10.0),
+        ("gpt_oss", "swiglu_alpha", 1.0),
+        ("lfm2", "conv_bias", True),
+        ("lfm2", "conv_L_cache", 1),
     ],
 )
 def test_a_familys_setting_that_is_not_implemented_is_refused(

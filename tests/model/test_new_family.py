@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 
 import pytest
-from support.backends import PLACES, centred, logprob_rows
+from support.backends import PLACES
 from support.engines import load_model
 from support.families import SMALL, TOKENS, make
 from support.kernels import relative_error
+from support.passes import one_pass
 
 from foredraft import ForedraftError
 from foredraft._checkpoint.families import FAMILIES
-from foredraft._core.records import Segment
 
 PAGE = Path(__file__).parents[2] / "docs" / "contributing.md"
 
@@ -30,5 +30,4 @@ def test_one_entry_makes_it_match_transformers(tmp_path, monkeypatch, way, setti
     exec(re.search(r"```python\n(.*?)```", section, re.S)[1], names)
     monkeypatch.setitem(FAMILIES, "seed_oss", names["SEED_OSS"])
     model = load_model(folder, place=PLACES[way])
-    rows = logprob_rows(model, [Segment(range(5), 0, TOKENS, num_logits=len(TOKENS))])
-    assert relative_error(centred(rows), centred(expected)) < tolerance
+    assert relative_error(one_pass(model, TOKENS), expected) < tolerance

@@ -292,9 +292,15 @@ def make(folder, config, tokens, noise=0.0):
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         scalars = [each for each in model.named_buffers() if each[0].endswith("layer_scalar")]
+        changes = []
         for name, weight in [*model.named_parameters(), *scalars]:
             values, change = torch.randn(2, *weight.shape, generator=generator)
-            weight.copy_(_random_weight(name, weight, values + noise * change, config))
+            noisy = _random_weight(name, weight, values + noise * change, config)
+            weight.copy_(_random_weight(name, weight, values, config))
+            changes.append((weight, noisy - weight))
+        _remove_routing_ties(model, torch.tensor([TOKENS if noise else tokens]))
+        for weight, change in changes:
+            weight += change
         model.save_pretrained(folder)
         write_tokenizer(folder)
         return model(torch.tensor([tokens]), logits_to_keep=len(TOKENS)).logits[0].numpy()
@@ -317,6 +323,39 @@ def _random_weight(name, initial, values, config):
     # Sharp attention makes positions matter, however long the text.
     is_sharp = any(part in name for part in ("q_proj", "k_proj", "c_attn"))
     return values * (2 if is_sharp else 1) / 72**0.5
+
+
+def _remove_routing_ties(model, tokens):
+    """Nudges each router until no token's last chosen expert is close to the next best one.
+
+    Otherwise a rounding error could pick another expert, and a comparison would depend on luck.
+    """
+    config = model.config.get_text_config()
+    top_k = getattr(config, "top_k_experts", None) or getattr(config, "num_experts_per_tok", None)
+
+    def nudge(router, inputs):
+        x = inputs[0].flatten(0, -2)
+        bias = 0 if getattr(router, "bias", None) is None else router.bias
+        margin = 0.02 * (x @ router.weight.T).std()
+        for _ in range(5000):
+            logits, experts = (x @ router.weight.T + bias).topk(top_k + 1)
+            gap, row = (logits[:, -2] - logits[:, -1]).min(0)
+            if gap > margin:
+                return
+            router.weight[experts[row, -2]] += 2 * margin * x[row] / x[row].square().sum()
+        raise AssertionError("the router still has a near tie")
+
+    hooks = [
+        module.register_forward_pre_hook(nudge)
+        for name, module in model.named_modules()
+        if name.endswith(("router", "router.proj", "mlp.gate"))
+        and hasattr(module, "weight")
+        and len(module.weight) > top_k
+    ]
+    if hooks:
+        model(tokens, logits_to_keep=1)
+    for hook in hooks:
+        hook.remove()
 
 
 def keeping_large_drafts():

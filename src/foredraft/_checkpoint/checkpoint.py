@@ -1,5 +1,6 @@
 """A checkpoint: its config, its defaults for generation, and where its tensors are stored."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -66,7 +67,7 @@ def read_checkpoint(source: CheckpointSource) -> Checkpoint:
         config,
         layout.match(config, stored, source.name),
         _end_tokens(hf_config, source.name) | _end_tokens(generation, source.name),
-        _sampling_defaults(generation, source.name),
+        _sampling_defaults(generation, config.vocabulary, source.name),
     )
 
 
@@ -87,11 +88,15 @@ def _end_tokens(hf_config: dict[str, Any], model: str) -> frozenset[int]:
     return frozenset([named] if isinstance(named, int) else named or [])
 
 
-def _sampling_defaults(generation: dict[str, Any], model: str) -> SamplingParams:
+def _sampling_defaults(generation: dict[str, Any], vocabulary: int, model: str) -> SamplingParams:
     temperature = generation.get("temperature")
     if not generation.get("do_sample"):
         temperature = 0.0
     top_k = generation.get("top_k")
+    suppressed = checked(
+        f"suppress_tokens of {model}", generation.get("suppress_tokens"), list[Count] | None
+    )
+    banned = {token: -math.inf for token in suppressed or [] if token < vocabulary}
     try:
         return SamplingParams(
             temperature=1.0 if temperature is None else temperature,
@@ -99,6 +104,7 @@ def _sampling_defaults(generation: dict[str, Any], model: str) -> SamplingParams
             top_p=generation.get("top_p"),
             min_p=generation.get("min_p"),
             repetition_penalty=generation.get("repetition_penalty"),
+            logit_bias=banned or None,
         )
     except OptionError as error:
         raise ForedraftError(f"in the generation settings of {model}, {error}") from None

@@ -95,7 +95,7 @@ def _unsupported(origin: str, name: str, value: Any) -> ForedraftError:
 
 
 def _refuse_unsupported(family: Family, settings: HfSettings) -> None:
-    supported = {
+    supported: dict[str, list[Any]] = {
         "rope_interleaved": [False],
         **({} if family.partial_rope else {"partial_rotary_factor": [1]}),
         **family.supported,

@@ -51,7 +51,7 @@ class TensorLayout:
         fused = defaultdict(list)
         for spec in config.tensors.values():
             fused[self.name_of(spec)].append(spec)
-        matched = {}
+        matched: StoredTensors = {}
         for name, specs in fused.items():
             if name not in stored:
                 raise ForedraftError(f"{model} lacks the tensor {name}")

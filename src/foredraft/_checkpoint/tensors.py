@@ -121,7 +121,7 @@ class TensorView(StoredTensor):
 
     @classmethod
     def over(cls, whole: StoredTensor, **fields: Any) -> Self:
-        same = {"dtype": whole.dtype, "shape": whole.shape}
+        same: dict[str, Any] = {"dtype": whole.dtype, "shape": whole.shape}
         return cls(whole.file, whole.offset, whole=whole, **same | fields)
 
     def read(self, start: int, stop: int) -> NDArray[np.uint8]:

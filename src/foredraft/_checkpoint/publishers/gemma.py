@@ -114,7 +114,7 @@ def _kv_source(settings: HfSettings, layer: int) -> int | None:
 def _heads(settings: HfSettings, layer: int) -> ConfigDict:
     """Current configs list the layers whose heads differ. Old ones have global_ settings."""
     if "per_layer_config" in settings.values:
-        listed = settings.get("per_layer_config", _PerLayerConfig, {})
+        listed: dict[str, ConfigDict] = settings.get("per_layer_config", _PerLayerConfig, {})
         return {int(index): heads for index, heads in listed.items()}.get(layer, {})
     if not _is_full(settings, layer):
         return {}
