@@ -10,7 +10,8 @@ from support.checkpoints import BOS, VOCABULARY, edit_json, edit_tensors, ids, r
 from support.engines import assert_accepted_and_rejected, essence, load_model
 from support.families import RELEASED, SMALL, TOKENS, make
 from support.gguf_files import convert, random_blocks, write
-from support.kernels import one_pass, read_out, relative_error
+from support.kernels import read_out, relative_error
+from support.passes import one_pass
 from transformers import AutoModelForCausalLM
 
 from foredraft import LLM, ForedraftError, SamplingParams

@@ -1,11 +1,14 @@
 """Writes checkpoints as GGUF files, with the gguf package, in the way of llama.cpp's converter."""
 
 import json
+import re
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from safetensors.numpy import load_file
+
+from support.gguf_conversion import architecture_of, gguf_keys, gguf_tensors
 
 # The offset of a block's float16 fields, and values for them that give weights of about 0.1.
 _FLOAT16_FIELDS = {
@@ -20,14 +23,7 @@ _FLOAT16_FIELDS = {
     Kind.IQ4_XS: (0, [1e-4]),
     Kind.IQ2_XXS: (0, [2e-3]),
 }
-# The converter reorders the query and key rows of every model whose class derives from Llama's.
-_LIKE_LLAMA = ("llama", "smollm3", "granite")
-_GRANITE_KEYS = {
-    "embedding_multiplier": gguf.Keys.LLM.EMBEDDING_SCALE,
-    "attention_multiplier": gguf.Keys.Attention.SCALE,
-    "residual_multiplier": gguf.Keys.LLM.RESIDUAL_SCALE,
-    "logits_scaling": gguf.Keys.LLM.LOGIT_SCALE,
-}
+_ALWAYS_FLOAT = r"ffn_gate_inp|conv1d|shortconv\.conv|\.bias$"
 
 
 def random_blocks(rng, kind, shape):
@@ -82,34 +78,15 @@ def write(path, architecture, metadata, tensors=None, parts=1):
 
 
 def convert(folder, path, kind=Kind.F32, *, parts=1, metadata=None, extra=None):
+    """`metadata` and `extra` replace keys and tensors. None removes one."""
     config = json.loads((folder / "config.json").read_text())
-    family, layers, heads = (
-        config[key] for key in ("model_type", "num_hidden_layers", "num_attention_heads")
-    )
-    head_dim = config.get("head_dim") or config["hidden_size"] // heads
-    settings = {
-        "block_count": layers,
-        "context_length": config["max_position_embeddings"],
-        "embedding_length": config["hidden_size"],
-        "feed_forward_length": config["intermediate_size"],
-        "attention.head_count": heads,
-        "attention.head_count_kv": config["num_key_value_heads"],
-        "attention.key_length": head_dim,
-        "attention.value_length": head_dim,
-        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
-        "rope.freq_base": config.get("rope_parameters", config)["rope_theta"],
-    }
-    [architecture] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family]
-    names, tensors = gguf.get_tensor_name_map(architecture, layers), {}
-    for name, stored in load_file(folder / "model.safetensors").items():
-        values = stored.astype(np.float32)
-        if family in _LIKE_LLAMA and ("q_proj" in name or "k_proj" in name):
-            halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])
-            values = halves.swapaxes(1, 2).reshape(values.shape)
-        own = kind if values.ndim == 2 else Kind.F32
-        tensors[names.get_name(name, (".weight", ".bias"))] = gguf.quantize(values, own), own
-    fields = {f"{family}.{key}": value for key, value in settings.items()}
-    if family == "granite":
-        fields |= {key.format(arch=family): config[name] for name, key in _GRANITE_KEYS.items()}
+    architecture = architecture_of(config)
+    tensors = {}
+    for name, values in gguf_tensors(config, load_file(folder / "model.safetensors")).items():
+        is_matrix = values.ndim > 1 and not re.search(_ALWAYS_FLOAT, name)
+        own = kind if is_matrix else Kind.F32
+        tensors[name] = gguf.quantize(np.ascontiguousarray(values, np.float32), own), own
+    fields = {f"{architecture}.{key}": value for key, value in gguf_keys(config).items()}
     fields |= tokenizer_metadata(folder, size=config["vocab_size"]) | (metadata or {})
-    return write(path, family, fields, tensors | (extra or {}), parts)
+    tensors = {name: tensor for name, tensor in (tensors | (extra or {})).items() if tensor}
+    return write(path, architecture, fields, tensors, parts)

@@ -5,7 +5,7 @@ Where GGUF has no key for a setting, the entry gives it the value of the publish
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 
@@ -102,7 +102,8 @@ def _qwen3_5(settings: GgufSettings, config: ConfigDict) -> ConfigDict:
     if settings.get(key := "attention.recurrent_layers") is not None:
         layer_types = _layer_types(settings.per_block(key, bool)[:layers], "linear_attention")
     # The first three share the frequencies among time, height and width, which are equal for text.
-    settings.get("rope.dimension_sections", tuple[Count, Count, Count, Literal[0]] | None)
+    if any(settings.get(key := "rope.dimension_sections", list[Count], [])[3:]):
+        raise settings.unsupported(key)
     head_dim = settings.get("attention.key_length", Size)
     value_heads = settings.get("ssm.time_step_rank", Size)
     value_dim, remainder = divmod(settings.get("ssm.inner_size", Size), value_heads)
@@ -158,7 +159,7 @@ def _gemma4(settings: GgufSettings, config: ConfigDict) -> ConfigDict:
         "vocab_size_per_layer_input": config["vocab_size"],
         "final_logit_softcapping": settings.get("final_logit_softcapping") or None,
         "moe_intermediate_size": settings.get("expert_feed_forward_length"),
-        "enable_moe_block": bool(settings.get("expert_count")),
+        "enable_moe_block": gguf_layouts.GEMMA_LAYOUT.name("router", 0) in settings.tensors,
         "num_experts": settings.get("expert_count"),
         "top_k_experts": settings.get("expert_used_count"),
     }
