@@ -336,7 +336,7 @@ def _remove_routing_ties(model, tokens):
     def nudge(router, inputs):
         x = inputs[0].flatten(0, -2)
         bias = 0 if getattr(router, "bias", None) is None else router.bias
-        margin = 0.02 * (x @ router.weight.T).std()
+        margin = min(0.03, 6 / len(x)) * (x @ router.weight.T).std()  # Long texts leave less room.
         for _ in range(5000):
             logits, experts = (x @ router.weight.T + bias).topk(top_k + 1)
             gap, row = (logits[:, -2] - logits[:, -1]).min(0)
