@@ -11,7 +11,8 @@ from support.engines import draft_model_of, engine_of, lockstep_llm
 
 from foredraft import LLM, ForedraftError
 from foredraft._backends.backend import Placement
-from foredraft._backends.footprint import Footprint
+from foredraft._backends.footprint import Footprint, GroupBytes
+from foredraft._core.cache_groups import TOKENS_PER_STATE
 from foredraft._drafters.sources.lookup import INDEX_POOL
 from foredraft._drafters.ssd.listener import Listener
 from foredraft._runtime import resources
@@ -23,6 +24,12 @@ MB, GB = 10**6, 10**9
 # The shapes of Llama 3.1 8B and Llama 3.2 1B.
 LLAMA = Footprint("8B", 16 * GB, 131_072, working_bytes=92 * MB, bytes_per_row=873_000)
 SMALL = Footprint("1B", 1300 * MB, 32_768, working_bytes=50 * MB, bytes_per_row=710_000)
+# The caches of Mistral 7B, Gemma 3 4B and Qwen3.5-35B-A3B.
+GROUPED = [
+    replace(LLAMA, bytes_per_token=0, group_bytes=GroupBytes(4096, 131_072)),
+    replace(LLAMA, bytes_per_token=20_480, group_bytes=GroupBytes(1024, 118_784)),
+    replace(LLAMA, bytes_per_token=20_480, group_bytes=GroupBytes(state=66 * MB, log_row=2 * MB)),
+]
 WORKLOAD = Workload([LLAMA], 128_256, 131_072, uses_lookup=True)
 
 
@@ -51,6 +58,24 @@ def test_a_long_context_leaves_headroom_and_few_idle_pages(set_free, spare):
     assert budget.parts["lookup"] >= budget.lookup_tokens * 426 > 0
     assert budget.parts["grammars"] > budget.grammar_bytes
     assert budget.parts["requests"] == budget.request_bytes
+
+
+@pytest.mark.parametrize("model", GROUPED)
+@pytest.mark.parametrize("spare", [3 * GB, 17 * GB, 200 * GB])
+def test_windows_and_states_are_counted_in_use_and_when_idle(set_free, model, spare):
+    set_free(model.weight_bytes + spare)
+    budget, sizes = plan_memory(replace(WORKLOAD, models=[model])), model.group_bytes
+    assert budget.limit - budget.total >= spare // 10
+    assert budget.parts["KV cache"] == model.cache_bytes(budget.cache_tokens) > 0.1 * spare
+    assert 4096 <= budget.cache_tokens <= 64 * WORKLOAD.context
+    per_token = model.bytes_per_token + sizes.window_token + sizes.state / TOKENS_PER_STATE
+    assert spare / 12 < budget.prefix_cache_tokens * per_token <= spare / 4
+
+
+def test_a_windowed_model_keeps_a_context_that_full_attention_could_not(set_free):
+    set_free(LLAMA.weight_bytes + 12 * GB)
+    windowed = plan_memory(replace(WORKLOAD, models=[GROUPED[1]]))
+    assert plan_memory(WORKLOAD).cache_tokens < WORKLOAD.context <= windowed.cache_tokens
 
 
 def test_the_reserves_grow_from_their_floors_to_their_ceilings(set_free):
@@ -114,7 +139,7 @@ def test_the_modern_model_keeps_most_of_its_context_in_900_megabytes(modern, set
     caplog.set_level(logging.INFO, "foredraft")
     set_free(900 * MB)
     with LLM(modern) as llm:
-        budget, pool = llm._service.budget, engine_of(llm).pool
+        budget, pool = llm._service.budget, engine_of(llm).pools.pages
     [(total, limit)] = re.findall(r"Memory budget: (\d+) MB of (\d+) MB", caplog.text)
     assert 200 < int(total) == -(-budget.total // MB) < int(limit) - 80
     assert budget.cache_tokens >= 100_000

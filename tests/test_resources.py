@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
-from foredraft._backends.footprint import Footprint
-from foredraft._runtime.resources import cache_tokens, divide_cores
+from foredraft import ForedraftError
+from foredraft._backends.footprint import Footprint, GroupBytes
+from foredraft._runtime.resources import cache_tokens, divide_cores, fitting_tokens
 from foredraft._system import machine
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's own files")
@@ -113,3 +114,28 @@ def test_a_cache_that_may_shrink_takes_what_fits():
     models, free = [Footprint("draft", 0, 2**20, working_bytes=0)], 500 * 2**20
     assert cache_tokens(models, 1000, 400, free, may_shrink=True) == 400
     assert cache_tokens(models, 1000, 600, free, may_shrink=True) == 500
+
+
+WINDOWED = Footprint("windowed", 10**9, 0, group_bytes=GroupBytes(128, window_token=2**10))
+HYBRID = Footprint("hybrid", 10**9, 2**14, group_bytes=GroupBytes(state=2**26, log_row=2**20))
+
+
+@pytest.mark.parametrize("models", [[WINDOWED], [HYBRID], [WINDOWED, HYBRID]])
+def test_the_tokens_that_fit_are_the_most_that_do(models):
+    room = sum(model.cache_bytes(20_000) for model in models) + 12_345
+    tokens = fitting_tokens(models, room + 10**9 * len(models))
+    used, more = (sum(model.cache_bytes(n) for model in models) for n in (tokens, tokens + 1))
+    assert used <= room < more
+
+
+def test_a_cache_that_stops_growing_is_bounded_by_its_bookkeeping():
+    assert WINDOWED.cache_bytes(10**7) == WINDOWED.cache_bytes(10**12)
+    assert cache_tokens([WINDOWED], 32_768, None, 2 * 10**9) == 64 * 32_768
+    with pytest.raises(ForedraftError, match=r"needs 48\.0 GB.*lower kv_cache_tokens"):
+        cache_tokens([WINDOWED], 32_768, 10**9, 2 * 10**9)
+
+
+def test_a_refusal_names_the_recurrent_states():
+    states = f"{HYBRID.cache_bytes(0) / 1e9:.1f} GB for recurrent states"
+    with pytest.raises(ForedraftError, match=f"1.0 GB for weights, {states}"):
+        cache_tokens([HYBRID], 1000, None, 14 * 10**8)

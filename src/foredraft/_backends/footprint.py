@@ -1,9 +1,11 @@
 """How much memory a model needs."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from foredraft._core.cache_groups import PAGE_SIZE, CacheGroups
-from foredraft._models.config import ModelConfig
+from foredraft._core.cache_groups import PAGE_SIZE, TOKENS_PER_STATE, CacheGroups
+from foredraft._models.cache_shapes import ConvolutionShape
+from foredraft._models.config import LayerConfig, ModelConfig
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,45 @@ class Footprint:
             + groups.log_rows * sizes.log_row
         )
 
+    @property
+    def bytes_per_idle_token(self) -> int:
+        """The most that the prefix cache holds for each of its tokens, in all the groups."""
+        sizes = self.group_bytes
+        return self.bytes_per_token + sizes.window_token + -(-sizes.state // TOKENS_PER_STATE)
+
 
 def activation_bytes(config: ModelConfig) -> int:
-    """Estimates one row's activations as floats. The layers take turns with the same buffers.
+    """Estimates one row's activations as floats.
 
-    A gated MLP holds three of the widest rows, and a matmul a copy of its input. Attention and the
-    residual stream hold about eight of the hidden size.
+    The layers take turns with the same buffers, but only where their widths are equal. Attention
+    and the residual stream hold about eight rows of the hidden size, for each size of head.
     """
-    layer_tensors = [spec for spec in config.tensors.values() if spec.layer is not None]
-    widest = max(max(spec.shape) for spec in layer_tensors)
-    return 4 * (4 * widest + 8 * config.hidden_size)
+    layers = [_layer_floats(layer, config.hidden_size) for layer in config.layer_configs]
+    floats = sum(sum(set(use)) for use in zip(*layers, strict=True))
+    head_dims = {shape.head_dim for shape in config.kv_shapes.values()}
+    floats += 8 * config.hidden_size * max(1, len(head_dims))
+    if config.layer_inputs:  # The table's rows, the projection, their sum, and that sum scaled.
+        floats += 4 * config.layers * config.layer_inputs.size
+    return 4 * floats
+
+
+class _LayerFloats(NamedTuple):
+    dense: int
+    experts: int
+    recurrent: int
+
+
+def _layer_floats(layer: LayerConfig, hidden_size: int) -> _LayerFloats:
+    widest = experts = recurrent = 0
+    for spec in layer.tensors(hidden_size):
+        if spec.top_k:  # Each chosen expert has two rows of the hidden size, and two of its own.
+            experts = 2 * spec.top_k * sum(spec.shape[1:])
+        elif spec.is_matrix:
+            widest = max(widest, *spec.shape)
+    for shape in layer.mixer.recurrences.values():
+        if isinstance(shape, ConvolutionShape):  # Its input, its output, and that output activated.
+            recurrent += 3 * shape.channels
+        else:  # The delta rule's output, its norm, and the gate.
+            recurrent += 3 * shape.value_heads * shape.value_dim
+    # A gated MLP holds three of the widest rows, and a matmul a copy of its input.
+    return _LayerFloats(4 * widest, experts, recurrent)

@@ -60,7 +60,6 @@ _GRAMMAR_PARENT = _Overhead(35_000_000, 850)  # The process that starts the gram
 _TOKEN_TABLE = _Overhead(0, 700)  # Every token's bytes, for drafting with another tokenizer.
 _DRAFT_TREES = 32_000_000  # The top-k of the nodes that a draft model has scored.
 _WORKER_DRAFT_TREES = 96_000_000  # A worker has a draft for each guessed outcome.
-_OBJECT_BYTES_PER_TOKEN = 48  # A cached token's int, and its part of its page's bookkeeping.
 # Sequences share the pages of a common prompt, but each has a list of its tokens and a page table,
 # and so does its draft model. Lookup keeps an array.
 _SEQUENCE_BYTES_PER_TOKEN = 12
@@ -170,15 +169,16 @@ class _MemoryPlanner:
 
         It is an eighth of what the weights leave, or up to half if a useful cache needs that.
         """
-        fitting = min(map(self._fitting_tokens, self._groups))
-        useful = min(fitting // 2, resources.USEFUL_CACHE_TOKENS)
-        return max(fitting // 8, useful, resources.SHORTEST_CONTEXT)
+        useful = min(self._fitting_tokens(1 / 2), resources.USEFUL_CACHE_TOKENS)
+        return max(self._fitting_tokens(1 / 8), useful, resources.SHORTEST_CONTEXT)
 
     def idle_tokens(self, cache_tokens: int) -> int:
         """An eighth of what the weights leave, or up to a quarter if one context needs that."""
         if _HOST not in self._groups:  # A GPU's pages take memory whether or not they are used.
             return cache_tokens
-        fitting = self._fitting_tokens(_HOST)
+        models = self._groups[_HOST]
+        spare = resources.spare_bytes(models, self.free[_HOST])
+        fitting = spare // sum(each.bytes_per_idle_token for each in models)
         return max(fitting // 8, min(fitting // 4, self._workload.context))
 
     def with_reserves(self, cache_tokens: int) -> MemoryBudget:
@@ -214,7 +214,7 @@ class _MemoryPlanner:
         ):
             for each in (each for each in footprints if each.device == device):
                 parts["weights"] += each.weight_bytes
-                parts["KV cache"] += (budget.cache_tokens + extra_tokens) * each.bytes_per_token
+                parts["KV cache"] += each.cache_bytes(budget.cache_tokens + extra_tokens)
                 parts["passes"] += chunks * each.working_bytes + rows * each.bytes_per_row
                 parts["passes"] += longest * each.bytes_per_key + each.sampler_bytes
         if device == _HOST:
@@ -227,7 +227,7 @@ class _MemoryPlanner:
         per_token = _SEQUENCE_BYTES_PER_TOKEN * (2 if work.drafts else 1)
         per_token += _LOOKUP_TEXT_BYTES_PER_TOKEN * processes if work.uses_lookup else 0
         sequences = MAX_BATCH * longest * per_token
-        sequences += processes * budget.cache_tokens * _OBJECT_BYTES_PER_TOKEN
+        sequences += processes * budget.cache_tokens * resources.OBJECT_BYTES_PER_TOKEN
         other = processes * _GROWTH.of(vocabulary) + (processes - 1) * _INTERPRETER.of(vocabulary)
         tokenizing = budget.longest_text(longest) * _TOKENIZING_BYTES_PER_CHARACTER
         tokenizing += longest * _TOKENIZING_BYTES_PER_TOKEN
@@ -254,8 +254,11 @@ class _MemoryPlanner:
         parts, free = self.parts(budget, device), self.free[device]
         return free - parts.total() - int(_HEADROOM * (free - parts["weights"]))
 
-    def _fitting_tokens(self, device: str) -> int:
-        return resources.fitting_tokens(self._groups[device], self.free[device])
+    def _fitting_tokens(self, share: float) -> int:
+        return min(
+            resources.fitting_tokens(group, self.free[device], share)
+            for device, group in self._groups.items()
+        )
 
 
 def _megabytes(count: int) -> int:

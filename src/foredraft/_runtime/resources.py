@@ -1,5 +1,6 @@
 """Divides the machine's memory and cores among the models."""
 
+from bisect import bisect
 from collections.abc import Sequence
 
 from foredraft._backends.backend import free_memory
@@ -9,12 +10,20 @@ from foredraft._types.errors import ForedraftError, OptionError
 
 SHORTEST_CONTEXT = 256  # A model that leaves room for fewer tokens of KV cache is refused.
 USEFUL_CACHE_TOKENS = 4096  # A smaller KV cache would refuse many ordinary prompts.
+OBJECT_BYTES_PER_TOKEN = 48  # A cached token's int, and its part of its page's bookkeeping.
 
 
-def fitting_tokens(models: list[Footprint], available_bytes: int) -> int:
-    """Returns how many tokens of KV cache fit on a device beside these models' weights."""
+def spare_bytes(models: list[Footprint], available_bytes: int) -> int:
+    """What these models leave on a device, with the part of their caches that has a fixed size."""
     taken = sum(model.weight_bytes + model.working_bytes for model in models)
-    return (available_bytes - taken) // sum(model.bytes_per_token for model in models)
+    return available_bytes - taken - _cache_bytes(models, 0)
+
+
+def fitting_tokens(models: list[Footprint], available_bytes: int, share: float = 1) -> int:
+    """Returns the tokens of the largest KV cache that takes this share of the spare bytes."""
+    room = int(share * spare_bytes(models, available_bytes)) + _cache_bytes(models, 0)
+    sizes = range(1, room // OBJECT_BYTES_PER_TOKEN + 1)
+    return bisect(sizes, room, key=lambda tokens: _cache_bytes(models, tokens))
 
 
 def cache_tokens(
@@ -34,18 +43,21 @@ def cache_tokens(
     fitting, device = fitting_tokens(models, available_bytes), models[0].device
     memory = "memory" if device == "cpu" else f"memory on {device}"
     if fitting < min(context, SHORTEST_CONTEXT):
-        weights = sum(model.weight_bytes for model in models)
+        needs = f"{_gigabytes(sum(model.weight_bytes for model in models))} for weights"
+        if states := _cache_bytes(models, 0):
+            needs += f", {_gigabytes(states)} for recurrent states"
         remedy = "quantize to int8 or int4" if device == "cpu" else "use more devices or the CPU"
         raise ForedraftError(
             f"{' with '.join(dict.fromkeys(model.name for model in models))} needs "
-            f"{_gigabytes(weights)} for weights and more for its KV cache, but "
+            f"{needs} and more for its KV cache, but "
             f"{_gigabytes(available_bytes)} of {memory} is available; {remedy}, or choose a "
             "smaller model"
         )
     if asked is None:
-        return min(MAX_BATCH * context, max(fitting // 2, min(fitting, context)))
+        half = fitting_tokens(models, available_bytes, 1 / 2)
+        return min(MAX_BATCH * context, max(half, min(fitting, context)))
     if asked > fitting and not may_shrink:
-        needed = asked * sum(model.bytes_per_token for model in models)
+        needed = _cache_bytes(models, asked)
         raise OptionError(
             f"a KV cache of {asked} tokens needs {_gigabytes(needed)}, but {memory} has room "
             f"for {fitting} tokens; lower kv_cache_tokens"
@@ -74,6 +86,11 @@ def divide_cores(cores: int, threads: int | None, draft_threads: int | None) -> 
     if draft_threads is None:
         draft_threads = max(1, cores // 4 if threads is None else cores - threads)
     return threads or max(1, cores - draft_threads), draft_threads
+
+
+def _cache_bytes(models: list[Footprint], tokens: int) -> int:
+    """The cache of a model with no full attention stops growing, but its bookkeeping does not."""
+    return max(sum(model.cache_bytes(tokens) for model in models), tokens * OBJECT_BYTES_PER_TOKEN)
 
 
 def _gigabytes(count: int) -> str:
