@@ -11,16 +11,24 @@ from support.engines import draft_model_of, drafter_of, engine_of
 
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._bench.compare import total
-from foredraft._core.costs import CostEstimator, CostModel, PassShape
+from foredraft._core.costs import CostEstimator, CostModel, ExpertRouting, PassShape
 from foredraft._drafters import draft_model
 from foredraft._engine import loop
 from foredraft._engine.planner import AdaptivePlanner, price
+from foredraft._runtime import build
 
 COST = CostModel.typical(0.05)
+GRANITE = ExpertRouting(top_k=8, experts=32, share=0.7)
 
 
 def roofline(free_rows, seconds=1.0):
     return lambda rows: seconds * max(1, rows / free_rows)
+
+
+def with_experts(share=0.7):
+    """A pass of granite-3.1-1b-a400m, from the experts that its rows were measured to choose."""
+    rows, further = [1, 2, 3, 4, 8, 16, 32, 128], [0, 0.55, 0.91, 1.16, 1.72, 2.16, 2.5, 3]
+    return lambda count: 1 + share * np.interp(count, rows, further) + 0.04 * (count - 1)
 
 
 @given(st.lists(st.integers(1, 9000), min_size=1, max_size=64), st.integers(0, 256))
@@ -85,6 +93,49 @@ def test_plain_decoding_leaves_the_first_rows_cheap(first_pass_delay):
     assert max(planner.prices([100], 0).rows) < 0.2
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_with_experts_the_first_row_costs_the_most(count):
+    cost = CostModel.typical(0.05, GRANITE)
+    prices = price(cost, [100] * count, 0, 1, 4)
+    rows = range(count, 5 * count + 1)
+    seconds = [cost.seconds(PassShape(each, 100 * count, 100 * each, count)) for each in rows]
+    assert prices.rows == pytest.approx(np.diff(seconds) * count / seconds[0])
+    assert prices.rows[0] > prices.rows[1] > 0
+    assert 0.3 < prices.rows[0] < 0.45
+
+
+def test_rows_of_different_sequences_share_fewer_experts():
+    assert GRANITE.further_experts(1, 1) == 0
+    assert GRANITE.further_experts(2, 2) == pytest.approx(24 / 32)
+    assert GRANITE.further_experts(2, 1) < 0.6
+    assert GRANITE.further_experts(10**4, 1) == pytest.approx(3)
+
+
+def second_row(planner):
+    """The time that it adds, relative to a pass of one row."""
+    cost = planner._passes.cost
+    return cost.seconds(PassShape(2, 100, 200)) / cost.seconds(PassShape(1, 100, 100)) - 1
+
+
+@pytest.mark.parametrize("first_pass_delay", [0.3, 1, 5])
+def test_plain_decoding_leaves_the_price_of_new_experts_sensible(first_pass_delay):
+    rng, planner, truth = random.Random(0), AdaptivePlanner(4, GRANITE), with_experts()
+    planner.observe_pass(PassShape(200, 200, 20_000), first_pass_delay * truth(200))
+    for _ in range(1000):
+        planner.observe_pass(PassShape(1, 100, 100), np.exp(rng.gauss(0, 0.05)))
+        assert 0.28 < second_row(planner) < 0.5
+
+
+@pytest.mark.parametrize("share", [0.1, 1.3])
+def test_the_cost_of_new_experts_is_learnt_from_rare_drafts(share):
+    rng, planner, truth = random.Random(0), AdaptivePlanner(4, GRANITE), with_experts(share)
+    for step in range(1, 1000):
+        rows = 1 if step % 50 else rng.randint(2, 4)
+        seconds = truth(rows) * np.exp(rng.gauss(0, 0.05))
+        planner.observe_pass(PassShape(rows, 100, 100 * rows), seconds)
+    assert second_row(planner) == pytest.approx(truth(2) - 1, abs=0.08)
+
+
 class Rig:
     """An engine whose two models tick a clock, and nothing else does."""
 
@@ -110,9 +161,9 @@ class Rig:
 
         model.run = timed
 
-    def generate(self, requests=1, tokens=400):
+    def generate(self, requests=1, tokens=400, temperature=0.7):
         params = [
-            SamplingParams(temperature=0.7, seed=seed, max_tokens=tokens, ignore_eos=True)
+            SamplingParams(temperature=temperature, seed=seed, max_tokens=tokens, ignore_eos=True)
             for seed in range(requests)
         ]
         began, self.draft_passes = self.now, 0
@@ -125,6 +176,21 @@ def rig(target, draft, monkeypatch):
     def make(free_rows=8, draft_share=0.08, draft=draft, **options):
         llm = LLM(target, draft=draft, threads=1, **options)
         return Rig(monkeypatch, llm, roofline(free_rows), roofline(free_rows, draft_share))
+
+    return make
+
+
+@pytest.fixture
+def experts_rig(target, monkeypatch):
+    """The target is priced, and takes its time, as if it had Granite's experts."""
+
+    def make(draft=None, draft_share=0.3, **options):
+        def routing(checkpoint, placement):
+            return GRANITE if checkpoint.location == target else None
+
+        monkeypatch.setattr(build, "expert_routing", routing)
+        llm = LLM(target, draft=draft, threads=1, **options)
+        return Rig(monkeypatch, llm, with_experts(), roofline(8, draft_share))
 
     return make
 
@@ -157,6 +223,25 @@ def test_auto_is_never_much_slower_than_plain_decoding(rig, tmp_path, fault, req
     }[fault]
     plain = rig(**options | {"draft": None}, speculation="off").generate(requests)
     assert rig(**options).generate(requests) > 0.95 * plain
+
+
+@pytest.mark.parametrize("source", ["lookup", "costly model", "another tokenizer"])
+def test_with_experts_auto_loses_little_where_drafts_cannot_pay(
+    experts_rig, draft, tmp_path, source
+):
+    foreign = random_checkpoint(tmp_path, noise=0.2)
+    make_tokenizer([("a", "b"), ("c", "d")]).save(str(foreign / "tokenizer.json"))
+    model = {"lookup": None, "costly model": draft, "another tokenizer": foreign}[source]
+    plain = experts_rig(speculation="off").generate(temperature=1.3)
+    assert experts_rig(model).generate(temperature=1.3) > 0.97 * plain
+
+
+def test_with_experts_auto_keeps_up_with_the_best_fixed_setting(experts_rig, draft):
+    fixed = [
+        experts_rig(draft, 0.05, speculation=Speculation("chain", draft_tokens=size)).generate()
+        for size in (1, 3, 7)
+    ]
+    assert experts_rig(draft, 0.05).generate() > max(fixed) > 1
 
 
 def test_a_costly_draft_model_comes_back_within_one_answer(rig):

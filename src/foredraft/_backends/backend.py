@@ -1,14 +1,17 @@
 """Says where and how a model runs, and opens the back end that runs it there."""
 
+import math
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
 from foredraft._backends.footprint import Footprint
 from foredraft._backends.native import model as native
-from foredraft._backends.native.weights import packed_bytes
+from foredraft._backends.native import weights as native_weights
 from foredraft._backends.torch import shard
 from foredraft._checkpoint.checkpoint import Checkpoint
+from foredraft._checkpoint.encodings import PLAIN_BYTES
+from foredraft._core.costs import ExpertRouting
 from foredraft._core.interfaces import Model
 from foredraft._system import machine
 from foredraft._types.options import Quantization
@@ -55,10 +58,49 @@ def open_backend(placement: Placement, threads: int, beside: Backend | None = No
 
 
 def weight_bytes(checkpoint: Checkpoint, placement: Placement) -> int:
-    """Returns the bytes of weights that one forward pass reads, summed over the ranks."""
+    """Returns the bytes of all the weights that are loaded, summed over the ranks."""
+    return sum(_loaded_sizes(checkpoint, placement).values())
+
+
+def active_weight_bytes(checkpoint: Checkpoint, placement: Placement) -> int:
+    """Returns the same, but with only as many experts as one token reads."""
+    return sum(_active_sizes(checkpoint, placement).values())
+
+
+def expert_routing(checkpoint: Checkpoint, placement: Placement) -> ExpertRouting | None:
+    """Returns None for a dense model."""
+    config = checkpoint.config
+    routed = {name: spec for name, spec in config.tensors.items() if spec.top_k}
+    if not routed:
+        return None
+    sizes = _active_sizes(checkpoint, placement)
+    if not config.tied_output:
+        del sizes["embedding"]  # A token reads only its own row.
+    share = sum(sizes[name] for name in routed) / sum(sizes.values())
+    first, *_ = routed.values()
+    assert first.top_k
+    return ExpertRouting(first.top_k, first.shape[0], share)
+
+
+def _loaded_sizes(checkpoint: Checkpoint, placement: Placement) -> dict[str, int]:
     if placement.backend == "native":
-        return packed_bytes(checkpoint, placement.quantize)
-    return shard.footprint(checkpoint, shard.Shard(checkpoint.config), "cpu").weight_bytes
+        return native_weights.packed_sizes(checkpoint, placement.quantize)
+    config, dtype = checkpoint.config, shard.compute_dtype(checkpoint)
+    return {
+        name: math.prod(spec.shape)
+        * PLAIN_BYTES["f32" if shard.stays_float32(config, name) else dtype]
+        for name, spec in config.tensors.items()
+        if not spec.on_disk
+    }
+
+
+def _active_sizes(checkpoint: Checkpoint, placement: Placement) -> dict[str, int]:
+    sizes = _loaded_sizes(checkpoint, placement)
+    return sizes | {
+        name: sizes[name] * spec.top_k // spec.shape[0]
+        for name, spec in checkpoint.config.tensors.items()
+        if spec.top_k
+    }
 
 
 def hardware_name(placement: Placement) -> str:

@@ -5,8 +5,17 @@
 w0 is the time to read the weights once. `keys` counts the KV cache entries that attention reads,
 and `pairs` its query-key products. The first few rows cost almost nothing, because their arithmetic
 overlaps the wait for memory. Each knee then raises the cost of a further row by v_k. Every
-coefficient is positive, so the time is convex in the rows: a later row never costs less than an
-earlier one. That is why the tree builder may stop at the first row that does not pay.
+coefficient is positive, so a dense model's time is convex in the rows: a later row never costs less
+than an earlier one.
+
+A mixture of experts has one more term, u * (U / k - 1). A row reads k of a layer's E experts, and u
+is the time to read those, which is also part of w0. A pass reads U distinct experts. For m rows
+that are routed independently, the expected number is
+
+    U = E * (1 - (1 - k / E)^m)
+
+This is concave: the more rows a pass has, the fewer new experts a further row brings in. So such a
+model's first drafted rows can be its most expensive.
 """
 
 import math
@@ -14,7 +23,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from foredraft._core.records import Segment
 
@@ -36,6 +45,11 @@ _PRIOR_COVARIANCE = (
     + np.outer(_TOWARD_FAST, _TOWARD_FAST)
 )
 
+# Neighbouring tokens choose many of the same experts. So n rows of one sequence count as n to this
+# power of independent rows. It fits the routing of granite-3.1-1b-a400m on prose and on code.
+_NEIGHBOUR_EXPONENT = 0.7
+_EXPERT_DEVIATION = 0.3  # How far u / w0 may be from the experts' share of the bytes, relatively.
+
 
 class PassShape(NamedTuple):
     """The sizes that decide the time of a pass, summed over its sequences."""
@@ -43,6 +57,7 @@ class PassShape(NamedTuple):
     rows: float
     keys: float  # A sequence's KV cache entries are read once, however many rows it has.
     pairs: float  # Each row counts the entries that it attends to.
+    sequences: int = 1
 
     @classmethod
     def of(cls, batch: Iterable[Segment]) -> "PassShape":
@@ -51,34 +66,75 @@ class PassShape(NamedTuple):
             sum(rows for _, rows in spans),
             sum(start + rows for start, rows in spans),
             sum(rows * (start + rows / 2) for start, rows in spans),
+            len(spans),
         )
 
-    def terms(self) -> NDArray[np.float64]:
-        """What each coefficient multiplies."""
-        return np.concatenate(([1, self.keys, self.pairs], np.maximum(self.rows - _KNEES, 0)))
+
+class ExpertRouting(NamedTuple):
+    """What the cost model needs to know of a mixture of experts."""
+
+    top_k: int
+    experts: int
+    share: float  # The routed experts' share of the bytes that a one-row pass reads.
+
+    def further_experts(self, rows: ArrayLike, sequences: int) -> NDArray[np.float64]:
+        """U / k - 1: the experts that a pass reads beyond one row's, in units of one row's."""
+        independent = sequences * np.maximum(np.divide(rows, sequences), 1) ** _NEIGHBOUR_EXPONENT
+        chosen = self.top_k / self.experts
+        further: NDArray[np.float64] = (1 - (1 - chosen) ** independent) / chosen - 1
+        return further
+
+
+def _prior(routing: ExpertRouting | None) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The mean and covariance of the coefficients, with u last if there are experts."""
+    if not routing:
+        return _PRIOR_MEAN, _PRIOR_COVARIANCE
+    # u is about share * w0, since both are times to read memory. So passes of one row, which never
+    # show u, still keep it in step with the machine's speed.
+    identity = np.eye(len(_PRIOR_MEAN))
+    extend = np.vstack([identity, routing.share * identity[0]])
+    covariance = extend @ _PRIOR_COVARIANCE @ extend.T
+    covariance[-1, -1] += (_EXPERT_DEVIATION * routing.share) ** 2
+    return extend @ _PRIOR_MEAN, covariance
 
 
 class CostModel(NamedTuple):
     coefficients: NDArray[np.float64]  # In seconds.
+    routing: ExpertRouting | None = None
 
     @classmethod
-    def typical(cls, seconds: float) -> "CostModel":
+    def typical(cls, seconds: float, routing: ExpertRouting | None = None) -> "CostModel":
         """The prior, for a machine on which a one-row pass takes `seconds`."""
-        return cls(seconds * _PRIOR_MEAN)
+        mean, _ = _prior(routing)
+        return cls(seconds * mean, routing)
+
+    def terms(self, shape: PassShape) -> NDArray[np.float64]:
+        """What each coefficient multiplies."""
+        knees = np.maximum(shape.rows - _KNEES, 0)
+        terms = np.concatenate(([1, shape.keys, shape.pairs], knees))
+        if self.routing:
+            return np.append(terms, self.routing.further_experts(shape.rows, shape.sequences))
+        return terms
 
     def seconds(self, shape: PassShape) -> float:
-        return float(self.coefficients @ shape.terms())
+        return float(self.coefficients @ self.terms(shape))
 
-    def further_rows(self, rows: int, count: int, context: float) -> NDArray[np.float64]:
+    def further_rows(
+        self, rows: int, count: int, context: float, sequences: int = 1
+    ) -> NDArray[np.float64]:
         """The seconds that each of `count` more rows adds to a pass that already has `rows`."""
         knees_passed = np.searchsorted(_KNEES, np.arange(rows, rows + count), side="right")
         attention = self.coefficients[2] * context
-        slopes: NDArray[np.float64] = np.cumsum(self.coefficients[3:]) + attention
-        return slopes[knees_passed - 1]
+        slopes = np.cumsum(self.coefficients[3 : 3 + len(_KNEES)]) + attention
+        seconds: NDArray[np.float64] = slopes[knees_passed - 1]
+        if self.routing:
+            experts = self.routing.further_experts(np.arange(rows, rows + count + 1), sequences)
+            seconds += self.coefficients[-1] * np.diff(experts)
+        return seconds
 
 
 # The prior is scaled so that it agrees with the current estimate on the time of this pass.
-_REFERENCE_PASS = PassShape(4, 0, 0).terms()
+_REFERENCE_PASS = PassShape(4, 0, 0)
 
 
 class CostEstimator:
@@ -106,20 +162,22 @@ class CostEstimator:
     _FORGETTING = 0.002
     _CLIP = 2.5  # In standard deviations.
 
-    def __init__(self, prior_seconds: float) -> None:
-        self.cost = CostModel.typical(prior_seconds)
-        self._covariance = _PRIOR_COVARIANCE
+    def __init__(self, prior_seconds: float, routing: ExpertRouting | None = None) -> None:
+        self.cost = CostModel.typical(prior_seconds, routing)
+        self._prior_mean, self._prior_covariance = _prior(routing)
+        self._reference = self.cost.terms(_REFERENCE_PASS)
+        self._covariance = self._prior_covariance
         self._passes = 0
         self._consecutive_outliers = 0
 
     def observe(self, shape: PassShape, seconds: float) -> None:
-        mean, terms, seconds = self.cost.coefficients, shape.terms(), max(seconds, 1e-7)
+        mean, terms, seconds = self.cost.coefficients, self.cost.terms(shape), max(seconds, 1e-7)
         # Several outliers in a row mean that the machine's speed has jumped, so the filter resets.
         resets = not self._passes or self._consecutive_outliers >= 2
         if resets:
             mean = mean * (seconds / (mean @ terms))
-        unit = float(mean @ _REFERENCE_PASS / (_PRIOR_MEAN @ _REFERENCE_PASS))
-        prior_mean, prior_covariance = _PRIOR_MEAN * unit, _PRIOR_COVARIANCE * unit**2
+        unit = float(mean @ self._reference / (self._prior_mean @ self._reference))
+        prior_mean, prior_covariance = self._prior_mean * unit, self._prior_covariance * unit**2
 
         drift = self._WARM_UP_DRIFT if self._passes == 1 else self._DRIFT
         mean = mean + self._FORGETTING / 2 * (prior_mean - mean)
@@ -134,7 +192,8 @@ class CostEstimator:
         # Without this margin, rounding could leave the covariance singular.
         margin = np.diag(covariance.diagonal() * 1e-6)
         self._covariance = covariance - np.outer(cross, cross / variance) + margin
-        self.cost = CostModel(_project_above(prior_mean * 1e-3, mean, self._covariance))
+        coefficients = _project_above(prior_mean * 1e-3, mean, self._covariance)
+        self.cost = CostModel(coefficients, self.cost.routing)
         self._passes += 1
         self._consecutive_outliers = self._consecutive_outliers + 1 if abs(error) > limit else 0
 

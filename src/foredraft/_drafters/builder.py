@@ -1,9 +1,10 @@
 """Builds draft trees best first, for as long as rows and draft passes are worth their price.
 
 A node's chance is the probability that it and all its ancestors are accepted, so a tree's expected
-tokens are the sum of its nodes' chances. A child's chance is at most its parent's, and row prices
-never fall. Taking the likeliest candidate until it is below the next row's price therefore gives
-the tree with the most expected tokens less the price of its rows.
+tokens are the sum of its nodes' chances. A child's chance is at most its parent's, so the n
+likeliest candidates form the best tree of n nodes. The draft is the prefix of that order with the
+most expected tokens less the price of its rows. If row prices never fall, it ends just before the
+first row that loses.
 
 Building alternates two steps. `select` picks that tree from the candidates known so far. Then the
 model runs on those nodes of the tree's frontier where new candidates should gain enough.
@@ -11,13 +12,14 @@ model runs on those nodes of the tree's frontier where new candidates should gai
 
 import heapq
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import count
 from typing import NamedTuple
 
 from foredraft._core.records import ROOT, Draft
 from foredraft._drafters.calibration import Candidate
+from foredraft._drafters.row_prices import RowPrices
 from foredraft._drafters.sources.base import AnyModelSource, ModelState, TokenPath, Work
 from foredraft._drafters.state import DraftCursor, TreeConfig
 
@@ -25,6 +27,8 @@ from foredraft._drafters.state import DraftCursor, TreeConfig
 # tells likely children from unlikely ones, and makes the next pass possible. Speed is within 2% of
 # its best for any factor from 1 to 3.
 _PASS_BONUS = 2.0
+# Where the first rows are the most expensive, siblings and later passes seldom pay.
+_COSTLY_PASS_BONUS = 1.25
 # Running the model also refines the chance c of a candidate that is known already. A perfect
 # model would gain this share of the variance c * (1 - c).
 _VARIANCE_SHARE = 0.7
@@ -59,6 +63,11 @@ class _QueuedNode(NamedTuple):
     candidate: Candidate
 
 
+class _Row(NamedTuple):
+    draft: int
+    chance: float
+
+
 class TreeBuilder:
     """Builds one draft from each root, within its budget. The drafts compete for the same rows."""
 
@@ -71,9 +80,11 @@ class TreeBuilder:
     ) -> None:
         self._roots = [SelectedNode(root) for root in roots]
         self._budgets = budgets
-        self._row_prices = row_prices
+        self._prices = RowPrices(row_prices, config.rule)
         self._config = config
-        self._selected: list[list[SelectedNode]] = []
+        self._selected: list[list[SelectedNode]] = []  # For each draft, its likeliest nodes.
+        self._rows: list[_Row] = []  # The same nodes, in one order for all the drafts.
+        self._paying_rows = 0  # The length of the best prefix of those.
         self.select()
 
     @property
@@ -85,11 +96,11 @@ class TreeBuilder:
                 tuple(node.candidate.proposal for node in nodes if node.candidate.proposal),
                 tuple(index for index, node in enumerate(nodes) if node.candidate.is_looked_up),
             )
-            for nodes in self._selected
+            for nodes in self._first(self._paying_rows)
         ]
 
     def select(self) -> None:
-        """Takes the likeliest candidates known so far, while each is above the price of its row."""
+        """Takes the likeliest candidates known so far, and finds how many of them pay best."""
         heap: list[_QueuedNode] = []
         order = count()
 
@@ -104,8 +115,9 @@ class TreeBuilder:
         self._selected = [[] for _ in self._roots]
         for draft, root in enumerate(self._roots):
             push_children(draft, ROOT, root)
-        rows = 0
-        while heap and -heap[0].negated_chance > self._price_of_row(rows):
+        self._rows, self._paying_rows = [], 0
+        surplus = 0.0  # Of the rows after the best prefix so far.
+        while heap and -heap[0].negated_chance > self._prices.floor(len(self._rows)):
             negated_chance, _, draft, parent_index, parent, candidate = heapq.heappop(heap)
             if len(nodes := self._selected[draft]) < self._budgets[draft]:
                 cursor = parent.cursor.child(candidate.token)
@@ -114,16 +126,24 @@ class TreeBuilder:
                 )
                 nodes.append(node)
                 push_children(draft, len(nodes) - 1, node)
-                rows += 1
+                surplus += node.chance - self._prices.price(len(self._rows))
+                self._rows.append(_Row(draft, node.chance))
+                if surplus > 0:
+                    self._paying_rows, surplus = len(self._rows), 0.0
 
     def frontier(self) -> list[FrontierNode]:
+        # Nodes that do not pay yet are included, if their descendants are expected to pay for them.
+        rows = self._paying_rows
+        while rows < len(self._rows) and self._rows[rows].chance > self._break_even(rows):
+            rows += 1
+        selected = self._first(rows)
         # To be selected, a new candidate must beat the next row's price or displace the weakest
         # selected node. In a draft that has used its budget, that must be one of its own nodes.
-        weakest = [nodes[-1].chance if nodes else math.inf for nodes in self._selected]
-        shared_threshold = min(self._price_of_row(sum(map(len, self._selected))), *weakest)
+        weakest = [nodes[-1].chance if nodes else math.inf for nodes in selected]
+        shared_threshold = min(self._break_even(rows), *weakest)
         frontier = []
         for root, nodes, budget, own_threshold in zip(
-            self._roots, self._selected, self._budgets, weakest, strict=True
+            self._roots, selected, self._budgets, weakest, strict=True
         ):
             threshold = shared_threshold if len(nodes) < budget else own_threshold
             model, max_depth = root.cursor.state.model, min(budget, self._config.depth)
@@ -140,15 +160,21 @@ class TreeBuilder:
             known = candidate.chance
             expected = max(expected, known + _VARIANCE_SHARE * agreement * known * (1 - known))
             threshold = max(threshold, node.chance * known)
-        return pass_gain(node.chance * expected, threshold)
+        return pass_gain(node.chance * expected, threshold, self._prices)
 
-    def _price_of_row(self, row: int) -> float:
-        return self._row_prices[row] if row < len(self._row_prices) else math.inf
+    def _first(self, rows: int) -> list[list[SelectedNode]]:
+        """Each draft's nodes among the first `rows`."""
+        dropped = Counter(row.draft for row in self._rows[rows:])
+        return [nodes[: len(nodes) - dropped[draft]] for draft, nodes in enumerate(self._selected)]
+
+    def _break_even(self, row: int) -> float:
+        agreement = self._roots[0].cursor.state.sources.agreement.value
+        return self._prices.break_even(row, agreement, max(1, sum(map(bool, self._budgets))))
 
 
-def pass_gain(chance: float, threshold: float) -> float:
+def pass_gain(chance: float, threshold: float, prices: RowPrices) -> float:
     """The gain in tokens from running a node whose best child must beat `threshold`."""
-    return _PASS_BONUS * (chance - threshold)
+    return (_COSTLY_PASS_BONUS if prices.first_is_costly else _PASS_BONUS) * (chance - threshold)
 
 
 def worth_a_pass(

@@ -15,7 +15,8 @@ class LocalDrafter(Drafter):
     def __init__(self, sources: SourceSet, config: TreeConfig) -> None:
         self.sources = sources
         self._config = config
-        self._sit_out = SitOutRule(sources.model, sources.agreement) if sources.model else None
+        model = sources.model
+        self._sit_out = SitOutRule(model, sources.agreement, config.rule) if model else None
         self._states: dict[int, DraftState] = {}
 
     def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> list[Draft]:

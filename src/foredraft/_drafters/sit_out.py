@@ -12,7 +12,9 @@ from foredraft._core.costs import PassShape
 from foredraft._core.ema import Ema
 from foredraft._core.records import Prices
 from foredraft._drafters.builder import FrontierNode, pass_gain, worth_a_pass
+from foredraft._drafters.row_prices import RowPrices
 from foredraft._drafters.sources.base import AnyModelSource, ModelState, finish
+from foredraft._types.options import Acceptance
 
 _PROBE_SHARE = 0.015  # The share of the time that goes to probing a model that sits out.
 _PROBE_ROUNDS = 6
@@ -21,9 +23,10 @@ _IDLE_DISCOUNT = 0.97  # In each idle round, the model's past failures count for
 
 
 class SitOutRule:
-    def __init__(self, model: AnyModelSource, agreement: Ema) -> None:
+    def __init__(self, model: AnyModelSource, agreement: Ema, rule: Acceptance) -> None:
         self.model = model
         self._agreement = agreement
+        self._rule = rule
         self._savings = 0.0  # In tokens, toward the next probe.
         self._probe_rounds_left = 0
         self._reading: WeakSet[ModelState] = WeakSet()
@@ -35,9 +38,11 @@ class SitOutRule:
         between chunks, and the model would otherwise draft from the prompt's last tokens alone.
         """
         if states:
-            seconds = self.model.cost.seconds(PassShape(prices.sequences, 0, 0))
-            gain = pass_gain(self._agreement.value, prices.rows[0]) * prices.sequences
-            pays = gain > prices.second * seconds
+            agreement, count = self._agreement.value, prices.sequences
+            seconds = self.model.cost.seconds(PassShape(count, 0, 0, count))
+            rows = RowPrices(prices.rows, self._rule)
+            gain = pass_gain(agreement, rows.break_even(0, agreement, count), rows)
+            pays = gain * count > prices.second * seconds
             if chosen := [state for state in states if pays or state in self._reading]:
                 self._reading.update(chosen)
                 finish(self.model.run({state: [()] for state in chosen}))
@@ -51,7 +56,8 @@ class SitOutRule:
         backlog = sum(state.backlog for state in states) / _PAYBACK_ROUNDS
         rows = len(frontier) + backlog
         fixed = seconds(PassShape(0, keys, 0))
-        per_row = (seconds(PassShape(rows, keys, rows * keys / len(states))) - fixed) / rows
+        shape = PassShape(rows, keys, rows * keys / len(states), len(states))
+        per_row = (seconds(shape) - fixed) / rows
         pass_price = prices.second * (fixed + backlog * per_row)
         chosen = worth_a_pass(frontier, pass_price, prices.second * per_row)
         for node in chosen:

@@ -15,7 +15,7 @@ R is estimated as the recent speed-up times the speed of plain decoding for the 
 from collections.abc import Sequence
 from typing import Protocol
 
-from foredraft._core.costs import CostEstimator, CostModel, PassShape
+from foredraft._core.costs import CostEstimator, CostModel, ExpertRouting, PassShape
 from foredraft._core.ema import Ema
 from foredraft._core.records import Prices
 
@@ -38,22 +38,25 @@ def price(
     """`speed_up` is the recent speed over that of plain decoding."""
     count = len(lengths)
     second = max(speed_up, 1) * count / cost.seconds(_plain_pass(lengths))
-    rows = cost.further_rows(count + prefill_rows, count * longest_draft, sum(lengths) / count)
+    context = sum(lengths) / count
+    rows = cost.further_rows(count + prefill_rows, count * longest_draft, context, count)
     return Prices(second, (second * rows).tolist(), count)
 
 
 def _plain_pass(lengths: Sequence[int]) -> PassShape:
-    return PassShape(len(lengths), sum(lengths), sum(lengths))
+    return PassShape(len(lengths), sum(lengths), sum(lengths), len(lengths))
 
 
 class AdaptivePlanner:
-    def __init__(self, longest_draft: int) -> None:
+    def __init__(self, longest_draft: int, routing: ExpertRouting | None = None) -> None:
         self.longest_draft = longest_draft
-        self._passes = CostEstimator(prior_seconds=1)
+        self._passes = CostEstimator(prior_seconds=1, routing=routing)
         # A round's tokens and time are relative to a round of plain decoding, so that the
         # averages stay valid when the batch, the context or the machine's speed changes.
+        # The prior is two tokens from three rows, which cost no more than one but for new experts.
+        experts = routing.share * float(routing.further_experts(3, 1)) if routing else 0
         self._tokens = Ema(2, weight=4, memory=24)
-        self._time = Ema(1, weight=4, memory=24)
+        self._time = Ema(1 + experts, weight=4, memory=24)
 
     def prices(self, lengths: Sequence[int], prefill_rows: int) -> Prices:
         speed_up = self._tokens.value / self._time.value

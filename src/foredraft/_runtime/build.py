@@ -8,7 +8,13 @@ from functools import cache, partial
 
 import msgspec
 
-from foredraft._backends.backend import Backend, Placement, open_backend, weight_bytes
+from foredraft._backends.backend import (
+    Backend,
+    Placement,
+    expert_routing,
+    open_backend,
+    weight_bytes,
+)
 from foredraft._core.interfaces import Drafter
 from foredraft._core.timeline import NoTimeline, Timeline
 from foredraft._drafters.draft_model import DraftModel
@@ -29,7 +35,7 @@ from foredraft._drafters.ssd.timeline import SsdTimeline
 from foredraft._drafters.state import TREE_BRANCHES, SourceSet, TreeConfig
 from foredraft._engine.acceptance import ratio_rule, shared_noise_rule
 from foredraft._engine.loop import Engine
-from foredraft._engine.planner import AdaptivePlanner, FixedPlanner
+from foredraft._engine.planner import AdaptivePlanner, FixedPlanner, Planner
 from foredraft._engine.request import InputProcessor
 from foredraft._runtime.budget import MemoryBudget, Workload, plan_memory
 from foredraft._runtime.config import DraftConfig, resolve_config
@@ -107,11 +113,16 @@ class _EngineBuilder:
             self._config.target.defaults,
             cache(partial(_warn_of_rounding, self._config.placement)),
         )
-        is_fixed = self._speculation.draft_tokens or self._config.method == "off"
-        planner = (FixedPlanner if is_fixed else AdaptivePlanner)(self._draft_tokens)
+        planner = self._planner()
         drafter, rows = GuardedDrafter(drafter), self._budget.logit_rows
         engine = Engine(model, drafter, rule, planner, timeline, self._prefix_cache_tokens, rows)
         return EngineParts(engine, inputs, self._budget, self._cleanup.pop_all().close)
+
+    def _planner(self) -> Planner:
+        config = self._config
+        if self._speculation.draft_tokens or config.method == "off":
+            return FixedPlanner(self._draft_tokens)
+        return AdaptivePlanner(self._draft_tokens, expert_routing(config.target, config.placement))
 
     def _plan_memory(self) -> tuple[MemoryBudget, int]:
         """Returns the budget, and the longest sequence allowed."""
@@ -184,7 +195,8 @@ class _EngineBuilder:
     def _local_drafter(self, draft: DraftConfig, timeline: Timeline) -> Drafter:
         loaded = self._draft_backend(draft).load(draft.checkpoint, self._cache_tokens)
         rows = self._budget.draft_logit_rows
-        model = DraftModel(loaded, self._prefix_cache_tokens, timeline, rows)
+        routing = expert_routing(draft.checkpoint, draft.placement)
+        model = DraftModel(loaded, self._prefix_cache_tokens, timeline, rows, routing)
         rule = self._speculation.acceptance
         source = DraftModelSource(model, rule)
         if draft.is_cross_tokenizer:

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from foredraft._backends.backend import Placement, open_backend, weight_bytes
+from foredraft._backends.backend import Placement, active_weight_bytes, open_backend
 from foredraft._checkpoint.checkpoint import Checkpoint, read_checkpoint
 from foredraft._checkpoint.siblings import accessible_copy, small_sibling
 from foredraft._checkpoint.source import open_source
@@ -18,7 +18,7 @@ from foredraft._types.options import METHODS_WITH_A_MODEL, EngineOptions, Method
 
 _log = logging.getLogger("foredraft")
 
-# A forward pass takes about as long as reading its weights. If the draft model's weights are more
+# A forward pass takes about as long as reading its active weights. If the draft model's are more
 # than this share of the target's, drafting costs nearly as much as it could save.
 _LARGEST_USEFUL_DRAFT = 2 / 3
 
@@ -159,8 +159,8 @@ class _Resolver:
     def _is_draft_too_large(self) -> bool:
         if not isinstance(self._draft, DraftConfig):
             return False
-        draft = weight_bytes(self._draft.checkpoint, self._draft.placement)
-        return draft > _LARGEST_USEFUL_DRAFT * weight_bytes(self._target, self._placement)
+        draft = active_weight_bytes(self._draft.checkpoint, self._draft.placement)
+        return draft > _LARGEST_USEFUL_DRAFT * active_weight_bytes(self._target, self._placement)
 
     def _layout(self) -> DeviceLayout:
         if not isinstance(self._draft, DraftConfig):

@@ -165,7 +165,7 @@ class SsdDrafter(Drafter):
         updates = [self._update(pending) for pending in batch]
         verify_seconds = self._verify_seconds.value
         window = verify_seconds - min(self._round_trip, verify_seconds / 2)
-        row_prices = [min(price, 1.0) for price in prices.share]
+        row_prices = wire.capped_prices(prices.share)
         self._sent_at = perf_counter()
         self.connection.send(wire.Round(self._round, updates, window, row_prices))
 

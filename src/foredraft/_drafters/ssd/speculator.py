@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from time import perf_counter
 
 from foredraft._core.records import MAX_BATCH, ROOT, Draft, Sampling
@@ -35,7 +36,8 @@ _MASK_POLL_SECONDS = 0.001
 
 def _branches(shape: DraftShape, row_prices: Sequence[float]) -> int:
     """Trees cost the worker more rows, which pays only if the verifier has some to spare."""
-    has_spare_rows = sum(0 <= price < _SPARE_ROW_PRICE for price in row_prices) >= _SMALLEST_TREE
+    spare = takewhile(lambda price: 0 <= price < _SPARE_ROW_PRICE, row_prices)
+    has_spare_rows = len(list(spare)) >= _SMALLEST_TREE
     return TREE_BRANCHES if shape == "tree" or (shape == "auto" and has_spare_rows) else 1
 
 

@@ -6,7 +6,7 @@ A message's class name is its tag, so those names and all the fields are part of
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -116,7 +116,7 @@ class Round(_Message, frozen=True):
     number: Number
     updates: Annotated[list[Update], Meta(max_length=MAX_BATCH)]
     window: Seconds  # How long there is for drafting ahead; 0 if not yet known.
-    # The chance that each token of a draft, in turn, must exceed to be worth verifying.
+    # What verifying each token of a draft, in turn, costs in tokens. See `capped_prices`.
     row_prices: Annotated[list[Price], Meta(max_length=MAX_DRAFT_TOKENS)]
 
 
@@ -198,3 +198,16 @@ def check_tokens(tokens: Sequence[int], vocabulary: int) -> None:
 def printable(text: str) -> str:
     """Text from another host, made safe for a terminal and short enough for a Label."""
     return "".join(char if char.isprintable() else "?" for char in text[:500])
+
+
+def capped_prices(prices: Iterable[float]) -> list[float]:
+    """The format allows no price above 1, so any excess is added to the rows that follow.
+
+    No token gains at a price of 1, so the best draft never ends in such a row. Every draft that
+    ends in another row keeps its total price. A worker therefore chooses as if there were no cap.
+    """
+    capped, excess = [], 0.0
+    for price in prices:
+        capped.append(min(price + excess, 1.0))
+        excess = max(price + excess - 1, 0.0)
+    return capped
