@@ -169,7 +169,7 @@ class InputProcessor:
     def _sampling(
         self, prompt_length: int, params: SamplingParams, stops: frozenset[int], min_tokens: int
     ) -> Sampling:
-        bias = params.logit_bias or {}
+        bias = {**(self.defaults.logit_bias or {}), **(params.logit_bias or {})}
         withheld = {token for token in stops if min_tokens and token < self.vocabulary}
         if len(withheld | {token for token in bias if bias[token] < _BANNED}) == self.vocabulary:
             raise OptionError("logit_bias and min_tokens leave no token to choose")

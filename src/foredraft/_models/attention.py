@@ -88,8 +88,9 @@ class AttentionConfig:
         q = self._norm_and_rotate(layer, projected["query"], "query_norm")
         if self.query_scaling:
             q = ops.multiply(q, ops.position_factors(*self.query_scaling))
-        # Squaring the amplitude is the same as scaling both q and k by it.
-        scale = self.scale * self.rope.scaling.amplitude**2 if self.rope else self.scale
+        scale = self.scale
+        if self.rope and self.rope.fraction == 1:
+            scale *= self.rope.scaling.amplitude**2  # The same as scaling both q and k.
         sinks = layer.name("sinks") if self.sinks else None
         mixed = layer.attention(q, self.kv_source, scale, sinks)  # [rows, heads * head_dim]
         if self.output_gate:
@@ -113,4 +114,8 @@ class AttentionConfig:
     def _norm_and_rotate(self, layer: LayerOps[TensorT], x: TensorT, norm: str) -> TensorT:
         if self.qk_norm:
             x = layer.norm(x, norm, self.qk_norm)
-        return layer.rotary(x, self.rope_frequencies, self.head_dim) if self.rope else x
+        if not self.rope:
+            return x
+        # The amplitude applies only to the rotated dimensions. If that is all, `mix` applies it.
+        amplitude = 1 if self.rope.fraction == 1 else self.rope.scaling.amplitude
+        return layer.rotary(x, self.rope_frequencies, self.head_dim, amplitude)

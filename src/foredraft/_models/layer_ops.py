@@ -68,8 +68,11 @@ class LayerOps(Generic[TensorT]):
     def scale(self, x: TensorT, factor: float) -> TensorT:
         return x if factor == 1 else self.ops.scale(x, factor)
 
-    def rotary(self, x: TensorT, frequencies: RopeFrequencies, head_dim: int) -> TensorT:
-        return self.ops.rotary(x, self._pass.rope_cos_sin[frequencies], head_dim)
+    def rotary(
+        self, x: TensorT, frequencies: RopeFrequencies, head_dim: int, amplitude: float
+    ) -> TensorT:
+        angles = self.scale(self._pass.rope_cos_sin[frequencies], amplitude)
+        return self.ops.rotary(x, angles, head_dim)
 
     def write_kv(self, k: TensorT, v: TensorT) -> None:
         self.ops.write_kv(k, v, self._index)
