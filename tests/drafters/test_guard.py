@@ -94,7 +94,7 @@ def test_a_draft_pass_that_fails_leaves_nothing_behind(modern, modern_draft, cap
 def test_a_source_that_cannot_start_leaks_none_of_the_draft_models_shared_pages(target, draft):
     with drafting_llm(target, draft, "auto") as llm:
         [sound] = llm.generate(PROMPTS[:1], PARAMS)
-        assert draft_model_of(llm).pool.idle_pages
+        assert draft_model_of(llm).pools.pages.idle_pages
         with mock.patch.object(LookupSource, "start", side_effect=MemoryError):
             assert essence(llm.generate(PROMPTS[:1], PARAMS)[0]) == essence(sound)
         assert holds_no_pages(draft_model_of(llm))

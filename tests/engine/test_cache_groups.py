@@ -41,9 +41,10 @@ def start(families, family):
     @contextmanager
     def start(method="off", **options):
         options = {"draft": families / "drafts" / family, "kv_cache_tokens": 16384} | options
+        link = {"passes": 4}  # An SSD worker is interrupted, with parts of many trees scored.
         with (
             keeping_large_drafts(),
-            lockstep_llm(families / family, speculation=method, **options) as llm,
+            lockstep_llm(families / family, speculation=method, link=link, **options) as llm,
         ):
             yield llm
             assert holds_no_pages(engine_of(llm))
@@ -53,7 +54,7 @@ def start(families, family):
 
 @pytest.fixture
 def cold(start):
-    """Gives each prompt's answer by plain decoding, alone, on one thread and with no prefix cache."""
+    """Answers each prompt alone, by plain decoding on one thread, with no prefix cache."""
     with start(prefix_cache_tokens=0, threads=1) as llm:
         yield lambda prompts, params=PARAMS: [llm.generate([each], params)[0] for each in prompts]
 
@@ -108,7 +109,7 @@ def test_a_rejection_runs_no_accepted_token_again(start):
 @pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "gemma4"])
 @pytest.mark.parametrize("method", ["chain", "tree", "ssd"])
 def test_a_model_that_drafts_for_itself_is_never_wrong(start, families, family, method):
-    """A draft model's mistakes cannot change the text, so only this shows that its cache is right."""
+    """A draft's mistakes cannot change the text, so only this shows that its cache is right."""
     options = {"backup": "draft"} if method == "ssd" else {}
     speculation = Speculation(method, draft_tokens=4, **options)
     with start(speculation, draft=families / family, draft_quantize=None) as llm:
@@ -128,7 +129,7 @@ def test_a_second_turn_resumes_also_when_the_first_thought_is_dropped(start, col
     with start() as llm:
         [first] = llm.generate([history + thought_opener], replace(PARAMS, max_tokens=150))
         kept = history + thought_opener + first.token_ids + TEXT[:20]
-        dropped = history + [7] + first.token_ids[-20:] + TEXT[:20]
+        dropped = [*history, 7, *first.token_ids[-20:], *TEXT[:20]]
         answers = [llm.generate([prompt], ONE_TOKEN)[0] for prompt in (kept, dropped)]
     assert_same(answers, cold([kept, dropped], ONE_TOKEN))
     assert answers[0].stats.cached_prompt_tokens > prompt_length + 150 - 34

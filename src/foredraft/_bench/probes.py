@@ -104,7 +104,7 @@ def probe(
 
 
 class PassTimer:
-    """Times passes that follow `context` cached tokens. Nothing else may use the model meanwhile."""
+    """Times passes that follow `context` cached tokens. It uses the whole cache."""
 
     def __init__(self, model: Model, context: int) -> None:
         self._model = model

@@ -63,7 +63,7 @@ class SequenceCache:
         self._prompt_end = (prompt_length - _PROMPT_TAIL) // size
 
     def room(self, known: int) -> int:
-        """How many nodes could follow `known` committed entries. It is negative if those do not fit."""
+        """How many entries could follow `known` committed ones, or below 0 if those do not fit."""
         room = self._table.capacity - known
         if self._windows:
             room = min(room, self._windows.capacity - self._windows.needed(known))

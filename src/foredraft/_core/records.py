@@ -127,7 +127,8 @@ class Prices(NamedTuple):
     """What drafting costs in one round, measured in the tokens that the same time would yield."""
 
     second: float  # The price of one second.
-    rows: Sequence[float]  # The price of each further row of the target's pass. They never fall.
+    # The price of each further row of the target's pass. They can fall only if it has experts.
+    rows: Sequence[float]
     sequences: int  # The number of sequences that compete for those rows.
 
     @classmethod

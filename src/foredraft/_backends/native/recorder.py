@@ -44,7 +44,7 @@ class Recorder:
 
     def embed(self, table: str, *, by_position: bool = False) -> Value:
         if disk_table := self._weights.disk_tables.get(table):
-            assert not (self.disk_table or by_position), "a run is given only one table's rows"
+            assert self.disk_table is None, "a run is given only one table's rows"
             self.disk_table = disk_table
             out = self._new_value(self._config.tensors[table].shape[1])
             self._program.given_rows(out.buffer)
