@@ -67,9 +67,11 @@ def test_experts_in_mxfp4_run_as_their_values(converted):
     experts = [name for name in stored if name.endswith("_exps.weight")]
     blocks = {name: (gguf.quantize(stored[name], Kind.MXFP4), Kind.MXFP4) for name in experts}
     floats = {name: (gguf.dequantize(*each), Kind.F32) for name, each in blocks.items()}
-    packed, plain = (logits_of(converted("gpt_oss", extra=each)) for each in (blocks, floats))
-    error = relative_error(packed, plain)
-    assert error < 0.05 < relative_error(packed, logits_of(converted("gpt_oss")))
+    packed, plain = (converted("gpt_oss", extra=each) for each in (blocks, floats))
+    assert worst_weight_error(packed, plain) == 0
+    # They run as int8, which rounds far less than their own four bits did.
+    logits, unrounded = logits_of(packed), logits_of(converted("gpt_oss"))
+    assert relative_error(logits, logits_of(plain)) < relative_error(logits, unrounded) / 2
 
 
 def test_the_forms_that_other_tools_give_a_qwen35_file_change_nothing(converted):
@@ -128,6 +130,20 @@ def test_the_largest_gemma3_has_an_attention_scale_of_its_own(converted):
 def test_what_is_not_implemented_is_refused_by_name(converted, name, key, value):
     with pytest.raises(ForedraftError, match=key.partition(".")[2]):
         read(converted(name, metadata={key: value}))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_key_with_any_value_is_read_or_refused_cleanly(converted, name):
+    file, refused = open_source(str(converted(name))), 0
+    intact = file.metadata
+    for key in [key for key in intact if not key.startswith("tokenizer.")]:
+        for value in (0, -1, 1, 2**40, 0.5, "text", [], [0]):
+            file.metadata = intact | {key: value}
+            try:
+                read_checkpoint(file)
+            except ForedraftError:
+                refused += 1
+    assert refused > 50
 
 
 @pytest.mark.parametrize("divisors", [None, [1, 2] + [1e30] * 14, [1e30] * 16, [1] * 4])

@@ -53,7 +53,7 @@ _END_TEXTS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|en
 def read_model(file: GgufFile) -> tuple[ModelConfig, StoredTensors, TensorLayout]:
     architecture, family = _find_family(file)
     settings = GgufSettings(file, architecture)
-    hf_config = _common_config(settings) | {"model_type": family.model_type}
+    hf_config: ConfigDict = _common_config(settings) | {"model_type": family.model_type}
     hf_config |= family.translate(settings, hf_config)
     config = parse_config(hf_config, file.name)
     # Where heads differ, the common keys describe full attention, which the last layer then has.
