@@ -1,6 +1,5 @@
 """The table of model families. Its entries are defined in `publishers`."""
 
-from foredraft._checkpoint.family import Family
 from foredraft._checkpoint.publishers import (
     gemma,
     gpt2,
@@ -11,8 +10,6 @@ from foredraft._checkpoint.publishers import (
     mistral,
     qwen,
 )
-
-__all__ = ["FAMILIES", "MULTIMODAL", "Family"]
 
 # The keys are the values of model_type in config.json.
 FAMILIES = {

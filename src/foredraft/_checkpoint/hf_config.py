@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from foredraft._checkpoint.families import FAMILIES, MULTIMODAL, Family
+from foredraft._checkpoint.families import FAMILIES, MULTIMODAL
+from foredraft._checkpoint.family import Family
 from foredraft._checkpoint.hf_rope import read_rope, trained_context
 from foredraft._checkpoint.hf_settings import ConfigDict, HfSettings
 from foredraft._checkpoint.quantized import QuantizationConfig
