@@ -6,7 +6,8 @@ import pytest
 import torch
 from support.checkpoints import CONFIG, VOCABULARY, random_checkpoint, tensors_of
 from support.engines import load_model
-from support.kernels import one_pass, read_out, relative_error
+from support.kernels import read_out, relative_error
+from support.passes import one_pass
 from transformers import LlamaForCausalLM
 
 SHAPES = {
