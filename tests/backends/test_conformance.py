@@ -12,7 +12,6 @@ from support.backends import (
     PLACES,
     assert_close,
     assert_trees_see_their_ancestors_alone,
-    centred,
     logprob_rows,
     logprobs_alone,
     running,
@@ -21,7 +20,9 @@ from support.backends import (
 from support.batches import BAD_SEGMENTS
 from support.checkpoints import VOCABULARY, edit_tensors, random_checkpoint
 from support.engines import METHODS, assert_accepted_and_rejected, load_model, lockstep_llm
-from support.families import SMALL, TOKENS, keeping_large_drafts
+from support.families import SMALL, TOKENS, keeping_large_drafts, make
+from support.gguf_families import CONVERTIBLE
+from support.gguf_files import convert
 from support.passes import end_pass, new_cache, next_segment
 from transformers import LlamaForCausalLM
 
@@ -91,12 +92,20 @@ def test_sixteen_bit_weights_match_float32_transformers(load, tmp_path, dtype, t
 
 @pytest.mark.parametrize("family", [*sorted(DYNAMIC_FAMILIES), "ministral3"])
 def test_operations_in_float32_fit_into_a_sixteen_bit_model(load, families, family, tmp_path):
-    """Rounding can send a token to another expert, so a few rows may differ by more."""
     path = shutil.copytree(families / family, tmp_path / family) / "model.safetensors"
     save_file({name: each.half() for name, each in load_file(path).items()}, path)
-    rows = centred(logprobs_alone(CachePools(load(path.parent)), TOKENS))
-    expected = centred(np.load(families / family / "logits.npy"))
-    assert np.quantile(list(map(relative_error, rows, expected)), 0.9) < 0.02
+    rows = logprobs_alone(CachePools(load(path.parent)), TOKENS)
+    assert_close(rows, np.load(families / family / "logits.npy"), 0.01)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4"])
+def test_a_gguf_file_matches_transformers(load, way, family, tmp_path):
+    """The first has its delta net's heads in another order, and the second a table on disk."""
+    expected = make(tmp_path / family, CONVERTIBLE[family], TOKENS)
+    model = load(convert(tmp_path / family, tmp_path / "model.gguf"))
+    assert_close(
+        logprobs_alone(CachePools(model), TOKENS), expected, 3e-3 if way == "native" else 1e-4
+    )
 
 
 @every_family
@@ -163,7 +172,7 @@ def test_a_bad_batch_or_move_raises_and_leaves_the_model_usable(load, target):
 
 
 BAD_WINDOWS = [
-    (0, {}, "window"),
+    (0, {}, "runs past its"),
     (0, {"window_pages": [10**6]}, "page out of range"),
     (40, {"window_pages": [NO_PAGE, 0]}, "page"),
 ]

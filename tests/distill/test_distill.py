@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.checkpoints import edit_json, make_tokenizer, random_checkpoint
 from support.commands import invoke
-from support.families import SMALL, TOKENS
+from support.families import SMALL, TOKENS, make, with_towers
 from support.kernels import relative_error
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -45,11 +45,19 @@ def write_prompts(path, records):
 
 @pytest.fixture(scope="module")
 def poor_draft(target, tmp_path_factory):
-    """The target's tables, with noise in its layers."""
-    path = shutil.copytree(target, tmp_path_factory.mktemp("poor") / "draft")
+    return with_noisy_layers(target, tmp_path_factory.mktemp("poor") / "draft", 0.2)
+
+
+def with_noisy_layers(target, path, share):
+    """Copies the target's tables, and adds noise to its layers' matrices."""
+    shutil.copytree(target, path)
     tensors, generator = load_file(target / "model.safetensors"), torch.Generator().manual_seed(0)
     for name, tensor in tensors.items():
-        noise = 0.2 * tensor.float().std() * torch.randn(tensor.shape, generator=generator)
+        noise = (
+            share
+            * tensor.float().std(correction=0)
+            * torch.randn(tensor.shape, generator=generator)
+        )
         tensors[name] = tensor.float() + noise * ("_proj" in name)
     save_file(tensors, path / "model.safetensors")
     return path
@@ -186,6 +194,23 @@ def test_a_students_gradients_match_finite_differences(families, family, monkeyp
         vector_to_parameters(parameters_to_vector(weights) + step, weights)
         rise = ((model.logits(texts, [2, 3]) - logits) * mix).sum()
     assert rise == pytest.approx(float(step @ exact), rel=0.02)
+
+
+def test_a_model_with_experts_and_a_vision_tower_distils_from_end_to_end(tmp_path):
+    config, prompts = with_towers(SMALL["gemma4_moe"]), write_prompts(tmp_path / "p", texts(100))
+    target, draft, out = (tmp_path / name for name in ("target", "draft", "out"))
+    make(target, config, TOKENS)
+    with_noisy_layers(target, draft, 0.6)
+    options = EngineOptions(draft=str(draft), device="cpu", threads=1)
+    report = distill(
+        DistillArgs(str(target), prompts, out, 100, 12, False, 0, options, monotonic())
+    )
+    assert report.acceptance[1] > report.acceptance[0] + 0.05
+    before, after = (load_file(each / "model.safetensors") for each in (draft, out))
+    changed = [name for name in before if not torch.equal(before[name], after[name])]
+    assert any("experts" in name for name in changed)
+    assert any("vision" in name for name in after)
+    assert not any("vision" in name for name in changed)
 
 
 def test_a_draft_with_quantized_weights_is_refused_before_the_folder_is_made(run, copy, tmp_path):

@@ -143,13 +143,17 @@ class _Distillation:
         trained = sum(math.prod(spec.shape) for spec in specs if spec.trainable)
         loaded = sum(math.prod(spec.shape) for spec in specs if not spec.on_disk)
         # The export copies every tensor of the files, including those that no pass reads.
-        exported = sum(each.size for each in list_tensors(self._source).values())
+        files = {each.file for each in list_tensors(self._source).values()}
+        exported = sum(file.size for file in files)
         # The trainer's file holds 12 bytes for each trained weight: the weight and Adam's two
         # moments. The total is doubled because each new file is written beside the old one.
         folder.require_room(2 * (12 * trained + exported))
         # In memory, a weight takes about 6 bytes, as float32 and a 16-bit copy. A trained weight
         # takes about 14 more, mostly for its gradient and Adam's two moments.
         needed = 14 * trained + 6 * loaded
+        if device == "cpu":  # The export also holds the tensors that the student does not load.
+            stored = self._draft.tensors
+            needed += exported - sum(stored[spec.name].size for spec in specs if not spec.on_disk)
         if needed > (free := free_memory(device)):
             raise ForedraftError(
                 f"training {self._draft.name} needs over {needed / 1e9:.1f} GB, and {device} has "

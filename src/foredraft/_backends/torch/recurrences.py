@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from foredraft._backends.torch.shard import state_shape
 from foredraft._models.cache_shapes import DeltaShape
 
 _CHUNK_ROWS = 64  # The delta rule's closed form costs the cube of the rows that it solves at once.
@@ -73,8 +74,7 @@ class DeltaRule:
         self._device = device
 
     def zero_state(self) -> Tensor:
-        shape = self._shape
-        return torch.zeros(shape.value_heads, shape.key_dim, shape.value_dim, device=self._device)
+        return torch.zeros(state_shape(self._shape), dtype=torch.float32, device=self._device)
 
     def chain(self, state: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
         outputs = []

@@ -5,6 +5,7 @@ its own rows, and runs them all in the same way.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -24,9 +25,10 @@ class StateCache:
     def __init__(self, shard: Shard, groups: CacheGroups, device: torch.device) -> None:
         self.slots: dict[str, Tensor] = {}
         self.logs: dict[str, Tensor] = {}
+        empty = partial(torch.empty, dtype=torch.float32, device=device)
         for name, shape in shard.recurrences.items():
-            self.slots[name] = torch.empty(groups.state_slots, *state_shape(shape), device=device)
-            self.logs[name] = torch.empty(groups.log_rows, log_width(shape), device=device)
+            self.slots[name] = empty(groups.state_slots, *state_shape(shape))
+            self.logs[name] = empty(groups.log_rows, log_width(shape))
 
 
 class BatchStates:
