@@ -95,6 +95,11 @@ def test_the_forms_that_other_tools_give_a_qwen35_file_change_nothing(converted)
     np.testing.assert_array_equal(logits_of(changed), logits_of(path))
 
 
+def test_keys_that_describe_an_image_encoder_change_nothing(converted):
+    metadata = {"gemma3.mm.tokens_per_image": 256, "gemma3.vision.block_count": 27}
+    assert read(converted("gemma3", metadata=metadata)).config == read(converted("gemma3")).config
+
+
 def test_the_largest_gemma3_has_an_attention_scale_of_its_own(converted):
     stored = stored_in(converted("gemma3"))
     block = {name[6:]: values for name, values in stored.items() if name.startswith("blk.0.")}

@@ -15,9 +15,10 @@ BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 ACCENT = "\N{COMBINING ACUTE ACCENT}"
 
 
-def tokenizer_of(folder, **keys):
+def tokenizer_of(folder, architecture="llama", template=None, **keys):
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return Tokenizer(open_source(str(write(folder / "m.gguf", "llama", metadata))))
+    metadata["tokenizer.chat_template"] = template
+    return Tokenizer(open_source(str(write(folder / "m.gguf", architecture, metadata))))
 
 
 def gemma(folder, **keys):
@@ -50,6 +51,30 @@ def test_gemma_merges_characters_and_adds_no_space(tmp_path, keys):
     table = TokenBytes(tokenizer, len(tokens))
     assert table.decode([*encoded[:6], encoded[8]]) == b"abc a\n\n\xc3"
     assert table.encode(b"abc a") == encoded[2:5]
+
+
+def test_googles_own_gemma3_file_has_turns_and_adds_no_space(tmp_path):
+    tokens = ["<bos>", "<start_of_turn>", "<end_of_turn>", "▁", "a", "▁a"]
+    kinds = [CONTROL] + [NORMAL] * 5
+    tokenizer = tokenizer_of(
+        tmp_path, "gemma3", model="llama", tokens=tokens, token_type=kinds, bos_token_id=0
+    )
+    assert tokenizer.encode("<start_of_turn>a a<end_of_turn>") == [0, 1, 4, 5, 2]
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<bos>"])
+def test_gemma_begins_with_one_bos_whatever_its_file_says(tmp_path, start):
+    keys = {"model": "gemma4", "merges": ["a b"], "add_bos_token": False}
+    template = start + "{{ messages[0].content }}"
+    tokenizer, tokens = gemma(tmp_path, architecture="gemma4", template=template, **keys)
+    chat = tokenizer.template.render([{"role": "user", "content": "a"}], None)
+    assert tokenizer.encode("a") == tokenizer.encode_rendered(chat) == [0, tokens.index("a")]
+
+
+def test_the_name_of_a_template_is_not_taken_for_the_prompt(tmp_path):
+    tokenizer, _ = gemma(tmp_path, model="llama", template="mistral-v7-tekken")
+    with pytest.raises(ForedraftError, match="has no chat template"):
+        tokenizer.template.render([{"role": "user", "content": "a"}], None)
 
 
 def test_a_merge_of_unknown_tokens_is_refused(tmp_path):

@@ -11,6 +11,8 @@ from foredraft._types.errors import ForedraftError
 
 ROPE_DIVISORS = "rope_freqs.weight"
 
+# Google's own files of Gemma 3 describe the image encoder that their mmproj file holds.
+_OTHER_TOWERS = ("vision.", "mm.")
 _BlockCount = Annotated[int, Meta(ge=1, le=1024)]
 
 
@@ -48,8 +50,9 @@ class GgufSettings:
 
     def refuse_unread(self) -> None:
         """A key that has not been read must be 0, which turns off what it describes."""
+        towers = tuple(self._prefix + each for each in _OTHER_TOWERS)
         for key in self._file.metadata:
-            if key.startswith(self._prefix) and key not in self._read:
+            if key.startswith(self._prefix) and not (key in self._read or key.startswith(towers)):
                 self.expect(key.removeprefix(self._prefix), 0)
 
     def unsupported(self, key: str) -> ForedraftError:

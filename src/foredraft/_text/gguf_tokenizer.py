@@ -12,6 +12,7 @@ from foredraft._types.options import Count
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_GEMMA3_TURNS = ("<start_of_turn>", "<end_of_turn>")
 
 _Merges = list[tuple[str, str]]
 
@@ -79,10 +80,16 @@ def read_tokenizer(file: GgufFile) -> tuple[Tokenizer, dict[str, Any]]:
     }
     config = {role: tokens[at] for role, at in ids.items() if at is not None and at < len(tokens)}
 
+    architecture = file.setting("general.architecture", str, "")
+    is_gemma = architecture in ("gemma3", "gemma4")
+    if architecture == "gemma3":  # Google's own files may mark these as ordinary tokens.
+        for text in vocabulary.keys() & _GEMMA3_TURNS:
+            kinds[vocabulary[text]] = _CONTROL
+
     model, adds_bos = file.setting("tokenizer.ggml.model", str), True
     if model == "llama":
         merges = _merges_by_score(file, vocabulary)
-        tokenizer = _sentencepiece(file, vocabulary, merges, config, adds_space=True)
+        tokenizer = _sentencepiece(file, vocabulary, merges, config, adds_space=not is_gemma)
     elif model == "gemma4":
         merges = _listed_merges(file, vocabulary)
         tokenizer = _sentencepiece(file, vocabulary, merges, config, adds_space=False)
@@ -99,17 +106,31 @@ def read_tokenizer(file: GgufFile) -> tuple[Tokenizer, dict[str, Any]]:
             if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED)
         ]
     )
-    adds_bos = file.setting("tokenizer.ggml.add_bos_token", bool, adds_bos)
+    # Gemma needs BOS, although the first files of Gemma 4 say that it does not.
+    adds_bos = file.setting("tokenizer.ggml.add_bos_token", bool, adds_bos) or is_gemma
     if adds_bos and "bos_token" in config:
         tokenizer.post_processor = processors.TemplateProcessing(
             "first $A", special_tokens=[{"id": "first", "ids": [ids["bos_token"]], "tokens": [""]}]
         )
-    templates = {
+    templates = _templates(file)
+    if is_gemma and (bos := config.get("bos_token")):
+        # Unsloth's exporter removes BOS from a template, because llama.cpp adds it.
+        templates = {
+            name: text if "bos_token" in text or bos in text else "{{ bos_token }}" + text
+            for name, text in templates.items()
+        }
+    return tokenizer, {**config, "chat_template": templates}
+
+
+def _templates(file: GgufFile) -> dict[str, str]:
+    """Skips the bare name of a template that is built into llama.cpp, such as mistral-v7-tekken."""
+    return {
         key.partition("template.")[2] or "default": text
         for key, text in file.metadata.items()
         if f"{key}.".startswith("tokenizer.chat_template.")
+        and isinstance(text, str)
+        and "{" in text
     }
-    return tokenizer, {**config, "chat_template": templates}
 
 
 def _for_each_token(file: GgufFile, key: str, kind: type, count: int, default: object) -> list[Any]:
