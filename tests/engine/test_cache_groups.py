@@ -24,6 +24,7 @@ from support.engines import (
 from support.families import keeping_large_drafts
 
 from foredraft import SamplingParams, Speculation
+from foredraft._core.records import PREFILL_ROWS
 from foredraft._core.state_table import StateTable
 
 pytestmark = pytest.mark.usefixtures("simulated_clock")
@@ -146,11 +147,30 @@ def test_texts_that_part_in_mid_prompt_resume_there_from_the_third_on(start, col
 
 
 @pytest.mark.parametrize("family", ONE_OF_EACH)
-def test_requests_that_arrive_together_share_their_prefill(start):
+def test_more_requests_than_can_run_at_once_share_one_prefill(start):
+    # The answers end inside the prompt's last page, so no sequence is preempted.
+    params = [replace(PARAMS, seed=seed, max_tokens=20) for seed in range(24)]
+    with start(kv_cache_tokens=2048) as llm:
+        answers = llm.generate([TEXT[:680]] * 24, params)
+    # The second request computes the rows that are left over in the first one's last pass.
+    expected = [0, 672 - (-680 % PREFILL_ROWS)] + [672] * 22
+    assert [each.stats.cached_prompt_tokens for each in answers] == expected
+
+
+@pytest.mark.parametrize("family", ONE_OF_EACH)
+def test_scoring_a_text_leaves_it_in_the_prefix_cache(start):
     with start() as llm:
-        rows = count_rows(engine_of(llm).model)
-        llm.generate([TEXT[:700]] * 8, ONE_TOKEN)
-    assert sum(rows) < 2 * 700
+        llm.generate([TEXT[:300]], ONE_TOKEN)
+        llm.generate([TEXT[:600]], replace(ONE_TOKEN, prompt_logprobs=0))
+        assert llm.generate([TEXT[:310]], ONE_TOKEN)[0].stats.cached_prompt_tokens == 288
+
+
+@pytest.mark.parametrize("family", ["llama3"])
+def test_a_recurrent_draft_with_too_few_slots_still_drafts_for_some(start, families):
+    options = {"draft": families / "qwen3_5", "kv_cache_tokens": 4096}
+    with start(Speculation("chain", draft_tokens=2), **options) as llm:
+        answers = llm.generate([TEXT[at : at + 9] for at in range(20)], PARAMS)
+    assert sum(each.stats.drafted > 40 for each in answers) >= 4
 
 
 @pytest.mark.parametrize("family", ["gemma4", "mistral"])

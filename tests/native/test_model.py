@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.batches import BAD_SEGMENTS
 from support.checkpoints import VOCABULARY, random_checkpoint
-from support.engines import load_model
+from support.engines import load_model, pools_in
 from support.families import SMALL, TOKENS
 from support.kernels import relative_error
 from support.passes import end_pass, extend, new_cache, next_segment, one_pass
@@ -52,7 +52,7 @@ def token_by_token(model, tokens):
 
 def shuffled_pools(model, rng):
     pools = CachePools(model)
-    for pool in (pools.pages, pools.window_pages, pools.state_slots, pools.log_rows):
+    for pool in pools_in(pools):
         rng.shuffle(pool._blank)
     return pools
 

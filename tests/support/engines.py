@@ -81,10 +81,14 @@ def matcher_of(llm, params, tool_set=None):
     return closing(llm._service.inputs.make([5], params, tool_set).grammar.matcher())
 
 
+def pools_in(pools):
+    states = [pools.states.slots, pools.states.log_rows] if pools.states else []
+    return [pools.pages, pools.window_pages, *states]
+
+
 def holds_no_pages(owner):
-    pools = owner.pools
-    groups = pools.pages, pools.window_pages, pools.state_slots, pools.log_rows
-    return all(pool.free_pages == pool.page_count for pool in groups)
+    is_held = owner.pools.states and owner.pools.states.holders
+    return not is_held and all(each.free_pages == each.page_count for each in pools_in(owner.pools))
 
 
 def eventually(condition, seconds=60):

@@ -9,16 +9,14 @@ Until `end_pass`, nothing that a later pass reads has changed, so a failed pass 
 
 from collections.abc import Sequence
 
-from foredraft._core.cache_groups import TOKENS_PER_STATE
 from foredraft._core.interfaces import Model
 from foredraft._core.pages import PagePool, PageTable
-from foredraft._core.records import MAX_BATCH, Segment, StatePlan
-from foredraft._core.state_table import StateTable
+from foredraft._core.records import Segment, StatePlan
+from foredraft._core.state_table import StatePools, StateTable
 from foredraft._core.window_table import WindowTable
 
 # A chat's next prompt repeats this one, except for the last few tokens if they opened a thought.
 _PROMPT_TAIL = 8
-_FEWEST_IDLE_STATES = 4  # One sequence leaves up to this many snapshots.
 
 
 class CachePools:
@@ -29,20 +27,11 @@ class CachePools:
         self.model = model
         self.pages = PagePool(model.page_count, size, prefix_cache_tokens)
         self.window_pages = PagePool(groups.window_pages, size, prefix_cache_tokens)
-        idle_states = _FEWEST_IDLE_STATES + prefix_cache_tokens // TOKENS_PER_STATE
-        self.state_slots = PagePool(
-            groups.state_slots, 1, idle_states if prefix_cache_tokens else 0
-        )
-        self.log_rows = PagePool(groups.log_rows, 1)
-
-    @property
-    def max_sequences(self) -> int:
-        """A pass reads a sequence's state from one slot, and writes it to another."""
-        return min(self.state_slots.page_count // 2 or MAX_BATCH, MAX_BATCH)
+        self.states = StatePools(groups, prefix_cache_tokens) if groups.state_slots else None
 
     def limit_nodes(self, count: int) -> int:
         """As many of `count` new nodes as the free log rows allow."""
-        return min(count, self.log_rows.free_pages) if self.log_rows.page_count else count
+        return min(count, self.states.log_rows.free_pages) if self.states else count
 
 
 class SequenceCache:
@@ -52,9 +41,7 @@ class SequenceCache:
         self._model = pools.model
         self._table = PageTable(pools.pages)
         self._windows = WindowTable(pools.window_pages, groups.window) if groups.window else None
-        self._states = (
-            StateTable(pools.state_slots, pools.log_rows, size) if groups.state_slots else None
-        )
+        self._states = StateTable(pools.states, size) if pools.states else None
         self._groups = [group for group in (self._windows, self._states) if group]
         # Windows and states can resume a text only at a few points, given here as counts of pages.
         # Besides the text's end, they are where this sequence resumed, where it parted from a text

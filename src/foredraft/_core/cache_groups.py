@@ -8,9 +8,10 @@ from foredraft._types.options import MAX_DRAFT_TOKENS
 PAGE_SIZE = 32  # Tokens in a page, on every back end.
 
 TOKENS_PER_STATE = 2048  # The cache has one more state slot for each this many of its tokens.
-# A sequence needs two slots to run, and the prefix cache keeps up to four more for it.
-FEWEST_STATE_SLOTS = 8
-_MOST_STATE_SLOTS = 4 * MAX_BATCH
+# A pass reads a sequence's state from one slot and writes it to another. The third keeps the
+# snapshot that the sequence resumed from, which other requests may be waiting to share.
+SLOTS_PER_SEQUENCE = 3
+_FEWEST_STATE_SLOTS, _MOST_STATE_SLOTS = 4 * SLOTS_PER_SEQUENCE, 4 * MAX_BATCH
 # Drafts shrink to fit the free log rows.
 _FEWEST_LOG_ROWS, _MOST_LOG_ROWS = MAX_DRAFT_TOKENS, 1024
 _TOKENS_PER_LOG_ROW = 256
@@ -33,6 +34,6 @@ class CacheGroups(NamedTuple):
             wanted = min(tokens, one_sequence + tokens // 4, 2 * MAX_BATCH * one_sequence)
             window_pages = -(-wanted // PAGE_SIZE)
         if is_recurrent:
-            state_slots = min(FEWEST_STATE_SLOTS + tokens // TOKENS_PER_STATE, _MOST_STATE_SLOTS)
+            state_slots = min(_FEWEST_STATE_SLOTS + tokens // TOKENS_PER_STATE, _MOST_STATE_SLOTS)
             log_rows = min(_FEWEST_LOG_ROWS + tokens // _TOKENS_PER_LOG_ROW, _MOST_LOG_ROWS)
         return cls(window, window_pages, state_slots, log_rows)

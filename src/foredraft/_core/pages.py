@@ -88,6 +88,7 @@ class PageTable:
         self._pool = pool
         self.pages: list[int] = []
         self.digests: list[bytes] = []  # The digests of the first pages, which are read-only.
+        self._hashed: list[bytes] = []  # All the digests so far. A table's text only ever grows.
 
     @property
     def capacity(self) -> int:
@@ -128,9 +129,9 @@ class PageTable:
             self.digests.append(digest)
 
     def _new_digests(self, tokens: Sequence[int], end: int) -> Iterator[tuple[int, bytes]]:
-        size = self._pool.page_size
-        digest = self.digests[-1] if self.digests else b""
+        size, hashed = self._pool.page_size, self._hashed
         for index in range(len(self.digests), end // size):
-            content = array("i", tokens[index * size : (index + 1) * size])
-            digest = sha256(digest + content.tobytes()).digest()
-            yield index, digest
+            if index == len(hashed):
+                content = array("i", tokens[index * size : (index + 1) * size])
+                hashed.append(sha256((hashed[-1] if hashed else b"") + content.tobytes()).digest())
+            yield index, hashed[index]

@@ -19,6 +19,7 @@ class WindowTable:
         self.pages: list[int] = []
         self._first = 0  # The pages before this one have been freed.
         self._published = 0  # The pages before this one are read-only.
+        self._others: set[int] = set()  # The pages that another text had published first.
 
     @property
     def capacity(self) -> int:
@@ -37,22 +38,25 @@ class WindowTable:
 
     def clear(self) -> None:
         self.resize(0)
-        self.pages, self._first, self._published = [], 0, 0
+        self.pages, self._first, self._published, self._others = [], 0, 0, set()
 
     def advance(self, length: int, digests: Sequence[bytes], keep: Collection[int]) -> None:
         """Publishes the full pages, and frees those that no token after `length` can see.
 
-        A freed page stays in the prefix cache only if resuming at one of the page counts in `keep`
-        needs it. Otherwise a long text would leave all its pages behind.
+        A freed page stays in the prefix cache only if it was there already, or if resuming at one
+        of the page counts in `keep` needs it. Otherwise a long text would leave all its pages.
         """
         for index in range(self._published, len(digests)):
+            if self._pool.has(digests[index]):
+                self._others.add(index)
             self._pool.publish(self.pages[index], digests[index])
         self._published = len(digests)
         first = self._visible(length // self._pool.page_size).start
         for index in range(self._first, first):
             self._pool.free(self.pages[index])
             self.pages[index] = NO_PAGE
-            if index < len(digests) and not any(index in self._visible(each) for each in keep):
+            is_wanted = index in self._others or any(index in self._visible(n) for n in keep)
+            if index < len(digests) and not is_wanted:
                 self._pool.evict(digests[index])
         self._first = first
 

@@ -6,7 +6,7 @@ from itertools import chain
 from time import monotonic
 
 from foredraft._core.cache import CachePools
-from foredraft._core.records import PREFILL_ROWS
+from foredraft._core.records import MAX_BATCH, PREFILL_ROWS
 from foredraft._engine.sequence import ScheduledSequence, SequenceState
 from foredraft._engine.waiting import WaitingQueue
 
@@ -103,7 +103,7 @@ class Scheduler:
             sizes = Counter(each.group for each in self.running)
             peers = [sizes[each.group] for each in ready]  # How many of its group are running.
             sequence = ready[peers.index(min(peers))]
-            if len(self.running) < self._pools.max_sequences and self._take_pages(sequence):
+            if len(self.running) < MAX_BATCH and self._take_pages(sequence):
                 self.waiting.discard(sequence)
                 self.running.append(sequence)
             elif stalled := self._long_stalled():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from foredraft._backends.backend import Placement, open_backend
+from foredraft._backends.backend import Placement, expert_routing, open_backend
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
 from foredraft._drafters.draft_model import DraftModel
@@ -54,7 +54,8 @@ def build_worker(
         budget = plan_memory(workload, kv_cache_tokens, prefix_cache_tokens)
     INDEX_POOL.capacity = budget.lookup_tokens
     loaded = backend.load(checkpoint, budget.cache_tokens)
-    draft = DraftModel(loaded, budget.prefix_cache_tokens, logit_rows=budget.draft_logit_rows)
+    rows, routing = budget.draft_logit_rows, expert_routing(checkpoint, place)
+    draft = DraftModel(loaded, budget.prefix_cache_tokens, logit_rows=rows, routing=routing)
     server = WorkerServer(listener.socket, draft, model, tokenizer, budget.grammar_bytes)
     return WorkerParts(server, budget)
 

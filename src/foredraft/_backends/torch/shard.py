@@ -211,7 +211,7 @@ def log_conversions(checkpoint: Checkpoint) -> None:
     if converted := sorted(stored - {dtype}):
         _log.warning(
             "The torch back end cannot keep the %s tensors of %s as they are stored, so it runs "
-            "them as %s, in %.1f GB; the native back end keeps them packed",
+            "them as %s, in %.1f GB; the native back end keeps quantized tensors packed",
             " and ".join(each.upper() for each in converted),
             checkpoint.name,
             dtype,
