@@ -38,7 +38,7 @@ def rollback(name: str, repeats: int = 100) -> None:
         model.run([cache.segment(start, random_tokens(4), [start, start, start + 2], 4)])
         ran = perf_counter()
         cache.end_pass(start + 1, None)
-        cache.keep(kept, len(kept))
+        cache.keep(model, kept, len(kept))
         return ran - began, perf_counter() - ran
 
     pairs = [(time_round([1, 2]), time_round([])) for _ in range(repeats)]

@@ -78,7 +78,7 @@ def alone(model, tokens):
 def test_logits_match_transformers(load, families, family, way):
     expected = np.load(families / family / "logits.npy")
     # The native cache holds 16-bit floats whatever the weights are.
-    rows = logprobs_alone(CachePools(load(families / family)), TOKENS)
+    rows = logprobs_alone(load(families / family), TOKENS)
     assert_close(rows, expected, 3e-3 if way == "native" else 1e-4)
 
 
@@ -94,7 +94,7 @@ def test_sixteen_bit_weights_match_float32_transformers(load, tmp_path, dtype, t
 def test_operations_in_float32_fit_into_a_sixteen_bit_model(load, families, family, tmp_path):
     path = shutil.copytree(families / family, tmp_path / family) / "model.safetensors"
     save_file({name: each.half() for name, each in load_file(path).items()}, path)
-    rows = logprobs_alone(CachePools(load(path.parent)), TOKENS)
+    rows = logprobs_alone(load(path.parent), TOKENS)
     assert_close(rows, np.load(families / family / "logits.npy"), 0.01)
 
 
@@ -103,9 +103,7 @@ def test_a_gguf_file_matches_transformers(load, way, family, tmp_path):
     """The first has its delta net's heads in another order, and the second a table on disk."""
     expected = make(tmp_path / family, CONVERTIBLE[family], TOKENS)
     model = load(convert(tmp_path / family, tmp_path / "model.gguf"))
-    assert_close(
-        logprobs_alone(CachePools(model), TOKENS), expected, 3e-3 if way == "native" else 1e-4
-    )
+    assert_close(logprobs_alone(model, TOKENS), expected, 3e-3 if way == "native" else 1e-4)
 
 
 @every_family
@@ -113,7 +111,7 @@ def test_chunks_batches_and_pages_change_nothing(load, families, family):
     rng, model = random.Random(family), load(families / family)
     texts = [rng.choices(range(VOCABULARY), k=rng.randint(1, 140)) for _ in range(4)]
     pools = CachePools(model)
-    expected = [logprobs_alone(pools, text) for text in texts]
+    expected = [logprobs_alone(model, text, pools=pools) for text in texts]
     caches, rows, wanted = [new_cache(model, pools) for _ in texts], [], []
     while unfinished := [i for i, text in enumerate(texts) if caches[i].length < len(text)]:
         batch = {}

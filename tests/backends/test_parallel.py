@@ -25,7 +25,6 @@ from foredraft._backends.torch.shard import Shard, footprint
 from foredraft._backends.torch.weights import read
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
-from foredraft._core.cache import CachePools
 from foredraft._core.records import Segment
 from foredraft._models.tensor_spec import KvHeadSplit
 
@@ -89,7 +88,7 @@ def exit_codes(model):
 
 
 def assert_matches_transformers(model, folder):
-    assert_close(logprobs_alone(CachePools(model), TOKENS), np.load(folder / "logits.npy"))
+    assert_close(logprobs_alone(model, TOKENS), np.load(folder / "logits.npy"))
 
 
 @pytest.mark.parametrize("method", ["tree", "ssd"])

@@ -110,7 +110,7 @@ def test_a_trees_nodes_get_the_bits_of_plain_decoding(models, seed):
         end_pass(cache, segment)
 
     branch = rng.choice(list(paths.values()))
-    cache.keep([entry - len(prefix) for entry in branch], len(branch))
+    cache.keep(model, [entry - len(prefix) for entry in branch], len(branch))
     text = [*prefix, *(tokens[step] for step in branch), 7]
     np.testing.assert_array_equal(extend(model, cache, [7])[0], last_row(plain, text))
 

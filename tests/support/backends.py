@@ -60,10 +60,10 @@ def logprob_rows(model, batch):
     return np.array([[each.top[token] for token in range(model.vocabulary)] for each in scored])
 
 
-def logprobs_alone(pools, tokens, num_logits=None):
+def logprobs_alone(model, tokens, num_logits=None, pools=None):
     """The logprobs after each of the tokens, from one pass with a cache of its own."""
-    cache = new_cache(pools.model, pools)
-    rows = logprob_rows(pools.model, [next_segment(cache, tokens, num_logits)])
+    cache = new_cache(model, pools)
+    rows = logprob_rows(model, [next_segment(cache, tokens, num_logits)])
     cache.clear()
     return rows
 
@@ -94,11 +94,11 @@ def assert_trees_see_their_ancestors_alone(model, rng):
         segment = cache.segment(start, [text[-1] for text in fresh], parents, len(fresh))
         rows = logprob_rows(model, [segment])
         end_pass(cache, segment)
-        assert_close(rows, [logprobs_alone(pools, text, 1)[0] for text in fresh])
+        assert_close(rows, [logprobs_alone(model, text, 1, pools)[0] for text in fresh])
 
     branch = [max(texts, key=lambda entry: len(texts[entry]))]
     while (parent := parents[branch[0] - 92]) > 91:
         branch.insert(0, parent)
-    cache.keep([entry - 92 for entry in branch], len(branch))
+    cache.keep(model, [entry - 92 for entry in branch], len(branch))
     rows = logprob_rows(model, [next_segment(cache, [7])])
-    assert_close(rows, logprobs_alone(pools, [*texts[branch[-1]], 7], 1))
+    assert_close(rows, logprobs_alone(model, [*texts[branch[-1]], 7], 1, pools))

@@ -20,11 +20,14 @@ _PROMPT_TAIL = 8
 
 
 class CachePools:
-    """The allocators of one model's cache."""
+    """The allocators of one model's cache.
+
+    They do not refer to the model, so a sequence that outlives its engine keeps no weights alive.
+    """
 
     def __init__(self, model: Model, prefix_cache_tokens: int = 0) -> None:
         groups, size = model.cache_groups, model.page_size
-        self.model = model
+        self.window = groups.window
         self.pages = PagePool(model.page_count, size, prefix_cache_tokens)
         self.window_pages = PagePool(groups.window_pages, size, prefix_cache_tokens)
         self.states = StatePools(groups, prefix_cache_tokens) if groups.state_slots else None
@@ -36,11 +39,10 @@ class CachePools:
 
 class SequenceCache:
     def __init__(self, pools: CachePools, prompt_length: int) -> None:
-        groups, size = pools.model.cache_groups, pools.model.page_size
         self.length = 0
-        self._model = pools.model
+        self._page_size = size = pools.pages.page_size
         self._table = PageTable(pools.pages)
-        self._windows = WindowTable(pools.window_pages, groups.window) if groups.window else None
+        self._windows = WindowTable(pools.window_pages, pools.window) if pools.window else None
         self._states = StateTable(pools.states, size) if pools.states else None
         self._groups = [group for group in (self._windows, self._states) if group]
         # Windows and states can resume a text only at a few points, given here as counts of pages.
@@ -105,11 +107,11 @@ class SequenceCache:
         if self._windows:
             self._windows.advance(self.length, self._table.digests, self._resume_points)
 
-    def keep(self, nodes: Sequence[int], accepted: int) -> None:
+    def keep(self, model: Model, nodes: Sequence[int], accepted: int) -> None:
         """Keeps only these nodes of the tree, in rising order, and commits the first `accepted`."""
         start = self.length
         if moves := [(start + node, start + at) for at, node in enumerate(nodes) if node != at]:
-            self._model.move(self._table.pages, moves, self._windows.pages if self._windows else ())
+            model.move(self._table.pages, moves, self._windows.pages if self._windows else ())
         if self._states:
             self._states.keep(nodes, accepted)
         self.length += accepted
@@ -117,7 +119,7 @@ class SequenceCache:
 
     def reuse(self, text: Sequence[int], end: int) -> None:
         """Skips as much of `text[:end]` as the prefix cache has in every group."""
-        size = self._model.page_size
+        size = self._page_size
         if self._groups:
             digests = self._table.match(text, end)
             counts = range(len(digests), self.length // size, -1)

@@ -48,7 +48,9 @@ class DraftModel:
         *,
         is_sampled: bool = False,
     ) -> DraftTree:
-        return DraftTree(self.pools, tokens, sampling, mask_after, is_sampled=is_sampled)
+        return DraftTree(
+            self.model, self.pools, tokens, sampling, mask_after, is_sampled=is_sampled
+        )
 
     def score(self, nodes: _NodesByTree, top_k: int = DEFAULT_TOP_K) -> Work:
         """Scores the nodes and their ancestors, as far as the model's context and pages allow."""

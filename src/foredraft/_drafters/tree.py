@@ -29,6 +29,7 @@ from functools import cached_property, reduce
 
 from foredraft._core.cache import CachePools, SequenceCache
 from foredraft._core.history import TokenCounter
+from foredraft._core.interfaces import Model
 from foredraft._core.records import (
     PREFILL_ROWS,
     MaskAfter,
@@ -99,6 +100,7 @@ class Node:
 class DraftTree:
     def __init__(
         self,
+        model: Model,
         pools: CachePools,
         tokens: Sequence[int],
         sampling: Sampling,
@@ -106,9 +108,9 @@ class DraftTree:
         *,
         is_sampled: bool,
     ) -> None:
-        self._max_context = pools.model.max_context
+        self._model = model
         # One token past the context is enough to mark the sequence as too long.
-        self.tokens = tokens = list(tokens[: self._max_context + 1])
+        self.tokens = tokens = list(tokens[: model.max_context + 1])
         self.sampling = sampling
         self.is_sampled = is_sampled  # True if tokens are drawn from q, without the shared noise.
         self.is_freed = False
@@ -137,7 +139,7 @@ class DraftTree:
             self._cache.clear()  # The old pages may be shared, so they cannot be overwritten.
 
     def commit(self, tokens: Sequence[int]) -> None:
-        if len(self.tokens) + len(tokens) > self._max_context:
+        if len(self.tokens) + len(tokens) > self._model.max_context:
             self.free()
         if self.is_freed:
             return
@@ -152,7 +154,8 @@ class DraftTree:
                 branches.append(node)
 
         first = self._cache.length
-        self._cache.keep([node.entry - first for node in accepted + branches], len(accepted))
+        kept = [node.entry - first for node in accepted + branches]
+        self._cache.keep(self._model, kept, len(accepted))
         for entry, node in enumerate(accepted + branches, first):
             node.entry = entry
         self._cached += len(accepted)

@@ -203,7 +203,7 @@ class Engine:
             # Without a bonus, the last accepted token takes its place and is run again. If no
             # token can follow it, the next round finds that out just as plain decoding would.
             kept = path[: len(outcome) - 1]
-            sequence.cache.keep(kept, len(kept))
+            sequence.cache.keep(self.model, kept, len(kept))
             sequence.tokens += outcome
             if sequence.matcher:
                 sequence.matcher.commit(outcome)
