@@ -9,11 +9,12 @@ import statistics
 from time import perf_counter
 
 from foredraft import LLM, SamplingParams
+from foredraft._backends.native.cache import kv_bytes_per_token
 from foredraft._backends.native.model import NativeBackend
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
 from foredraft._core.cache import CachePools, SequenceCache
-from foredraft._core.records import PREFILL_ROWS
+from foredraft._core.records import NO_PAGE, PREFILL_ROWS
 from foredraft._system import machine
 
 THREADS = 2
@@ -75,25 +76,38 @@ def turns(name: str) -> None:
 
 
 def window(name: str, length: int = 16000) -> None:
-    """Compares the memory that a long text touches with what the model's layers need."""
+    """Compares the memory that a long text touches with what the model's layers need.
+
+    The process's growth also counts buffers other than the cache, and what the heap retains.
+    """
     checkpoint = read_checkpoint(open_source(name))
     model = NativeBackend.start(THREADS, None).load(checkpoint, length)
     text, pools = random_tokens(length), CachePools(model, length)
     cache, before = SequenceCache(pools, length), 0
+    pages: set[int] = set()
+    window_pages: set[int] = set()
     for start in range(0, length, PREFILL_ROWS):
         chunk = text[start : start + PREFILL_ROWS]
         cache.reserve(length)
-        model.run([cache.segment(start, chunk, [], 0)])
+        segment = cache.segment(start, chunk, [], 0)
+        pages.update(segment.pages)
+        window_pages.update(segment.window_pages)
+        model.run([segment])
         cache.end_pass(start + len(chunk), text)
         before = before or machine.resident_memory()  # The first pass also allocates activations.
     grown = machine.resident_memory() - before
     shapes = checkpoint.config.kv_shapes.values()
     needed = sum(4 * each.kv_heads * each.head_dim * (each.window or length) for each in shapes)
     per_token = sum(4 * each.kv_heads * each.head_dim for each in shapes)
-    used = grown + PREFILL_ROWS * per_token
+    used = model.page_size * sum(
+        len(touched - {NO_PAGE}) * kv_bytes_per_token(checkpoint.config, has_window=has_window)
+        for touched, has_window in ((pages, False), (window_pages, True))
+    )
+    process = grown + PREFILL_ROWS * per_token
     print(
         f"the layers need {needed / 1e6:.0f} MB, or {per_token * length / 1e6:.0f} MB with no "
-        f"page freed; the cache took {used / 1e6:.0f} MB, {used / needed:.2f} times as much"
+        f"page freed; the cache took {used / 1e6:.0f} MB, {used / needed:.2f} times as much; "
+        f"the process grew by {process / 1e6:.0f} MB, {process / needed:.2f} times as much"
     )
 
 
