@@ -57,7 +57,9 @@ def remote(draft):
 def has_recovered(llm):
     if not drafter_of(llm).connection.is_open:
         time.sleep(0.1)  # Generating without pause would take the core from a starting worker.
-    return llm.generate("again", WARM_UP)[0].stats.outcome_hits > 2
+    hits = llm.generate("again", WARM_UP)[0].stats.outcome_hits
+    # A fault during an outage would not count as a new one.
+    return hits > 2 and drafter_of(llm).status().is_up
 
 
 def generate_with_fault(llm, prompts, params, fault, rng):
