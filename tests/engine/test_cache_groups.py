@@ -147,6 +147,14 @@ def test_texts_that_part_in_mid_prompt_resume_there_from_the_third_on(start, col
 
 
 @pytest.mark.parametrize("family", ONE_OF_EACH)
+def test_requests_that_arrive_together_share_their_prefill(start):
+    with start() as llm:
+        rows = count_rows(engine_of(llm).model)
+        llm.generate([TEXT[:700]] * 8, ONE_TOKEN)
+    assert sum(rows) < 2 * 700
+
+
+@pytest.mark.parametrize("family", ONE_OF_EACH)
 def test_more_requests_than_can_run_at_once_share_one_prefill(start):
     # The answers end inside the prompt's last page, so no sequence is preempted.
     params = [replace(PARAMS, seed=seed, max_tokens=20) for seed in range(24)]

@@ -88,7 +88,8 @@ class PageTable:
         self._pool = pool
         self.pages: list[int] = []
         self.digests: list[bytes] = []  # The digests of the first pages, which are read-only.
-        self._hashed: list[bytes] = []  # All the digests so far. A table's text only ever grows.
+        # Each page is hashed only once, which is safe because a table's text only ever grows.
+        self._hashed: list[bytes] = []
 
     @property
     def capacity(self) -> int:

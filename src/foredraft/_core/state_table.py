@@ -16,10 +16,10 @@ class StatePools:
         idle = _FEWEST_IDLE_SLOTS + prefix_cache_tokens // TOKENS_PER_STATE
         self.slots = PagePool(groups.state_slots, 1, idle if prefix_cache_tokens else 0)
         self.log_rows = PagePool(groups.log_rows, 1)
-        self.holders: set[StateTable] = set()
+        self.holders: set[StateTable] = set()  # These sequences hold at least one slot.
 
     def admits(self, table: "StateTable") -> bool:
-        """If more sequences held a state, none might find the slot that its next pass needs."""
+        """Whether `table` may hold slots. With too many holders, all would wait for a free slot."""
         most = self.slots.page_count // SLOTS_PER_SEQUENCE
         return table in self.holders or len(self.holders) < most
 
@@ -41,7 +41,7 @@ class StateTable:
         self._source, self._length = NO_PAGE, 0
         self._accepted: list[int] = []
         self._nodes: list[int] = []
-        self._resumed_from = NO_PAGE
+        self._resumed_from = NO_PAGE  # This snapshot stays held, so that it cannot be evicted.
         self._target = NO_PAGE  # The slot for the state that the next pass ends with.
         self._snapshots: dict[int, int] = {}  # The other slots that it writes, by length.
         self._latest: bytes | None = None  # The snapshot that the next one replaces.

@@ -19,7 +19,7 @@ class WindowTable:
         self.pages: list[int] = []
         self._first = 0  # The pages before this one have been freed.
         self._published = 0  # The pages before this one are read-only.
-        self._others: set[int] = set()  # The pages that another text had published first.
+        self._already_cached: set[int] = set()  # Another sequence published these indices first.
 
     @property
     def capacity(self) -> int:
@@ -38,7 +38,7 @@ class WindowTable:
 
     def clear(self) -> None:
         self.resize(0)
-        self.pages, self._first, self._published, self._others = [], 0, 0, set()
+        self.pages, self._first, self._published, self._already_cached = [], 0, 0, set()
 
     def advance(self, length: int, digests: Sequence[bytes], keep: Collection[int]) -> None:
         """Publishes the full pages, and frees those that no token after `length` can see.
@@ -48,15 +48,15 @@ class WindowTable:
         """
         for index in range(self._published, len(digests)):
             if self._pool.has(digests[index]):
-                self._others.add(index)
+                self._already_cached.add(index)
             self._pool.publish(self.pages[index], digests[index])
         self._published = len(digests)
         first = self._visible(length // self._pool.page_size).start
         for index in range(self._first, first):
             self._pool.free(self.pages[index])
             self.pages[index] = NO_PAGE
-            is_wanted = index in self._others or any(index in self._visible(n) for n in keep)
-            if index < len(digests) and not is_wanted:
+            is_needed = any(index in self._visible(count) for count in keep)
+            if index < len(digests) and not is_needed and index not in self._already_cached:
                 self._pool.evict(digests[index])
         self._first = first
 
