@@ -32,7 +32,7 @@ set(common_options -ffp-contract=off -fno-math-errno -Wall -Wextra)
 nanobind_add_module(_native NOMINSIZE
   csrc/batch.cpp csrc/bindings.cpp csrc/dispatch.cpp csrc/program.cpp csrc/sampler.cpp
   csrc/state_walk.cpp csrc/thread_pool.cpp
-  csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/recurrent.cpp)
+  csrc/ops/attention.cpp csrc/ops/drafting.cpp csrc/ops/experts.cpp csrc/ops/recurrent.cpp)
 target_compile_options(_native PRIVATE ${common_options})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -17,7 +17,7 @@ from foredraft._checkpoint.source import open_source
 from foredraft._core.records import Sampling
 from foredraft._drafters.calibration import OnlineLogistic
 from foredraft._drafters.draft_model import DraftModel
-from foredraft._drafters.sources.base import Features, SourceQuery, finish
+from foredraft._drafters.sources.base import Features, SequenceInfo, SourceQuery, finish
 from foredraft._drafters.sources.model import DraftModelSource
 from foredraft._drafters.state import TREE_BRANCHES, DraftState, SourceSet, TreeConfig
 
@@ -49,7 +49,7 @@ def replay(draft: DraftModel, texts: Sequence[tuple[list[int], list[int], Sampli
     regressions = [BatchLogistic() for _ in sources.sources]
     sources.calibration.regressions[:] = regressions
     for prompt, answer, sampling in texts:
-        state = DraftState(sources, prompt, sampling, None)
+        state = DraftState(sources, prompt, SequenceInfo(sampling))
         assert state.model
         assert sources.model
         finish(sources.model.run({state.model: [tuple(answer[:-1])]}))

@@ -37,30 +37,29 @@ std::pair<T*, nb::capsule> move_to_capsule(T value) {
   return {kept, nb::capsule(kept, [](void* data) noexcept { delete static_cast<T*>(data); })};
 }
 
-FloatArray run_program(Program& program, std::vector<SegmentFields> fields, int result,
-                       std::optional<GivenRows> given_rows) {
-  Buffer out;
-  {
-    const nb::gil_scoped_release unlocked;
-    std::vector<Segment> segments;
-    for (auto& [pages, start, tokens, parents, num_logits, window_pages, state] : fields) {
-      auto& [source, length, log, saves] = state;
-      segments.push_back({std::move(pages),
-                          start,
-                          std::move(tokens),
-                          std::move(parents),
-                          num_logits,
-                          std::move(window_pages),
-                          {source, length, std::move(log), std::move(saves)}});
-    }
-    ForwardBatch batch(std::move(segments));
-    if (given_rows) {
-      batch.given_rows = given_rows->data();
-      batch.given_floats = given_rows->size();
-    }
-    out = program.run(batch, result);
+void run_program(Program& program, std::vector<SegmentFields> fields,
+                 const std::optional<GivenRows>& given_rows) {
+  std::vector<Segment> segments;
+  for (auto& [pages, start, tokens, parents, num_logits, window_pages, state] : fields) {
+    auto& [source, length, log, saves] = state;
+    segments.push_back({std::move(pages),
+                        start,
+                        std::move(tokens),
+                        std::move(parents),
+                        num_logits,
+                        std::move(window_pages),
+                        {source, length, std::move(log), std::move(saves)}});
   }
-  const auto [buffer, owner] = move_to_capsule(std::move(out));
+  ForwardBatch batch(std::move(segments));
+  if (given_rows) {
+    batch.given_rows = given_rows->data();
+    batch.given_floats = given_rows->size();
+  }
+  program.run(batch);
+}
+
+FloatArray take_buffer(Program& program, int number) {
+  const auto [buffer, owner] = move_to_capsule(program.take(number));
   return FloatArray(buffer->memory.data(), {size_t(buffer->rows), size_t(buffer->width)}, owner,
                     {int64_t(buffer->stride()), 1});
 }
@@ -179,6 +178,11 @@ NB_MODULE(_native, module) {
       .def(nb::init<Weights, Weights, Weights, Vector, Vector, Vector, Vector>(), "gate"_a, "up"_a,
            "down"_a, "gate_bias"_a, "up_bias"_a, "down_bias"_a, "scales"_a);
 
+  nb::class_<SparseOutput>(module, "SparseOutput")
+      .def(nb::init<Weights, Ids, int>(), "matrix"_a, "tokens"_a, "vocabulary"_a)
+      .def("assign", &SparseOutput::assign, "device"_a, "whole"_a, "rows"_a, "tokens"_a,
+           WithoutGil());
+
   nb::class_<StateFloats>(module, "StateFloats")
       .def(nb::init<size_t, size_t>(), "slot"_a, "log_row"_a)
       .def_ro("slot", &StateFloats::slot)
@@ -217,11 +221,11 @@ NB_MODULE(_native, module) {
       .def("columns", &Program::columns, "x"_a, "first"_a, "out"_a)
       .def("position_factors", &Program::position_factors, "slope"_a, "period"_a, "out"_a)
       .def("linear", &Program::linear, "x"_a, "matrices"_a, "residual"_a.none(), "outs"_a)
-      .def("rope_cos_sin", &Program::rope_cos_sin, "frequencies"_a, "out"_a)
+      .def("rope_cos_sin", &Program::rope_cos_sin, "frequencies"_a, "offset"_a, "out"_a)
       .def("rotary", &Program::rotary, "x"_a, "cos_sin"_a, "head_dim"_a, "out"_a)
       .def("write_kv", &Program::write_kv, "keys"_a, "values"_a, "cache"_a, "layer"_a)
       .def("attention", &Program::attention, "queries"_a, "cache"_a, "layer"_a, "scale"_a,
-           "sinks"_a, "logit_rows_only"_a, "out"_a)
+           "sinks"_a, "logit_rows_only"_a, "is_causal"_a, "out"_a)
       .def("use_states", &Program::use_states, "cache"_a)
       .def("convolve", &Program::convolve, "x"_a, "shape"_a, "weight"_a, "offset"_a, "out"_a)
       .def("delta_rule", &Program::delta_rule, "queries"_a, "keys"_a, "values"_a, "decays"_a,
@@ -230,5 +234,10 @@ NB_MODULE(_native, module) {
            "top_k"_a, "renormalize"_a, "out"_a)
       .def("activate", &Program::activate, "kind"_a, "x"_a, "up"_a.none(), "out"_a)
       .def("keep_logit_rows", &Program::keep_logit_rows, "x"_a, "out"_a)
-      .def("run", &run_program, "segments"_a, "result"_a, "given_rows"_a.none() = nb::none());
+      .def("concat", &Program::concat, "parts"_a, "out"_a)
+      .def("block_convolve", &Program::block_convolve, "x"_a, "weight"_a, "deltas"_a, "out"_a)
+      .def("sparse_linear", &Program::sparse_linear, "x"_a, "table"_a, "cluster_scores"_a.none(),
+           "top_k"_a, "cap"_a.none(), "out"_a)
+      .def("run", &run_program, "segments"_a, "given_rows"_a.none() = nb::none(), WithoutGil())
+      .def("take", &take_buffer, "buffer"_a);
 }

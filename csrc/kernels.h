@@ -80,6 +80,9 @@ struct Kernels {
   void (*pack_row)(Format from, const uint8_t* row, int inputs, Format to, BlockPtr panel,
                    int output);
   void (*unpack_row)(Format format, BlockPtr panel, int output, int inputs, float* row);
+  // Copies one output's packed weights to another matrix of the same format and inputs.
+  void (*copy_row)(Format format, BlockPtr from, int from_output, int blocks, BlockPtr to,
+                   int to_output);
 
   // prepare_inputs converts `count` floats to what a matmul with weights of this format reads. It
   // writes blocks of input_block_bytes each, `stride` bytes apart.

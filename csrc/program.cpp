@@ -206,14 +206,14 @@ void Program::position_factors(float slope, int period, int out) {
   });
 }
 
-void Program::rope_cos_sin(std::vector<float> frequencies, int out) {
+void Program::rope_cos_sin(std::vector<float> frequencies, int offset, int out) {
   Buffer& y = output(out, 2 * int(frequencies.size()), {});
   operations_.push_back(
-      [this, &y, frequencies = std::move(frequencies)](const ForwardBatch& batch) {
+      [this, &y, offset, frequencies = std::move(frequencies)](const ForwardBatch& batch) {
         y.resize(int(batch.rows.size()));
         for_each_row(y, [&](int row) {
           for (size_t i = 0; i < frequencies.size(); ++i) {
-            const float angle = float(batch.rows[row].position()) * frequencies[i];
+            const float angle = float(batch.rows[row].position() + offset) * frequencies[i];
             y[row][i] = std::cos(angle);
             y[row][frequencies.size() + i] = std::sin(angle);
           }
@@ -256,13 +256,16 @@ void Program::keep_logit_rows(int in, int out) {
   });
 }
 
-Buffer Program::run(const ForwardBatch& batch, int result) {
-  Buffer& last = buffer(result);
+void Program::run(const ForwardBatch& batch) {
   for (const auto& operation : operations_) {
     if (device_->halted) throw std::runtime_error("the device was halted");
     operation(batch);
   }
-  return {last.width, std::exchange(last.rows, 0), std::move(last.memory)};
+}
+
+Buffer Program::take(int number) {
+  Buffer& taken = buffer(number);
+  return {taken.width, std::exchange(taken.rows, 0), std::move(taken.memory)};
 }
 
 }  // namespace foredraft

@@ -12,6 +12,7 @@
 #include "kv_cache.h"
 #include "matrix.h"
 #include "prepared_inputs.h"
+#include "sparse_output.h"
 #include "state_cache.h"
 #include "state_walk.h"
 
@@ -67,7 +68,7 @@ class Program {
   void linear(int x, std::vector<std::shared_ptr<Matrix>> matrices, std::optional<int> residual,
               std::vector<int> outs);
   void position_factors(float slope, int period, int out);
-  void rope_cos_sin(std::vector<float> frequencies, int out);
+  void rope_cos_sin(std::vector<float> frequencies, int offset, int out);
   void rotary(int x, int cos_sin, int head_dim, int out);
   void activate(Activation kind, int x, std::optional<int> up, int out);
   // Copies only the rows whose logits the batch asks for.
@@ -75,8 +76,9 @@ class Program {
 
   // These are in ops/attention.cpp.
   void write_kv(int keys, int values, std::shared_ptr<KvCache> cache, int layer);
+  // Unless `is_causal`, a row attends to every entry up to its segment's end.
   void attention(int queries, std::shared_ptr<KvCache> cache, int layer, float scale,
-                 std::vector<float> sinks, bool logit_rows_only, int out);
+                 std::vector<float> sinks, bool logit_rows_only, bool is_causal, int out);
 
   // These are in ops/recurrent.cpp. `use_states` must come before the other two, whose `offset` is
   // where the layer's state starts in that cache.
@@ -90,9 +92,16 @@ class Program {
   void experts(int x, int router_logits, ExpertWeights weights, Activation activation, int top_k,
                bool renormalize, int out);
 
-  // Runs every operation. The caller takes over the memory of the buffer `result`, so a later run
-  // does not overwrite it.
-  Buffer run(const ForwardBatch& batch, int result);
+  // These are in ops/drafting.cpp. With `cluster_scores`, each of the table's matrices is a
+  // cluster.
+  void concat(std::vector<int> parts, int out);
+  void block_convolve(int x, std::vector<float> weight, int deltas, int out);
+  void sparse_linear(int x, std::shared_ptr<SparseOutput> table, std::optional<int> cluster_scores,
+                     int top_k, std::optional<float> cap, int out);
+
+  void run(const ForwardBatch& batch);
+  // The caller takes over a buffer's memory, so a later run does not overwrite it.
+  Buffer take(int number);
 
  private:
   // Handing a task to another thread costs about as much as processing this many floats, so tasks

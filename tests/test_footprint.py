@@ -65,7 +65,7 @@ def recorded_floats(config):
     weights.vectors = dict.fromkeys(config.tensors, np.ones(1))
     cache = mock.MagicMock(kv_layers=dict.fromkeys(config.kv_shapes, (None, 0)))
     with mock.patch("foredraft._backends.native.recorder._native", mock.MagicMock()):
-        forward(Recorder(program, config, weights, cache), config)
+        forward(Recorder(program, None, config, weights, cache), config)
     return sum(width for width in widths if width != config.vocabulary)
 
 

@@ -144,6 +144,17 @@ void pack_row(Format from, const uint8_t* row, int inputs, Format to, BlockPtr p
   });
 }
 
+void copy_row(Format format, BlockPtr from, int from_output, int blocks, BlockPtr to,
+              int to_output) {
+  with_format(format, [&](auto fixed) {
+    for (int block = 0; block < blocks; ++block) {
+      EncodedBlock<fixed.value> encoded;
+      encoded.gather(advance(fixed.value, from, block), from_output);
+      encoded.scatter(advance(fixed.value, to, block), to_output);
+    }
+  });
+}
+
 void unpack_row(Format from, BlockPtr block, int output, int inputs, float* row) {
   with_format(from, [&](auto format) {
     for (int first = 0; first < inputs; first += kBlockSize) {

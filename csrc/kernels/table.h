@@ -18,6 +18,7 @@ extern const Kernels FOREDRAFT_ISA = {
     .name = FOREDRAFT_NAME_OF(FOREDRAFT_ISA),
     .pack_row = pack_row,
     .unpack_row = unpack_row,
+    .copy_row = copy_row,
     .input_block_bytes = input_block_bytes,
     .prepare_inputs = prepare_inputs,
     .matmul = matmul,

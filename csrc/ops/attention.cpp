@@ -85,7 +85,7 @@ void Program::write_kv(int keys, int values, std::shared_ptr<KvCache> cache, int
 }
 
 void Program::attention(int queries, std::shared_ptr<KvCache> cache, int layer, float scale,
-                        std::vector<float> sinks, bool logit_rows_only, int out) {
+                        std::vector<float> sinks, bool logit_rows_only, bool is_causal, int out) {
   Buffer &q = buffer(queries), &y = output(out, q.width, {queries});
   const KvShape shape = cache->shape(layer);
   require(q.width % (int64_t(shape.kv_heads) * shape.head_dim) == 0, "heads do not fit the cache");
@@ -114,7 +114,8 @@ void Program::attention(int queries, std::shared_ptr<KvCache> cache, int layer, 
                            row.prefix_length,
                            row.branch.data(),
                            int(row.branch.size())};
-        entries = row.entry + 1;
+        entries = is_causal ? row.entry + 1 : batch.segments[tile.segment].end();
+        if (!is_causal) tile_queries[i].prefix_length = entries, tile_queries[i].branch_length = 0;
       }
       const int* pages = pages_for(batch.segments[tile.segment], shape).data();
       kernels_.attention(

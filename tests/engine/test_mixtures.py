@@ -33,7 +33,8 @@ from foredraft import LLM, SamplingParams, Speculation
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.connection import Timeouts
 from foredraft._engine.scheduler import Scheduler
-from foredraft._runtime import build, config
+from foredraft._runtime import config
+from foredraft._runtime import ssd as runtime_ssd
 from foredraft._text.grammar.matcher import WaitBudget
 from foredraft._text.tools import ToolSet
 
@@ -135,7 +136,7 @@ def open_engine(name, target, draft, rng, counts):
             stack.enter_context(simulated_timings())
         if name == "ssd in a process":
             stack.enter_context(
-                mock.patch.object(build, "LOCAL_TIMEOUTS", Timeouts(60, last_retry=0.1))
+                mock.patch.object(runtime_ssd, "LOCAL_TIMEOUTS", Timeouts(60, last_retry=0.1))
             )
             llm = LLM(target, **options)
         else:

@@ -25,7 +25,7 @@ from foredraft._drafters.outages import MAX_WARNINGS
 from foredraft._drafters.ssd import link as link_module
 from foredraft._drafters.ssd.connection import Timeouts
 from foredraft._drafters.ssd.listener import Listener
-from foredraft._runtime import build
+from foredraft._runtime import ssd as runtime_ssd
 from foredraft._runtime.worker import build_worker
 
 pytestmark = pytest.mark.usefixtures("simulated_clock")
@@ -82,8 +82,8 @@ def generate_with_fault(llm, prompts, params, fault, rng):
 def test_faults_at_random_points_change_no_token(
     target, draft, remote, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(build, "LOCAL_TIMEOUTS", IMPATIENT)
-    monkeypatch.setattr(build, "REMOTE_TIMEOUTS", IMPATIENT)
+    monkeypatch.setattr(runtime_ssd, "LOCAL_TIMEOUTS", IMPATIENT)
+    monkeypatch.setattr(runtime_ssd, "REMOTE_TIMEOUTS", IMPATIENT)
     server, proxy = remote
     me, addresses = psutil.Process(), set()
     children = set(me.children())
@@ -143,8 +143,8 @@ def test_a_worker_that_cannot_start_says_why(target, draft, monkeypatch):
     def link(arguments):
         return start(["-c", "raise SystemExit('no room')"])
 
-    start = build.ProcessLink
-    monkeypatch.setattr(build, "ProcessLink", link)
+    start = runtime_ssd.ProcessLink
+    monkeypatch.setattr(runtime_ssd, "ProcessLink", link)
     with pytest.raises(ForedraftError, match="has exited: no room"):
         LLM(target, draft=draft, speculation="ssd")
 

@@ -7,7 +7,7 @@ from support.engines import drafter_of, engine_of, eventually, lockstep_llm
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.connection import Timeouts
-from foredraft._runtime import build
+from foredraft._runtime import ssd as runtime_ssd
 from foredraft._server.metrics import Metrics
 
 WAITING = Speculation("ssd", draft_tokens=3, backup="draft")
@@ -22,7 +22,7 @@ def reported(llm):
 
 
 def test_each_death_of_a_worker_is_warned_of_and_counted(target, draft, caplog, monkeypatch):
-    monkeypatch.setattr(build, "LOCAL_TIMEOUTS", Timeouts(60, reply=60, silence=60))
+    monkeypatch.setattr(runtime_ssd, "LOCAL_TIMEOUTS", Timeouts(60, reply=60, silence=60))
     with LLM(target, draft=draft, speculation=WAITING, threads=1) as llm:
         assert reported(llm) == (1, 0)
         for deaths in (1, 2, 3):
@@ -45,7 +45,7 @@ def test_a_worker_that_is_often_late_is_one_outage(target, draft, caplog, monkey
                 return []
         return [message]
 
-    monkeypatch.setattr(build, "LOCAL_TIMEOUTS", Timeouts(60, reply=0.001, last_retry=0))
+    monkeypatch.setattr(runtime_ssd, "LOCAL_TIMEOUTS", Timeouts(60, reply=0.001, last_retry=0))
     link = {"tamper": lose_every_third_reply, "passes": 0}
     with lockstep_llm(target, draft=draft, speculation=WAITING, link=link) as llm:
         llm.generate("hello", SamplingParams(max_tokens=100, ignore_eos=True))

@@ -15,7 +15,7 @@ from foredraft._cli.worker import check_exposure
 from foredraft._drafters.ssd.connection import Timeouts
 from foredraft._drafters.ssd.keys import read_keys, write_keys
 from foredraft._drafters.ssd.sockets import tcp_address
-from foredraft._runtime import build
+from foredraft._runtime import ssd as runtime_ssd
 
 pytestmark = pytest.mark.usefixtures("simulated_clock")
 
@@ -54,7 +54,7 @@ def test_the_handshake_checks_the_tokenizer(target, copy):
 
 
 def test_a_worker_that_starts_late_is_picked_up(target, draft, caplog, monkeypatch):
-    monkeypatch.setattr(build, "REMOTE_TIMEOUTS", Timeouts(0.3, last_retry=0.1))
+    monkeypatch.setattr(runtime_ssd, "REMOTE_TIMEOUTS", Timeouts(0.3, last_retry=0.1))
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         address = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
     with LLM(target, draft=address, speculation=WAITING) as llm:

@@ -13,6 +13,7 @@ from foredraft._core.records import Draft, Prices, Proposal
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.connection import Timeouts
 from foredraft._runtime import build
+from foredraft._runtime import ssd as runtime_ssd
 
 pytestmark = pytest.mark.usefixtures("simulated_clock")
 
@@ -205,7 +206,7 @@ LIES = {
 
 @pytest.mark.parametrize("lie", LIES)
 def test_a_lying_worker_is_warned_of_once_and_changes_no_token(run, caplog, monkeypatch, lie):
-    monkeypatch.setattr(build, "LOCAL_TIMEOUTS", Timeouts(5, reply=0.005, first_retry=0.001))
+    monkeypatch.setattr(runtime_ssd, "LOCAL_TIMEOUTS", Timeouts(5, reply=0.005, first_retry=0.001))
     tamper, words = LIES[lie]
     run(link={"tamper": tamper})
     [warning] = caplog.messages
@@ -220,7 +221,7 @@ def test_well_formed_nonsense_is_simply_rejected(run, caplog):
 
 
 def test_a_worker_that_chats_but_never_replies_is_waited_for_ever_less(run, monkeypatch):
-    monkeypatch.setattr(build, "LOCAL_TIMEOUTS", Timeouts(5, reply=0.5))
+    monkeypatch.setattr(runtime_ssd, "LOCAL_TIMEOUTS", Timeouts(5, reply=0.5))
     stats, link = run(link={"tamper": with_replies(lambda message: [])})
     assert sum(update.draft is None for update in updates(link)) < stats.outcome_misses / 2
 

@@ -21,6 +21,7 @@ from foredraft._drafters.none import NoDrafter
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.speculator import Speculator
 from foredraft._runtime import build
+from foredraft._runtime import ssd as runtime_ssd
 from foredraft._runtime.worker import WorkerArguments
 from foredraft._text.grammar.pool import GrammarPool
 from foredraft._text.tokenizer import Tokenizer
@@ -204,7 +205,9 @@ class LockstepLink:
 
 def lockstep_llm(model, *, link=None, **options):
     """An LLM whose SSD worker, if it has one, is a LockstepLink with the arguments `link`."""
-    with mock.patch.object(build, "ProcessLink", lambda args: LockstepLink(args, **link or {})):
+    with mock.patch.object(
+        runtime_ssd, "ProcessLink", lambda args: LockstepLink(args, **link or {})
+    ):
         return LLM(model, **options)
 
 

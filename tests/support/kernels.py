@@ -14,7 +14,8 @@ def read_out(device, table, weights=None):
     if weights:
         rows, out = out, program.add_buffer(weights.outputs)
         program.linear(rows, [weights], None, [out])
-    return program.run([Segment([0] * 64, 0, list(range(table.outputs)), [], 0)], out)
+    program.run([Segment([0] * 64, 0, list(range(table.outputs)), [], 0)])
+    return program.take(out)
 
 
 def relative_error(values, expected):

@@ -1,16 +1,15 @@
 """Says where and how a model runs, and opens the back end that runs it there."""
 
-import math
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
 from foredraft._backends.footprint import Footprint
+from foredraft._backends.head_spec import HeadSpec
 from foredraft._backends.native import model as native
 from foredraft._backends.native import weights as native_weights
 from foredraft._backends.torch import shard
 from foredraft._checkpoint.checkpoint import Checkpoint
-from foredraft._checkpoint.encodings import PLAIN_BYTES
 from foredraft._core.costs import ExpertRouting
 from foredraft._core.interfaces import Model
 from foredraft._system import machine
@@ -35,7 +34,9 @@ class Backend(Protocol):
     def footprints(self, checkpoint: Checkpoint) -> list[Footprint]:
         """Returns the memory that the model would need on each of its devices."""
 
-    def load(self, checkpoint: Checkpoint, cache_tokens: int) -> Model: ...
+    def load(
+        self, checkpoint: Checkpoint, cache_tokens: int, head: HeadSpec | None = None
+    ) -> Model: ...
 
 
 def open_backend(placement: Placement, threads: int, beside: Backend | None = None) -> Backend:
@@ -85,13 +86,7 @@ def expert_routing(checkpoint: Checkpoint, placement: Placement) -> ExpertRoutin
 def _loaded_sizes(checkpoint: Checkpoint, placement: Placement) -> dict[str, int]:
     if placement.backend == "native":
         return native_weights.packed_sizes(checkpoint, placement.quantize)
-    config, dtype = checkpoint.config, shard.compute_dtype(checkpoint)
-    return {
-        name: math.prod(spec.shape)
-        * PLAIN_BYTES["f32" if shard.stays_float32(config, name) else dtype]
-        for name, spec in config.tensors.items()
-        if not spec.on_disk
-    }
+    return shard.Shard(checkpoint.config).sizes(shard.compute_dtype(checkpoint))
 
 
 def _active_sizes(checkpoint: Checkpoint, placement: Placement) -> dict[str, int]:

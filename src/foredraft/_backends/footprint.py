@@ -1,11 +1,14 @@
 """How much memory a model needs."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from foredraft._core.cache_groups import PAGE_SIZE, TOKENS_PER_STATE, CacheGroups
 from foredraft._models.cache_shapes import ConvolutionShape
 from foredraft._models.config import LayerConfig, ModelConfig
+from foredraft._models.heads.base import HeadConfig
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,27 @@ class Footprint:
         """The most that the prefix cache holds for each of its tokens, in all the groups."""
         sizes = self.group_bytes
         return self.bytes_per_token + sizes.window_token + -(-sizes.state // TOKENS_PER_STATE)
+
+
+def feature_size(config: ModelConfig) -> int:
+    """The numbers that a head has the target store for each token. It is 0 for a model."""
+    return config.feature_size if isinstance(config, HeadConfig) else 0
+
+
+def drafting_bytes(config: ModelConfig, sizes: Mapping[str, int]) -> int:
+    """What a draft needs beside its loaded tensors, whose bytes are `sizes`.
+
+    That is a copy of the trimmed vocabulary's rows, and a head's tables of pair scores.
+    """
+    size, total = config.trimmed_vocabulary or 0, 0
+    for name, spec in config.tensors.items():
+        if spec.module == config.output_table:
+            total += sizes[name] * size // config.vocabulary
+        elif spec.on_disk and isinstance(config, HeadConfig):
+            total += 2 * math.prod(spec.shape)
+    if isinstance(config, HeadConfig) and config.target_output:
+        total += 2 * size * config.hidden_size  # The target's table seldom has wider numbers.
+    return total
 
 
 def activation_bytes(config: ModelConfig) -> int:

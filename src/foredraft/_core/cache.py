@@ -9,7 +9,7 @@ Until `end_pass`, nothing that a later pass reads has changed, so a failed pass 
 
 from collections.abc import Sequence
 
-from foredraft._core.interfaces import Model
+from foredraft._core.interfaces import Network
 from foredraft._core.pages import PagePool, PageTable
 from foredraft._core.records import Segment, StatePlan
 from foredraft._core.state_table import StatePools, StateTable
@@ -25,7 +25,7 @@ class CachePools:
     They do not refer to the model, so a sequence that outlives its engine keeps no weights alive.
     """
 
-    def __init__(self, model: Model, prefix_cache_tokens: int = 0) -> None:
+    def __init__(self, model: Network, prefix_cache_tokens: int = 0) -> None:
         groups, size = model.cache_groups, model.page_size
         self.window = groups.window
         self.pages = PagePool(model.page_count, size, prefix_cache_tokens)
@@ -50,6 +50,14 @@ class SequenceCache:
         # that it could not resume, and the end of its prompt.
         self._resumed_at = self._parted_at = 0
         self._prompt_end = (prompt_length - _PROMPT_TAIL) // size
+
+    @property
+    def pages(self) -> Sequence[int]:
+        return self._table.pages
+
+    @property
+    def window_pages(self) -> Sequence[int]:
+        return self._windows.pages if self._windows else ()
 
     def room(self, known: int) -> int:
         """How many entries could follow `known` committed ones, or below 0 if those do not fit."""
@@ -85,11 +93,11 @@ class SequenceCache:
     def segment(
         self, start: int, tokens: Sequence[int], parents: Sequence[int], num_logits: int
     ) -> Segment:
-        windows, state = self._windows.pages if self._windows else (), StatePlan()
+        state = StatePlan()
         if self._states:
             known = start + len(tokens) - len(parents)
             state = self._states.plan(known, len(parents), self._resume_points)
-        return Segment(self._table.pages, start, tokens, parents, num_logits, windows, state)
+        return Segment(self.pages, start, tokens, parents, num_logits, self.window_pages, state)
 
     def end_pass(self, length: int, text: Sequence[int] | None) -> None:
         """Says that the last segment has run, and that `length` committed entries are now cached.
@@ -107,11 +115,11 @@ class SequenceCache:
         if self._windows:
             self._windows.advance(self.length, self._table.digests, self._resume_points)
 
-    def keep(self, model: Model, nodes: Sequence[int], accepted: int) -> None:
+    def keep(self, model: Network, nodes: Sequence[int], accepted: int) -> None:
         """Keeps only these nodes of the tree, in rising order, and commits the first `accepted`."""
         start = self.length
         if moves := [(start + node, start + at) for at, node in enumerate(nodes) if node != at]:
-            model.move(self._table.pages, moves, self._windows.pages if self._windows else ())
+            model.move(self.pages, moves, self.window_pages)
         if self._states:
             self._states.keep(nodes, accepted)
         self.length += accepted

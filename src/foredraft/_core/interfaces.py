@@ -1,7 +1,7 @@
 """What the engine needs from a model and from a drafter."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from foredraft._core.records import (
     Prices,
     SampleRequest,
     TopK,
+    Verification,
 )
 from foredraft._types.results import TokenLogprob
 
@@ -34,20 +35,14 @@ class Logits(Protocol):
         """The logprob of each (row, token), with that row's `count` likeliest tokens."""
 
 
-class Model(Protocol):
-    """A loaded model and the memory of its KV cache. The caller decides who holds which page."""
+class Network(Protocol):
+    """A model or a head, and its KV cache's memory. The caller decides who holds which page."""
 
     vocabulary: int
     max_context: int
     page_size: int
     page_count: int
     cache_groups: CacheGroups
-
-    @property
-    def fault(self) -> str | None:
-        """Why the model can never run again, as when a rank has died; None while it can."""
-
-    def run(self, batch: Batch) -> Logits: ...
 
     def move(
         self,
@@ -56,6 +51,45 @@ class Model(Protocol):
         window_pages: Sequence[int] = (),
     ) -> None:
         """Copies KV cache entries, each (from, to) in turn, to keep one branch of a tree."""
+
+    def swap_tokens(self, places: Sequence[int], tokens: Sequence[int]) -> None:
+        """Puts these tokens in these places of a trimmed vocabulary."""
+
+
+# Rows of numbers that stay on a back end's device. The only thing to do with them is to slice them.
+DeviceRows = Any
+
+
+class HeadResult(NamedTuple):
+    """As `HeadOutput` in the head's own forward pass describes it."""
+
+    logits: Sequence[Logits]
+    states: DeviceRows
+
+
+class Head(Network, Protocol):
+    """A draft head. `features` come in pieces, which together have a row for each token."""
+
+    def read_features(self, pages: Sequence[int], entries: range) -> DeviceRows:
+        """The features of some entries in the target's pages."""
+
+    def run(self, batch: Batch, features: Sequence[DeviceRows]) -> HeadResult: ...
+
+    def write_context(self, batch: Batch, features: Sequence[DeviceRows]) -> None: ...
+
+    def to_host(self, rows: DeviceRows) -> NDArray[np.float32]: ...
+
+
+class Model(Network, Protocol):
+    @property
+    def fault(self) -> str | None:
+        """Why the model can never run again, as when a rank has died; None while it can."""
+
+    @property
+    def head(self) -> Head | None:
+        """The head that was loaded with it, for which each of its passes stores features."""
+
+    def run(self, batch: Batch) -> Logits: ...
 
     def halt(self) -> None:
         """Makes the current pass, and every later one, raise. Any thread may call it."""
@@ -66,6 +100,10 @@ class Drafter(Protocol):
 
     def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> list[Draft]:
         """One draft for each request, within its budget, and as large as the prices justify."""
+
+    def observe(self, verifications: Sequence[Verification], logits: Logits) -> None:
+        """Shows the target's logits for the drafts last proposed, before anything is committed."""
+        return
 
     def release(self, sequence_id: int) -> None:
         """Frees what the drafter holds for a sequence. An unknown id is ignored."""

@@ -1,7 +1,7 @@
 """The values that pass between the engine, the drafters and the models."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -107,6 +107,20 @@ class Draft(NamedTuple):
         return path[::-1]
 
 
+class CacheView(Protocol):
+    """A sequence's part of the target's cache, as it is at each moment. A head reads from it."""
+
+    @property
+    def length(self) -> int:
+        """The committed tokens that the target has run."""
+
+    @property
+    def pages(self) -> Sequence[int]: ...
+
+    @property
+    def window_pages(self) -> Sequence[int]: ...
+
+
 class DraftRequest(NamedTuple):
     """Asks a drafter for one sequence's draft. Until its release, `tokens` only grows."""
 
@@ -116,6 +130,8 @@ class DraftRequest(NamedTuple):
     budget: int  # The most tokens to draft. It is 0 during prefill, when the drafter only reads.
     mask_after: MaskAfter | None = None  # None without a grammar.
     stats: Stats | None = None  # A drafter may add to the counters that only it knows.
+    prediction: Sequence[int] = ()  # Tokens that the answer will probably resemble.
+    cache: CacheView | None = None
 
 
 class DrafterStatus(NamedTuple):
@@ -196,6 +212,15 @@ class SampleRequest(NamedTuple):
     position: int
     history: History | None = None  # None without penalties.
     allowed: Mask | None = None  # None without a grammar.
+
+
+class Verification(NamedTuple):
+    """One sequence's part in a pass of the target that has just run."""
+
+    sequence_id: int
+    draft: Draft
+    samples: Sequence[SampleRequest]  # For the draft's root, and then for each of its nodes.
+    path: Sequence[int]  # The accepted nodes, from the root's child down.
 
 
 class TopK(NamedTuple):

@@ -71,6 +71,9 @@ class WindowTable:
         self._first, self._published = visible.start, count
 
     def _visible(self, count: int) -> range:
-        """Which of the first `count` pages the token that follows them can see."""
+        """Which of the first `count` pages the next token can see, or a head in its place.
+
+        A head that reads the target's KV cache sees what the last of their tokens saw.
+        """
         size = self._pool.page_size
-        return range(max(count * size + 1 - self._window, 0) // size, count)
+        return range(max(count * size - self._window, 0) // size, count)

@@ -10,8 +10,8 @@ BaseException is caught because a Rust panic is one. Ctrl-C never reaches the en
 
 from collections.abc import Sequence
 
-from foredraft._core.interfaces import Drafter
-from foredraft._core.records import Draft, DrafterStatus, DraftRequest, Prices
+from foredraft._core.interfaces import Drafter, Logits
+from foredraft._core.records import Draft, DrafterStatus, DraftRequest, Prices, Verification
 from foredraft._core.tracebacks import describe
 from foredraft._drafters.outages import OutageTracker
 
@@ -30,6 +30,14 @@ class GuardedDrafter(Drafter):
         elif not self._dropped and any(request.budget for request in served):
             self._outages.count_good_round()
         return [drafts.get(request.sequence_id, Draft()) for request in requests]
+
+    def observe(self, verifications: Sequence[Verification], logits: Logits) -> None:
+        if served := [each for each in verifications if each.sequence_id not in self._dropped]:
+            try:
+                self.inner.observe(served, logits)
+            except BaseException as error:
+                self._report(error)
+                self._drop(max(each.sequence_id for each in served))
 
     def release(self, sequence_id: int) -> None:
         self._dropped.discard(sequence_id)
@@ -56,9 +64,12 @@ class GuardedDrafter(Drafter):
                 drafts |= self._try_propose([request], alone) or {}
         ids = {request.sequence_id for request in failed}
         for sequence_id in ids - drafts.keys() or [max(ids)]:
-            self.release(sequence_id)
-            self._dropped.add(sequence_id)
+            self._drop(sequence_id)
         return drafts
+
+    def _drop(self, sequence_id: int) -> None:
+        self.release(sequence_id)
+        self._dropped.add(sequence_id)
 
     def _try_propose(self, requests: list[DraftRequest], prices: Prices) -> dict[int, Draft] | None:
         """Returns the drafts by sequence. After a failure it releases them all and returns None."""

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from foredraft._core.interfaces import Drafter
-from foredraft._core.records import Draft, DraftRequest, Prices
+from foredraft._core.interfaces import Drafter, Logits
+from foredraft._core.records import Draft, DraftRequest, Prices, Verification
 from foredraft._drafters.builder import TreeBuilder, grow
 from foredraft._drafters.sit_out import SitOutRule
-from foredraft._drafters.sources.base import ModelState, finish
+from foredraft._drafters.sources.base import ModelState, SequenceInfo, finish
 from foredraft._drafters.state import DraftCursor, DraftState, SourceSet, TreeConfig
 
 
@@ -32,6 +32,10 @@ class LocalDrafter(Drafter):
             sit_out.probe(_live_models(states), prices)
         return [draft for builder in builders for draft in builder.drafts]
 
+    def observe(self, verifications: Sequence[Verification], logits: Logits) -> None:
+        observed = [(self._states[each.sequence_id], each) for each in verifications]
+        self.sources.observe(observed, logits)
+
     def release(self, sequence_id: int) -> None:
         if state := self._states.get(sequence_id):
             state.free()
@@ -47,7 +51,10 @@ class LocalDrafter(Drafter):
                 self._sit_out.count_tokens(len(new_tokens))
             state.commit(new_tokens, self._config)
         else:
-            state = DraftState(self.sources, request.tokens, request.sampling, request.mask_after)
+            info = SequenceInfo(
+                request.sampling, request.mask_after, request.prediction, request.cache
+            )
+            state = DraftState(self.sources, request.tokens, info)
             self._states[request.sequence_id] = state
         return state
 

@@ -42,7 +42,7 @@ class SitOutRule:
             seconds = self.model.cost.seconds(PassShape(count, 0, 0, count))
             rows = RowPrices(prices.rows, self._rule)
             gain = pass_gain(agreement, rows.break_even(0, agreement, count), rows)
-            pays = gain * count > prices.second * seconds
+            pays = gain * count > self._second(prices) * seconds
             if chosen := [state for state in states if pays or state in self._reading]:
                 self._reading.update(chosen)
                 finish(self.model.run({state: [()] for state in chosen}))
@@ -58,11 +58,16 @@ class SitOutRule:
         fixed = seconds(PassShape(0, keys, 0))
         shape = PassShape(rows, keys, rows * keys / len(states), len(states))
         per_row = (seconds(shape) - fixed) / rows
-        pass_price = prices.second * (fixed + backlog * per_row)
-        chosen = worth_a_pass(frontier, pass_price, prices.second * per_row)
+        second = self._second(prices)
+        chosen = worth_a_pass(frontier, second * (fixed + backlog * per_row), second * per_row)
         for node in chosen:
             node.state.trim_backlog()
         return chosen
+
+    def _second(self, prices: Prices) -> float:
+        """The price of a second, shared between the levels that one pass is expected to add."""
+        levels = range(self.model.levels_per_pass)
+        return prices.second / sum(self._agreement.value**level for level in levels)
 
     def count_tokens(self, tokens: int) -> None:
         """Counts newly generated tokens toward the next probe."""

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from foredraft._core.ema import Ema
-from foredraft._core.records import MaskAfter, Sampling
+from foredraft._core.interfaces import Logits
+from foredraft._core.records import Verification
 from foredraft._drafters.calibration import Calibration, Candidate
 from foredraft._drafters.sources import MODEL_FREE_SOURCES
 from foredraft._drafters.sources.base import (
     AnyModelSource,
     DraftSource,
     ModelState,
+    SequenceInfo,
     SourceQuery,
     SourceState,
     TokenPath,
@@ -44,36 +46,36 @@ class SourceSet:
         # How often the model's best suggestion is right, which predicts what a pass will gain.
         self.agreement = Ema(model.prior_agreement if model else 0, weight=8, memory=60)
 
+    def observe(
+        self, observed: Sequence[tuple["DraftState", Verification]], logits: Logits
+    ) -> None:
+        for index, source in enumerate(self.sources):
+            source.observe([(state.states[index], each) for state, each in observed], logits)
+
 
 class DraftState:
     """One sequence, as all of a drafter's sources know it."""
 
-    def __init__(
-        self,
-        sources: SourceSet,
-        tokens: Sequence[int],
-        sampling: Sampling,
-        mask_after: MaskAfter | None,
-    ) -> None:
+    def __init__(self, sources: SourceSet, tokens: Sequence[int], info: SequenceInfo) -> None:
         self.sources = sources
-        self.sampling = sampling
+        self.sampling = info.sampling
         self.length = len(tokens)
-        self._mask_after = mask_after
-        self._states: list[SourceState] = []
+        self._mask_after = info.mask_after
+        self.states: list[SourceState] = []  # One for each source.
         try:
             for source in sources.sources:
-                self._states.append(source.start(tokens, sampling, mask_after))
+                self.states.append(source.start(tokens, info))
         except BaseException:
             self.free()  # An earlier source may already hold pages of the prefix cache.
             raise
-        self.model = next((each for each in self._states if isinstance(each, ModelState)), None)
+        self.model = next((each for each in self.states if isinstance(each, ModelState)), None)
 
     def candidates(self, path: TokenPath, config: TreeConfig, depth: int) -> list[Candidate]:
         """The tokens that may follow `path`, whose end is `depth` tokens into a draft."""
         allowed = self._mask_after(path) if self._mask_after else None
         fan_out = config.fan_outs[depth] if depth < len(config.fan_outs) else 0
         query = SourceQuery(path, config.branches, allowed, config.downweight, fan_out)
-        candidates = self.sources.calibration.candidates(self._states, query)
+        candidates = self.sources.calibration.candidates(self.states, query)
         candidates = [each for each in candidates if each.token < self.sampling.vocabulary]
         if config.rule == "ratio" and candidates:
             return [max(candidates, key=lambda candidate: candidate.chance)]
@@ -86,15 +88,15 @@ class DraftState:
                 # The grammar's matcher has moved past these tokens, so the query has no mask.
                 self._learn(SourceQuery(tuple(tokens[:depth]), config.branches), token)
         self.length += len(tokens)
-        for state in self._states:
+        for state in self.states:
             state.commit(tokens)
 
     def free(self) -> None:
-        for state in self._states:
+        for state in self.states:
             state.free()
 
     def _learn(self, query: SourceQuery, token: int) -> None:
-        self.sources.calibration.learn(self._states, query, token)
+        self.sources.calibration.learn(self.states, query, token)
         if self.model and (suggestions := self.model.suggest(query)):
             self.sources.agreement.add(suggestions[0].token == token)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from foredraft._core.cache import CachePools
 from foredraft._core.costs import PassShape
 from foredraft._core.interfaces import Drafter, Logits, Model
-from foredraft._core.records import ROOT, Draft, Prices, Segment
+from foredraft._core.records import ROOT, Draft, Prices, Segment, Verification
 from foredraft._core.timeline import Timeline
 from foredraft._engine.acceptance import Accepted, Rule, VerifyInput
 from foredraft._engine.planner import Planner
@@ -165,7 +165,14 @@ class Engine:
                 nodes = range(ROOT, len(draft.tokens))
                 samples = [each.sample_request(draft, node, root_row) for node in nodes]
                 inputs.append(VerifyInput(draft, samples, each.sequence.random))
-        accepted = iter(self._rule(logits, inputs))
+        outcomes = self._rule(logits, inputs)
+        ids = [each.sequence.id for each in scheduled if each.samples]
+        verifications = [
+            Verification(sequence_id, each.draft, each.samples, outcome.path)
+            for sequence_id, each, outcome in zip(ids, inputs, outcomes, strict=True)
+        ]
+        self.drafter.observe(verifications, logits)
+        accepted = iter(outcomes)
         return [
             StepResult(draft, root_row, next(accepted) if each.samples else None)
             for each, draft, root_row in zip(scheduled, drafts, root_rows, strict=True)

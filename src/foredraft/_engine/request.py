@@ -36,6 +36,7 @@ class EngineRequest:
     grammar: CompiledGrammar | None = None
     call_reader: Callable[[], CallReader] | None = None
     call_tags: frozenset[int] = frozenset()  # Special tokens that the call reader must still see.
+    prediction: tuple[int, ...] = ()
 
     def choices(self, count: int) -> list["EngineRequest"]:
         """This request and `count` - 1 copies, each with a seed of its own."""

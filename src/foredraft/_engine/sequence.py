@@ -117,6 +117,8 @@ class ScheduledSequence:
             self.budget,
             sequence.matcher.allowed if sequence.matcher else None,
             sequence.output.stats,
+            sequence.request.prediction,
+            sequence.cache,
         )
 
     def segment(self, draft: Draft) -> Segment:

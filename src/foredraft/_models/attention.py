@@ -81,10 +81,7 @@ class AttentionConfig:
         ops = layer.ops
         projected = dict(zip(self._projections, layer.linear(x, *self._projections), strict=True))
         if self.kv_source is None:
-            v = projected.get("value", projected["key"])
-            if self.value_norm_epsilon:
-                v = ops.fixed_norm(v, self.head_dim, self.value_norm_epsilon, 1)
-            layer.write_kv(self._norm_and_rotate(layer, projected["key"], "key_norm"), v)
+            self.write_kv(layer, projected["key"], projected.get("value", projected["key"]))
         q = self._norm_and_rotate(layer, projected["query"], "query_norm")
         if self.query_scaling:
             q = ops.multiply(q, ops.position_factors(*self.query_scaling))
@@ -96,6 +93,12 @@ class AttentionConfig:
         if self.output_gate:
             mixed = ops.activate("sigmoid", projected["attention_gate"], mixed)
         return mixed
+
+    def write_kv(self, layer: LayerOps[TensorT], k: TensorT, v: TensorT) -> None:
+        """Caches the projections k and v, after their norms and rope."""
+        if self.value_norm_epsilon:
+            v = layer.ops.fixed_norm(v, self.head_dim, self.value_norm_epsilon, 1)
+        layer.write_kv(self._norm_and_rotate(layer, k, "key_norm"), v)
 
     def project(
         self, layer: LayerOps[TensorT], mixed: TensorT, residual: TensorT | None

@@ -106,6 +106,11 @@ class ModelConfig:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # Logits become cap * tanh(logit / cap).
     layer_inputs: LayerInputsConfig | None = None
+    trimmed_vocabulary: int | None = None  # A draft may score only this many tokens in each pass.
+
+    @property
+    def output_table(self) -> str:
+        return "embedding" if self.tied_output else "output"
 
     @property
     def layers(self) -> int:
@@ -154,9 +159,9 @@ class ModelConfig:
         return tuple(frequencies for frequencies in distinct if frequencies)
 
     def _declare_tensors(self) -> Iterator[TensorSpec]:
-        yield self._table("embedding", self.vocabulary, VocabularySplit())
+        yield self.table_spec("embedding", self.vocabulary, VocabularySplit())
         if self.learned_positions:
-            yield self._table("positions", self.max_context, Replicated())
+            yield self.table_spec("positions", self.max_context, Replicated())
         if inputs := self.layer_inputs:
             yield from inputs.tensors(self.vocabulary, self.hidden_size, self.layers)
         for index, layer in enumerate(self.layer_configs):
@@ -166,9 +171,9 @@ class ModelConfig:
                 yield replace(spec, layer=index)
         yield from self.final_norm.tensors("final_norm", self.hidden_size)
         if not self.tied_output:
-            yield self._table("output", self.vocabulary, VocabularySplit())
+            yield self.table_spec("output", self.vocabulary, VocabularySplit())
 
-    def _table(self, module: str, rows: int, split: TensorSplit) -> TensorSpec:
+    def table_spec(self, module: str, rows: int, split: TensorSplit) -> TensorSpec:
         # Tables lose the most accuracy at four bits. They are not trained, because most of their
         # rows would see too few tokens to learn from.
         return TensorSpec(module, (rows, self.hidden_size), split, "int8", trainable=False)

@@ -24,12 +24,16 @@ class ForwardPass(Generic[TensorT]):
     """What the layers of one pass share."""
 
     def __init__(
-        self, ops: Ops[TensorT], tensor_names: Container[str], ropes: Iterable[RopeFrequencies]
+        self,
+        ops: Ops[TensorT],
+        tensor_names: Container[str],
+        ropes: Iterable[RopeFrequencies],
+        rope_offset: int = 0,
     ) -> None:
         self.ops: Ops[TensorT] = ops
         self.tensor_names = tensor_names
         self.rope_cos_sin: dict[RopeFrequencies, TensorT] = {
-            frequencies: ops.rope_cos_sin(frequencies) for frequencies in ropes
+            frequencies: ops.rope_cos_sin(frequencies, rope_offset) for frequencies in ropes
         }
         self.layer_inputs: TensorT | None = None  # Of a model with per-layer embeddings.
         self.logit_rows_only = False
@@ -85,6 +89,9 @@ class LayerOps(Generic[TensorT]):
 
     def convolve(self, x: TensorT, module: str) -> TensorT:
         return self.ops.convolve(x, self.name(module))
+
+    def keep_logit_rows(self) -> None:
+        self._pass.keep_logit_rows()
 
     def own_input(self, size: int) -> TensorT:
         """This layer's part of the per-layer embeddings."""

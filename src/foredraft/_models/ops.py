@@ -66,8 +66,8 @@ class Ops(Protocol[TensorT]):
     def position_factors(self, slope: float, period: int) -> TensorT:
         """Returns 1 + slope * ln(1 + position // period) for each row."""
 
-    def rope_cos_sin(self, frequencies: Sequence[float]) -> TensorT:
-        """Returns the cosines and sines of each row's position times each frequency."""
+    def rope_cos_sin(self, frequencies: Sequence[float], offset: int = 0) -> TensorT:
+        """Returns the cosines and sines of (position + offset) * frequency, for each row."""
 
     def rotary(self, x: TensorT, angles: TensorT, head_dim: int) -> TensorT:
         """Rotates each head of x by `angles`, a result of `rope_cos_sin`.

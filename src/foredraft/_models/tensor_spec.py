@@ -68,6 +68,7 @@ class TensorSpec:
     is_elementwise: bool = False  # No matmul reads it, so it is kept as plain floats.
     on_disk: bool = False  # A table that is not loaded. Each pass reads its rows from the file.
     top_k: int | None = None  # For experts' matrices: how many of them one token reads.
+    holds_ids: bool = False  # Its values are token ids, which no narrower type than float32 keeps.
 
     @property
     def is_matrix(self) -> bool:

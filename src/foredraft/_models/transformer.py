@@ -2,14 +2,32 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from foredraft._models.config import LayerConfig, ModelConfig
 from foredraft._models.layer_ops import ForwardPass, LayerOps
 from foredraft._models.ops import Ops, TensorT
 
+FINAL_STATE = -1  # As a tap, the state after the final norm.
+
+
+class Taps(NamedTuple):
+    """The hidden states that a head reads. The tap j is the residual stream entering layer j."""
+
+    layers: tuple[int, ...] = ()
+    every_row: bool = False  # If false, it reads FINAL_STATE alone, and only in the logit rows.
+
 
 def forward(ops: Ops[TensorT], model: ModelConfig) -> TensorT:
     """Returns the logits that the batch asks for, as [logit rows, vocabulary]."""
+    final, _ = hidden_states(ops, model, Taps())
+    return output_logits(ops, model, final, model.output_table)
+
+
+def hidden_states(
+    ops: Ops[TensorT], model: ModelConfig, taps: Taps
+) -> tuple[TensorT, list[TensorT]]:
+    """Returns the logit rows' states after the final norm, and the state at each tap."""
     forward_pass = ForwardPass(ops, model.tensors, model.ropes)
     outer = LayerOps(forward_pass, None)
     x = outer.scale(ops.embed("embedding"), model.embedding_scale)  # [rows, hidden_size]
@@ -17,27 +35,52 @@ def forward(ops: Ops[TensorT], model: ModelConfig) -> TensorT:
         x = ops.add(x, ops.embed("positions", by_position=True))
     if inputs := model.layer_inputs:
         forward_pass.layer_inputs = inputs.embed(outer, x, model.hidden_size)
+    # After this layer's mixer, every row is in the cache and has passed the taps.
+    last_whole_layer = model.last_cached_layer
+    for tap in taps.layers if taps.every_row else ():
+        last_whole_layer = max(last_whole_layer, model.layers if tap == FINAL_STATE else tap)
+    tapped = {}
     for index, config in enumerate(model.layer_configs):
+        if index in taps.layers:
+            tapped[index] = x
         layer = LayerOps(forward_pass, index)
-        mixed = config.mixer.mix(layer, layer.norm(x, "mixer_norm", config.norm))
-        if index == model.last_cached_layer:
-            # Every row is now in the cache, so only the rows that give logits go on.
-            x, mixed = ops.keep_logit_rows(x), ops.keep_logit_rows(mixed)
-            forward_pass.keep_logit_rows()
-        x = _finish_layer(layer, config, x, mixed)
+        x = run_layer(layer, config, x, drops_rows=index == last_whole_layer)
         if inputs:
             x = inputs.add_to(layer, x)
         if config.output_scale:
             x = ops.scale_by(x, layer.name("output_scale"))
-    # The output matrix has no bias, so scaling its input scales the logits, and costs less.
-    x = outer.scale(outer.norm(x, "final_norm", model.final_norm), model.logit_scale)
-    [logits] = ops.linear(x, "embedding" if model.tied_output else "output")
+    tapped[model.layers] = x
+    final = tapped[FINAL_STATE] = outer.norm(x, "final_norm", model.final_norm)
+    if last_whole_layer == model.layers:
+        final = ops.keep_logit_rows(final)
+    return final, [tapped[tap] for tap in taps.layers]
+
+
+def output_logits(ops: Ops[TensorT], model: ModelConfig, x: TensorT, table: str) -> TensorT:
+    [logits] = ops.linear(output_input(ops, model, x), table)
     return ops.soft_cap(logits, model.logit_cap) if model.logit_cap else logits
 
 
-def _finish_layer(
-    layer: LayerOps[TensorT], config: LayerConfig, x: TensorT, mixed: TensorT
+def output_input(ops: Ops[TensorT], model: ModelConfig, x: TensorT) -> TensorT:
+    """The output matrix has no bias, so scaling its input scales the logits, and costs less."""
+    return x if model.logit_scale == 1 else ops.scale(x, model.logit_scale)
+
+
+def run_layer(
+    layer: LayerOps[TensorT],
+    config: LayerConfig,
+    x: TensorT,
+    mixer_input: TensorT | None = None,
+    *,
+    drops_rows: bool = False,
 ) -> TensorT:
+    """With `drops_rows`, only the rows that give logits go on once the mixer has seen them all."""
+    if mixer_input is None:
+        mixer_input = layer.norm(x, "mixer_norm", config.norm)
+    mixed = config.mixer.mix(layer, mixer_input)
+    if drops_rows:
+        x, mixed = layer.ops.keep_logit_rows(x), layer.ops.keep_logit_rows(mixed)
+        layer.keep_logit_rows()
     project = partial(config.mixer.project, layer, mixed)
     x = _add_to_stream(layer, config, x, project, "mixer_post_norm")
 

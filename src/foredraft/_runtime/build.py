@@ -6,8 +6,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-import msgspec
-
 from foredraft._backends.backend import (
     Backend,
     Placement,
@@ -21,40 +19,29 @@ from foredraft._drafters.draft_model import DraftModel
 from foredraft._drafters.guard import GuardedDrafter
 from foredraft._drafters.local import LocalDrafter
 from foredraft._drafters.none import NoDrafter
-from foredraft._drafters.sources.cross_tokenizer import CrossTokenizerSource, TokenizerPair
+from foredraft._drafters.sources.cross_tokenizer import CrossTokenizerSource
 from foredraft._drafters.sources.lookup import INDEX_POOL
 from foredraft._drafters.sources.model import DraftModelSource
-from foredraft._drafters.ssd import wire
-from foredraft._drafters.ssd.backup import BackupChooser
 from foredraft._drafters.ssd.client import SsdDrafter
-from foredraft._drafters.ssd.connection import Connection, Timeouts
-from foredraft._drafters.ssd.keys import read_keys
-from foredraft._drafters.ssd.link import Link, ProcessLink, SocketLink
-from foredraft._drafters.ssd.outcomes import CacheSizer
 from foredraft._drafters.ssd.timeline import SsdTimeline
 from foredraft._drafters.state import TREE_BRANCHES, SourceSet, TreeConfig
 from foredraft._engine.acceptance import ratio_rule, shared_noise_rule
 from foredraft._engine.loop import Engine
 from foredraft._engine.planner import AdaptivePlanner, FixedPlanner, Planner
 from foredraft._engine.request import InputProcessor
+from foredraft._runtime import ssd
 from foredraft._runtime.budget import MemoryBudget, Workload, plan_memory
-from foredraft._runtime.config import DraftConfig, resolve_config
+from foredraft._runtime.config import DraftConfig, adds_model_free_sources, resolve_config
+from foredraft._runtime.tokenizer_pair import tokenizer_pair
 from foredraft._runtime.trace import TraceFile
 from foredraft._text.grammar.compiler import GrammarCompiler
 from foredraft._text.grammar.pool import GrammarPool
-from foredraft._text.token_bytes import TokenBytes
 from foredraft._types.errors import OptionError
-from foredraft._types.options import EngineOptions, Speculation
+from foredraft._types.options import EngineOptions, Method, Speculation
 
 _log = logging.getLogger("foredraft")
 
-LOCAL_TIMEOUTS = Timeouts(welcome=300.0)
-REMOTE_TIMEOUTS = Timeouts(welcome=5.0)
-
-# The limits when draft_tokens is unset. SSD's are lower, since the worker must finish drafting
-# ahead within one verification.
-_LONGEST_DRAFT = {"off": 0, "lookup": 48, "chain": 48, "tree": 48, "ssd": 16}
-_SSD_DEPTH = 5
+_LONGEST_DRAFT = 48  # The limit when draft_tokens is unset.
 _RULES = {"shared-noise": shared_noise_rule, "ratio": ratio_rule}
 
 
@@ -80,7 +67,7 @@ class _EngineBuilder:
         self._speculation, self._options, self._cleanup = speculation, options, cleanup
         self._config = config = resolve_config(model, speculation, options)
         self._draft = config.draft
-        self._draft_tokens = speculation.draft_tokens or _LONGEST_DRAFT[config.method]
+        self._draft_tokens = speculation.draft_tokens or _longest_draft(config.method)
         self._backend = open_backend(config.placement, config.threads)
         self._budget, self._max_context = self._plan_memory()
         self._cache_tokens = self._budget.cache_tokens
@@ -164,16 +151,15 @@ class _EngineBuilder:
             )
         # A worker cannot share the weights that this process may have loaded already.
         footprint = replace(footprint, weight_bytes=weight_bytes(draft.checkpoint, draft.placement))
-        return replace(workload, drafts=[footprint], worker_tokens=self._worker_tokens)
-
-    @property
-    def _worker_tokens(self) -> int:
-        """The KV cache entries for guessed outcomes' drafts, beyond the committed tokens'."""
-        return (self._speculation.outcomes or CacheSizer.MOST) * (self._draft_tokens + 1)
+        return replace(
+            workload, drafts=[footprint], worker_tokens=ssd.worker_tokens(self._speculation)
+        )
 
     @property
     def _uses_lookup(self) -> bool:
-        return self._config.method in ("lookup", "ssd") or self._adds_model_free_sources
+        return self._config.method in ("lookup", "ssd") or adds_model_free_sources(
+            self._speculation
+        )
 
     def _drafter(self, timeline: Timeline) -> tuple[Drafter, Timeline]:
         """The drafter, and the timeline to which the engine should write."""
@@ -181,12 +167,9 @@ class _EngineBuilder:
             return self._lookup() if self._config.method == "lookup" else NoDrafter(), timeline
         if self._config.method != "ssd" and isinstance(self._draft, DraftConfig):
             return self._local_drafter(self._draft, timeline), timeline
-        ssd_timeline = SsdTimeline(timeline)
-        return self._ssd_drafter(self._draft, ssd_timeline), ssd_timeline
-
-    @property
-    def _adds_model_free_sources(self) -> bool:
-        return self._speculation.method == "auto" and self._speculation.acceptance != "ratio"
+        ssd_timeline, instant = SsdTimeline(timeline), self._lookup()
+        settings = self._config, self._speculation, self._options, self._budget
+        return ssd.build_drafter(*settings, instant, ssd_timeline), ssd_timeline
 
     def _lookup(self) -> Drafter:
         sources = SourceSet(None, model_free=True)
@@ -201,56 +184,17 @@ class _EngineBuilder:
         source = DraftModelSource(model, rule)
         if draft.is_cross_tokenizer:
             _log.info("%s has another tokenizer, so it drafts through text", draft.checkpoint.name)
-            source = CrossTokenizerSource(model, self._tokenizer_pair(draft))
+            source = CrossTokenizerSource(model, tokenizer_pair(self._config, draft))
         branches = TREE_BRANCHES if self._config.method == "tree" else 1
-        sources = SourceSet(source, model_free=self._adds_model_free_sources)
+        sources = SourceSet(source, model_free=adds_model_free_sources(self._speculation))
         return LocalDrafter(sources, TreeConfig(rule, branches))
-
-    def _ssd_drafter(self, draft: DraftConfig | str, timeline: SsdTimeline) -> Drafter:
-        speculation, rule = self._speculation, self._speculation.acceptance
-        settings = wire.DraftSettings(
-            draft_tokens=self._draft_tokens,
-            depth=speculation.draft_tokens or _SSD_DEPTH,
-            shape="chain" if rule == "ratio" else speculation.shape,
-            lookup=self._adds_model_free_sources,
-            acceptance=rule,
-            outcomes=speculation.outcomes,
-            fan_out=speculation.fan_out,
-            downweight=1.0 if speculation.downweight is None else speculation.downweight,
-            trace=self._options.trace is not None,
-        )
-        connection = self._connection(
-            draft, wire.Hello(self._config.tokenizer.fingerprint, settings)
-        )
-        backup = BackupChooser(speculation.backup)
-        return SsdDrafter(connection, settings, self._lookup(), backup, timeline)
 
     def _draft_backend(self, draft: DraftConfig) -> Backend:
         return open_backend(draft.placement, self._config.threads, beside=self._backend)
 
-    def _tokenizer_pair(self, draft: DraftConfig) -> TokenizerPair:
-        return TokenizerPair(
-            TokenBytes(self._config.tokenizer, self._config.target.config.vocabulary),
-            TokenBytes(draft.tokenizer, draft.checkpoint.config.vocabulary),
-            draft.tokenizer.bos_token or min(draft.checkpoint.end_tokens, default=0),
-        )
 
-    def _connection(self, draft: DraftConfig | str, hello: wire.Hello) -> Connection:
-        connect: Callable[[], Link]
-        if isinstance(draft, str):
-            key_file = self._options.draft_key
-            keys = None if key_file is None else read_keys(key_file, "engine")
-            connect = partial(SocketLink, draft, keys)
-            return Connection(f"the worker at {draft}", connect, hello, REMOTE_TIMEOUTS)
-        worker = str(draft.checkpoint.location), draft.placement, self._config.draft_threads
-        settings = msgspec.json.encode(
-            [*worker, self._cache_tokens + self._worker_tokens, self._prefix_cache_tokens]
-        )
-        budget = msgspec.json.encode(self._budget)
-        arguments = ["-m", "foredraft._runtime.worker", budget.decode(), settings.decode()]
-        return Connection(
-            "the draft worker", partial(ProcessLink, arguments), hello, LOCAL_TIMEOUTS
-        )
+def _longest_draft(method: Method) -> int:
+    return {"off": 0, "ssd": ssd.LONGEST_DRAFT}.get(method, _LONGEST_DRAFT)
 
 
 def _warn_of_rounding(place: Placement) -> None:

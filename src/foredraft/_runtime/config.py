@@ -47,6 +47,11 @@ def resolve_config(model: str, speculation: Speculation, options: EngineOptions)
     return _Resolver(model, speculation, options).resolve()
 
 
+def adds_model_free_sources(speculation: Speculation) -> bool:
+    """Whether lookup and its like draft beside the model."""
+    return speculation.method == "auto" and speculation.acceptance != "ratio"
+
+
 class _Resolver:
     def __init__(self, model: str, speculation: Speculation, options: EngineOptions) -> None:
         self._speculation, self._options = speculation, options

@@ -2,10 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 
 from foredraft import _native
-from foredraft._backends.footprint import Footprint, activation_bytes
+from foredraft._backends.footprint import Footprint, activation_bytes, drafting_bytes, feature_size
+from foredraft._backends.head_spec import HeadSpec
 from foredraft._backends.native.cache import NativeCache, group_bytes, kv_bytes_per_token
+from foredraft._backends.native.features import BYTES_PER_NUMBER
+from foredraft._backends.native.head import NativeHead
 from foredraft._backends.native.logits import NativeLogits
 from foredraft._backends.native.recorder import Recorder
 from foredraft._backends.native.weights import NativeWeights, WeightLoader, packed_sizes
@@ -13,7 +17,9 @@ from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.cache_groups import CacheGroups
 from foredraft._core.records import PREFILL_ROWS, Batch
 from foredraft._models.config import ModelConfig
-from foredraft._models.transformer import forward
+from foredraft._models.draft_ops import forward_with_taps
+from foredraft._models.heads.base import HeadConfig
+from foredraft._models.transformer import Taps
 from foredraft._types.errors import ForedraftError
 from foredraft._types.options import Quantization
 
@@ -27,7 +33,12 @@ class NativeModel:
     fault = None
 
     def __init__(
-        self, device: _native.Device, config: ModelConfig, weights: NativeWeights, cache_tokens: int
+        self,
+        device: _native.Device,
+        config: ModelConfig,
+        weights: NativeWeights,
+        cache_tokens: int,
+        head: tuple[HeadConfig, NativeWeights] | None = None,
     ) -> None:
         self.vocabulary = config.vocabulary
         self.max_context = config.max_context
@@ -38,10 +49,15 @@ class NativeModel:
         self._device = device
         self._weights = weights  # Other engines can share them while a reference exists.
         self._cache = NativeCache(config, self.page_count, self.cache_groups)
+        record = partial(Recorder, device=device, config=config, weights=weights, cache=self._cache)
+        self.head = NativeHead(device, *head, cache_tokens, record) if head else None
         self._program = _native.Program(device)
-        recorder = Recorder(self._program, config, weights, self._cache)
-        self._logits = forward(recorder, config).buffer
-        self._disk_table = recorder.disk_table
+        if self._cache.states:
+            self._program.use_states(self._cache.states)
+        recorder, taps = record(self._program), self.head.config.taps if self.head else Taps()
+        self._logits, tapped = forward_with_taps(recorder, config, taps)
+        self._features = self.head.record_features(self._program, tapped) if self.head else None
+        self._disk_table, self._trimmed = recorder.disk_table, recorder.trimmed
 
     def run(self, batch: Batch) -> NativeLogits:
         rows = None
@@ -50,7 +66,10 @@ class NativeModel:
             if not all(0 <= token < self.vocabulary for token in tokens):
                 raise ValueError("token out of range")
             rows = self._disk_table.read(tokens)
-        return NativeLogits(self._device, self._program.run(batch, self._logits, rows))
+        self._program.run(batch, rows)
+        if self.head and self._features:
+            self.head.features.write(batch, self._program.take(self._features.buffer))
+        return NativeLogits(self._device, self._program.take(self._logits.buffer))
 
     def move(
         self,
@@ -59,6 +78,12 @@ class NativeModel:
         window_pages: Sequence[int] = (),
     ) -> None:
         self._cache.move(self._device, pages, moves, window_pages)
+        if self.head:
+            self.head.features.move(pages, moves)
+
+    def swap_tokens(self, places: Sequence[int], tokens: Sequence[int]) -> None:
+        for table in self._trimmed:
+            table.swap(self._device, places, tokens)
 
     def halt(self) -> None:
         self._device.halt()
@@ -91,8 +116,8 @@ class NativeBackend:
         activations = activation_bytes(config)
         footprint = Footprint(
             checkpoint.name,
-            0 if loader.is_loaded else sum(sizes.values()),
-            kv_bytes_per_token(config, has_window=False),
+            (0 if loader.is_loaded else sum(sizes.values())) + drafting_bytes(config, sizes),
+            kv_bytes_per_token(config, has_window=False) + BYTES_PER_NUMBER * feature_size(config),
             working_bytes=PREFILL_ROWS * activations,
             # Capping the logits makes a second copy of them.
             bytes_per_row=(8 if config.logit_cap else 4) * config.vocabulary + activations,
@@ -102,16 +127,23 @@ class NativeBackend:
         )
         return [footprint]
 
-    def load(self, checkpoint: Checkpoint, cache_tokens: int) -> NativeModel:
-        loader = WeightLoader(checkpoint, self._quantize, instruction_set())
+    def load(
+        self, checkpoint: Checkpoint, cache_tokens: int, head: HeadSpec | None = None
+    ) -> NativeModel:
         try:
-            weights = loader.load(self._device, self._threads)
-            return NativeModel(self._device, checkpoint.config, weights, cache_tokens)
+            weights, loaded_head = self._weights(checkpoint, self._quantize), None
+            if head:
+                loaded_head = head.config, self._weights(head.checkpoint, head.quantize)
+            return NativeModel(self._device, checkpoint.config, weights, cache_tokens, loaded_head)
         except MemoryError:
             raise ForedraftError(
                 f"the system refused the memory for {checkpoint.name} and its cache; "
                 "quantize it, or lower kv_cache_tokens"
             ) from None
+
+    def _weights(self, checkpoint: Checkpoint, quantize: Quantization | None) -> NativeWeights:
+        loader = WeightLoader(checkpoint, quantize, instruction_set())
+        return loader.load(self._device, self._threads)
 
 
 def instruction_set() -> str:

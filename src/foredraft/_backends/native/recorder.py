@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 from foredraft import _native
 from foredraft._backends.native.cache import NativeCache
@@ -12,6 +13,7 @@ from foredraft._backends.native.weights import NativeWeights
 from foredraft._checkpoint.disk_table import DiskTable
 from foredraft._models.cache_shapes import ConvolutionShape, DeltaShape
 from foredraft._models.config import ModelConfig
+from foredraft._models.draft_ops import Clusters
 from foredraft._models.ops import Activation, ExpertWeights
 
 
@@ -23,32 +25,45 @@ class Value:
     width: int
 
 
+class TrimmedTable(NamedTuple):
+    whole: _native.Matrix
+    copied: _native.SparseOutput
+
+    def swap(self, device: _native.Device, places: Sequence[int], tokens: Sequence[int]) -> None:
+        self.copied.assign(device, self.whole, places, tokens)
+
+
 class Recorder:
-    """Implements Ops by appending each operation to a program, without computing anything."""
+    """Implements DraftOps by appending each operation to a program, without computing anything."""
 
     def __init__(
         self,
         program: _native.Program,
+        device: _native.Device,
         config: ModelConfig,
         weights: NativeWeights,
         cache: NativeCache,
     ) -> None:
         self._program = program
+        self._device = device
         self._weights = weights
         self._cache = cache
         self._free_buffers: defaultdict[int, list[int]] = defaultdict(list)
         self._config = config
         self.disk_table: DiskTable | None = None  # Each run must be given its tokens' rows of this.
-        if cache.states:
-            program.use_states(cache.states)
+        self.trimmed: list[TrimmedTable] = []
+
+    def given_rows(self, width: int) -> Value:
+        """Stands for the array that each run is given. A program has only one."""
+        out = self._new_value(width)
+        self._program.given_rows(out.buffer)
+        return out
 
     def embed(self, table: str, *, by_position: bool = False) -> Value:
         if disk_table := self._weights.disk_tables.get(table):
             assert self.disk_table is None, "a run is given only one table's rows"
             self.disk_table = disk_table
-            out = self._new_value(self._config.tensors[table].shape[1])
-            self._program.given_rows(out.buffer)
-            return out
+            return self.given_rows(self._config.tensors[table].shape[1])
         matrix = self._weights.matrices[table]
         out = self._new_value(matrix.inputs)
         self._program.embed(matrix, by_position, out.buffer)
@@ -116,9 +131,9 @@ class Recorder:
         self._program.position_factors(slope, period, out.buffer)
         return out
 
-    def rope_cos_sin(self, frequencies: Sequence[float]) -> Value:
+    def rope_cos_sin(self, frequencies: Sequence[float], offset: int = 0) -> Value:
         out = self._new_value(2 * len(frequencies))
-        self._program.rope_cos_sin(frequencies, out.buffer)
+        self._program.rope_cos_sin(frequencies, offset, out.buffer)
         return out
 
     def rotary(self, x: Value, angles: Value, head_dim: int) -> Value:
@@ -140,7 +155,7 @@ class Recorder:
     ) -> Value:
         out, (cache, index) = self._new_value(q.width), self._cache.kv_layers[layer]
         self._program.attention(
-            q.buffer, cache, index, scale, self._floats(sinks), logit_rows_only, out.buffer
+            q.buffer, cache, index, scale, self._floats(sinks), logit_rows_only, True, out.buffer
         )
         return out
 
@@ -195,6 +210,49 @@ class Recorder:
     def keep_logit_rows(self, x: Value) -> Value:
         out = self._new_value(x.width)
         self._program.keep_logit_rows(x.buffer, out.buffer)
+        return out
+
+    def concat(self, parts: Sequence[Value]) -> Value:
+        out = self._new_value(sum(part.width for part in parts))
+        self._program.concat([part.buffer for part in parts], out.buffer)
+        return out
+
+    def block_attention(self, q: Value, layer: int, scale: float) -> Value:
+        out, (cache, index) = self._new_value(q.width), self._cache.kv_layers[layer]
+        self._program.attention(q.buffer, cache, index, scale, [], False, False, out.buffer)
+        return out
+
+    def block_convolve(self, x: Value, weight: str, deltas: Value) -> Value:
+        out = self._new_value(x.width)
+        self._program.block_convolve(x.buffer, self._floats(weight), deltas.buffer, out.buffer)
+        return out
+
+    def mapped_logits(
+        self,
+        x: Value,
+        table: str,
+        tokens: str,
+        vocabulary: int,
+        clusters: Clusters | None,
+        cap: float | None,
+    ) -> Value:
+        ids = self._weights.vectors[tokens].astype(int).tolist()
+        sparse = _native.SparseOutput(self._weights.matrices[table], ids, vocabulary)
+        scores, top_k = None, 1
+        if clusters:
+            [scores], top_k = self.linear(x, clusters.centroids), clusters.top_k
+        out, scores_buffer = self._new_value(vocabulary), scores.buffer if scores else None
+        self._program.sparse_linear(x.buffer, sparse, scores_buffer, top_k, cap, out.buffer)
+        return out
+
+    def trimmed_logits(self, x: Value, table: str, size: int, cap: float | None) -> Value:
+        whole, ids = self._weights.matrices[table], list(range(size))
+        rows = _native.Matrix(whole.format, size, whole.inputs)
+        trimmed = TrimmedTable(whole, _native.SparseOutput(rows, ids, whole.outputs))
+        trimmed.swap(self._device, ids, ids)
+        self.trimmed.append(trimmed)
+        out = self._new_value(whole.outputs)
+        self._program.sparse_linear(x.buffer, trimmed.copied, None, 1, cap, out.buffer)
         return out
 
     def _floats(self, name: str | None) -> list[float]:

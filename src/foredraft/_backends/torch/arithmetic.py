@@ -88,12 +88,13 @@ class Arithmetic(ABC):
     def position_factors(self, slope: float, period: int) -> Tensor:
         return 1 + slope * (1.0 + self._positions[:, None] // period).log()
 
-    def rope_cos_sin(self, frequencies: Sequence[float]) -> Tensor:
+    def rope_cos_sin(self, frequencies: Sequence[float], offset: int = 0) -> Tensor:
         """Returns [[cos, cos], [-sin, sin]], in the shape [rows, 2, 1, 2, frequencies].
 
         `rotary` turns a head's halves [a, b] into [a, b] * [cos, cos] + [b, a] * [-sin, sin].
         """
-        angles = self._positions[:, None, None] * self.constant(frequencies)
+        positions = self._positions + offset if offset else self._positions
+        angles = positions[:, None, None] * self.constant(frequencies)
         cos, sin = angles.cos(), angles.sin()
         factors = torch.stack((torch.stack((cos, cos), 2), torch.stack((-sin, sin), 2)), 1)
         return factors.to(self._dtype)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -50,11 +49,7 @@ class PagedKvCache:
         self, pages: Sequence[int], moves: Sequence[tuple[int, int]], window_pages: Sequence[int]
     ) -> None:
         """Copies cache entries as if each (source, target) were applied in turn."""
-        # The device copies all entries at once, so each target is traced to its original source.
-        origins: dict[int, int] = {}
-        for source, target in moves:
-            origins[target] = origins.get(source, source)
-        entries = np.array([list(origins.values()), list(origins)], np.int64)
+        entries = padded_batch.traced(moves)
         for shape, stack in self._stacks.items():
             slots = padded_batch.slots_of(window_pages if shape.window else pages, entries)
             sources, targets = upload(slots, stack.device)
@@ -71,8 +66,8 @@ class PagedAttention:
         self._shape = padded.shape
         self._mask = padded.mask
         self._metadata = metadata
-        # Layers share a bias if they have the same window, query rows and group size.
-        self._biases: dict[tuple[int | None, bool, int], Tensor] = {}
+        # Layers share a bias if they have the same window, query rows, causality and group size.
+        self._biases: dict[tuple[int | None, bool, bool, int], Tensor] = {}
 
     def write(self, k: Tensor, v: Tensor, layer: int) -> None:
         """k and v are [row, kv_head * head_dim]."""
@@ -81,7 +76,14 @@ class PagedAttention:
         entries.index_copy_(0, slots, torch.cat((k, v), 1).view(-1, *entries.shape[1:]))
 
     def attend(
-        self, q: Tensor, layer: int, scale: float, sinks: Tensor | None, *, logit_rows_only: bool
+        self,
+        q: Tensor,
+        layer: int,
+        scale: float,
+        sinks: Tensor | None = None,
+        *,
+        logit_rows_only: bool = False,
+        is_causal: bool = True,
     ) -> Tensor:
         """q and the result are [row, head * head_dim]."""
         entries, metadata = self._cache.layers[layer], self._metadata
@@ -105,7 +107,7 @@ class PagedAttention:
             sinks is not None
         ):  # A sink is one more key and value, both zero, with a bias of its own.
             key_slots = functional.pad(key_slots, (0, 1), value=padded_batch.ZERO_SLOT)
-        keys, bias_key = key_slots.shape[1], (window, logit_rows_only, group_size)
+        keys, bias_key = key_slots.shape[1], (window, logit_rows_only, is_causal, group_size)
         chunk_size = max(1, _MAX_GATHERED_KEYS // keys)
         parts = []
         for first in range(0, sequences, chunk_size):
@@ -133,12 +135,15 @@ class PagedAttention:
         chunk: slice,
         window: int | None,
         logit_rows_only: bool,
+        is_causal: bool,
         group_size: int,
         dtype: torch.dtype,
     ) -> Tensor:
         """The mask as 0 or -inf to add to the scores: [sequence, 1, query * group_size, key]."""
         metadata, sequences, keys = self._metadata, self._shape.sequences, self._shape.keys
         masks = self._mask[..., keys:] if window else self._mask[..., :keys]
+        if not is_causal:  # A segment's last row sees all of the segment.
+            masks = masks.any(1, keepdim=True).expand_as(masks)
         if logit_rows_only:
             rows = metadata.logit_rows[metadata.logit_query_rows].view(sequences, -1)[chunk]
             mask = masks.flatten(0, 1)[metadata.grid_indices[rows]]

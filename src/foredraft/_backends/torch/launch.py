@@ -34,13 +34,13 @@ class Launcher:
         self._device = device
 
     def launch(self, forward: Forward, batch: HostBatch) -> Tensor:
-        return forward(self._upload(batch))
+        return forward(self.upload_batch(batch))
 
     def warm_up(self, forward: Forward, batch: HostBatch) -> None:
         """Does the one-time work for this batch's shape, so that no request pays for it."""
-        forward(self._upload(batch))
+        forward(self.upload_batch(batch))
 
-    def _upload(self, batch: HostBatch) -> PaddedBatch[Tensor]:
+    def upload_batch(self, batch: HostBatch) -> PaddedBatch[Tensor]:
         device = self._device
         return PaddedBatch(batch.shape, upload(batch.indices, device), upload(batch.mask, device))
 
@@ -89,7 +89,7 @@ class GraphLauncher(Launcher):
             self.launch(forward, batch)
 
     def _capture(self, forward: Forward, batch: HostBatch) -> None:
-        inputs, cuda_graph = self._upload(batch), torch.cuda.CUDAGraph()
+        inputs, cuda_graph = self.upload_batch(batch), torch.cuda.CUDAGraph()
         try:
             with self._capturing(cuda_graph):
                 logits = forward(inputs)

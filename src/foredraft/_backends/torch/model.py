@@ -8,21 +8,25 @@ import torch
 from torch import Tensor
 
 from foredraft._backends.footprint import Footprint
+from foredraft._backends.head_spec import HeadSpec
 from foredraft._backends.torch import padded_batch
 from foredraft._backends.torch.attention import PagedKvCache
 from foredraft._backends.torch.checks import check_move, check_segment
 from foredraft._backends.torch.devices import fetch, inference_on
+from foredraft._backends.torch.head import TorchHead
 from foredraft._backends.torch.launch import GraphLauncher, Launcher
 from foredraft._backends.torch.logits import TorchLogits
-from foredraft._backends.torch.ops import TorchOps, has_static_passes
+from foredraft._backends.torch.ops import OpsFactory, has_static_passes
 from foredraft._backends.torch.padded_batch import BatchShape, PaddedBatch
-from foredraft._backends.torch.shard import Shard, footprint, log_conversions
+from foredraft._backends.torch.shard import Shard, compute_dtype, footprint, log_conversions
 from foredraft._backends.torch.states import StateCache
+from foredraft._backends.torch.trimmed import TrimmedTables
 from foredraft._backends.torch.weights import TorchWeights, is_loaded, shared_weights
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.cache_groups import PAGE_SIZE, CacheGroups
 from foredraft._core.records import Batch, Segment
-from foredraft._models.transformer import forward
+from foredraft._models.draft_ops import forward_with_taps
+from foredraft._models.transformer import Taps
 from foredraft._types.errors import ForedraftError
 
 # A single request's decoding passes fall into these buckets, so they are warmed up at load.
@@ -36,7 +40,13 @@ class TorchModel:
     page_size = PAGE_SIZE
 
     def __init__(
-        self, weights: TorchWeights, cache_tokens: int, launcher: Launcher, *, pads: bool
+        self,
+        weights: TorchWeights,
+        cache_tokens: int,
+        launcher: Launcher,
+        *,
+        pads: bool,
+        head: TorchWeights | None = None,
     ) -> None:
         """With `pads`, each batch is padded to its bucket, so that the same shapes recur."""
         self._config = weights.shard.model
@@ -57,6 +67,13 @@ class TorchModel:
                 shard.kv_shapes, self.page_count, groups.window_pages, weights.dtype, device
             )
             self._state_cache = StateCache(shard, groups, device)
+            caches = self._kv_cache, self._state_cache
+            self._ops = OpsFactory(weights, *caches, TrimmedTables(), self._check_running)
+            self.head = None
+            if head:
+                self.head = TorchHead(head, cache_tokens, self._ops, self._device_context)
+                # The head goes first, so that the target shares any table that it has loaded.
+                self.head.warm_up()
             self._warm_up()
 
     def run(self, batch: Batch) -> TorchLogits:
@@ -75,9 +92,14 @@ class TorchModel:
             return TorchLogits(logits[:num_logits], self._device_context)
 
     def forward(self, padded: PaddedBatch[Tensor], batch: Batch) -> Tensor:
-        caches = self._kv_cache, self._state_cache
-        ops = TorchOps(self._weights, *caches, padded, batch, self._check_running)
-        return forward(ops, self._config)
+        ops, taps = (
+            self._ops.for_pass(padded, batch),
+            self.head.config.taps if self.head else Taps(),
+        )
+        logits, tapped = forward_with_taps(ops, self._config, taps)
+        if self.head:
+            self.head.write_features(tapped, padded, batch)
+        return logits
 
     def move(
         self,
@@ -88,6 +110,12 @@ class TorchModel:
         check_move(pages, moves, window_pages, self)
         with self._device_context():
             self._kv_cache.move(pages, moves, window_pages)
+            if self.head:
+                self.head.move_features(pages, moves)
+
+    def swap_tokens(self, places: Sequence[int], tokens: Sequence[int]) -> None:
+        with self._device_context():
+            self._ops.trimmed.swap(places, tokens)
 
     def halt(self) -> None:
         self._is_halted = True
@@ -142,11 +170,23 @@ class TorchBackend:
         is_shared = is_loaded(checkpoint, shard, self._device)
         return [footprint(checkpoint, shard, str(self._device), is_shared=is_shared)]
 
-    def load(self, checkpoint: Checkpoint, cache_tokens: int) -> TorchModel:
+    def load(
+        self, checkpoint: Checkpoint, cache_tokens: int, head: HeadSpec | None = None
+    ) -> TorchModel:
         log_conversions(checkpoint)
-        return self.load_shard(checkpoint, Shard(checkpoint.config), cache_tokens)
+        head_weights = None
+        if head:  # It exchanges activations with the target, so it computes in the same type.
+            dtype = compute_dtype(checkpoint)
+            head_weights = TorchWeights(head.checkpoint, Shard(head.config), self._device, dtype)
+        return self.load_shard(checkpoint, Shard(checkpoint.config), cache_tokens, head_weights)
 
-    def load_shard(self, checkpoint: Checkpoint, shard: Shard, cache_tokens: int) -> TorchModel:
+    def load_shard(
+        self,
+        checkpoint: Checkpoint,
+        shard: Shard,
+        cache_tokens: int,
+        head: TorchWeights | None = None,
+    ) -> TorchModel:
         device, is_cpu = self._device, self._device.type == "cpu"
         if is_cpu:
             torch.set_num_threads(self._threads)
@@ -154,4 +194,5 @@ class TorchBackend:
         launcher = (GraphLauncher if self._uses_graphs and is_static else Launcher)(device)
         weights = shared_weights(checkpoint, shard, device)
         # A CPU has no graphs to replay, so padding there would only add work.
-        return TorchModel(weights, cache_tokens, launcher, pads=is_static and not is_cpu)
+        pads = is_static and not is_cpu
+        return TorchModel(weights, cache_tokens, launcher, pads=pads, head=head)

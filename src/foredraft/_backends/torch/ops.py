@@ -1,6 +1,7 @@
 """The transformer's operations on one rank's shard."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, distributed
@@ -13,9 +14,11 @@ from foredraft._backends.torch.padded_batch import AttentionMetadata, PaddedBatc
 from foredraft._backends.torch.recurrences import Recurrence
 from foredraft._backends.torch.shard import Shard
 from foredraft._backends.torch.states import BatchStates, StateCache
+from foredraft._backends.torch.trimmed import TrimmedTables, scatter_logits
 from foredraft._backends.torch.weights import TorchWeights
 from foredraft._core.records import Batch
 from foredraft._models.config import ModelConfig
+from foredraft._models.draft_ops import Clusters
 from foredraft._models.tensor_spec import Replicated, TensorSplit, VocabularySplit
 
 
@@ -29,26 +32,38 @@ def has_static_passes(model: ModelConfig) -> bool:
     return not (model.recurrences or any(spec.top_k or spec.on_disk for spec in specs))
 
 
-class TorchOps(Arithmetic):
-    """Implements Ops, for one pass. A model with static passes never reads `batch`."""
+class OpsFactory(NamedTuple):
+    """What a model's operations need that lasts from pass to pass."""
 
-    def __init__(
-        self,
-        weights: TorchWeights,
-        kv_cache: PagedKvCache,
-        state_cache: StateCache,
-        padded: PaddedBatch[Tensor],
-        batch: Batch,
-        check: Callable[[], None],
-    ) -> None:
+    weights: TorchWeights
+    kv_cache: PagedKvCache
+    state_cache: StateCache
+    trimmed: TrimmedTables
+    check: Callable[[], None]  # A pass on a CPU can be long, so it may be stopped at any layer.
+
+    def for_pass(self, padded: PaddedBatch[Tensor], batch: Batch) -> "TorchOps":
+        return TorchOps(self, padded, batch)
+
+
+class TorchOps(Arithmetic):
+    """Implements DraftOps, for one pass. A model with static passes never reads `batch`."""
+
+    def __init__(self, model: OpsFactory, padded: PaddedBatch[Tensor], batch: Batch) -> None:
+        weights = model.weights
         self._metadata = AttentionMetadata(*padded.indices.split(padded.shape.metadata_lengths))
         super().__init__(self._metadata.positions, weights.dtype, weights.shard.recurrences)
         self._weights = weights
         self._shard = weights.shard
         self._batch = batch
-        self._attention = PagedAttention(kv_cache, padded, self._metadata)
-        self._states = BatchStates(state_cache, batch, weights.device)
-        self._check = check  # A pass on a CPU can be long, so it may be stopped at any layer.
+        self._attention = PagedAttention(model.kv_cache, padded, self._metadata)
+        self._states = BatchStates(model.state_cache, batch, weights.device)
+        self._trimmed, self._check = model.trimmed, model.check
+
+    @property
+    def slots(self) -> Tensor:
+        """Where each row's entry is stored in the layers without a window."""
+        slots: Tensor = self._metadata.slots
+        return slots
 
     def vector(self, name: str) -> Tensor:
         return self._weights.tensor(name)
@@ -108,6 +123,43 @@ class TorchOps(Arithmetic):
 
     def keep_logit_rows(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._metadata.logit_rows)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), 1)
+
+    def block_attention(self, q: Tensor, layer: int, scale: float) -> Tensor:
+        return self._attention.attend(q, layer, scale, is_causal=False)
+
+    def block_convolve(self, x: Tensor, weight: str, deltas: Tensor) -> Tensor:
+        kernel = self.vector(weight)  # [taps, channels]
+        grouped = deltas.unflatten(1, (len(kernel), -1))
+        factors = kernel + grouped.repeat_interleave(x.shape[1] // grouped.shape[2], 2)
+        blocks = x.split([len(segment.tokens) for segment in self._batch])
+        result = torch.zeros_like(x)
+        for tap in range(len(kernel)):
+            shifted = [functional.pad(each, (0, 0, tap, 0))[: len(each)] for each in blocks]
+            result += factors[:, tap] * torch.cat(shifted)
+        return result
+
+    def mapped_logits(
+        self,
+        x: Tensor,
+        table: str,
+        tokens: str,
+        vocabulary: int,
+        clusters: Clusters | None,
+        cap: float | None,
+    ) -> Tensor:
+        ids = self.vector(tokens).long()
+        if not clusters:
+            return scatter_logits(self.linear(x, table)[0], ids, vocabulary, cap)
+        rows = self._weights.tensor(table)  # [cluster, token, hidden_size]
+        chosen = self.linear(x, clusters.centroids)[0].topk(clusters.top_k).indices
+        logits = (rows[chosen].flatten(1, 2) @ x[:, :, None])[..., 0]
+        return scatter_logits(logits, ids.view(len(rows), -1)[chosen].flatten(1), vocabulary, cap)
+
+    def trimmed_logits(self, x: Tensor, table: str, size: int, cap: float | None) -> Tensor:
+        return self._trimmed.logits(x, table, self._weights.tensor(table), size, cap)
 
     def _split_of(self, name: str) -> TensorSplit:
         return self._shard.model.tensors[name].split if self._shard.ranks > 1 else Replicated()

@@ -165,6 +165,14 @@ def slots_of(pages: Sequence[int], entries: _IntArray) -> _IntArray:
     return FIRST_PAGE_SLOT + np.asarray(pages, np.int64)[page] * PAGE_SIZE + offset
 
 
+def traced(moves: Sequence[tuple[int, int]]) -> _IntArray:
+    """Returns [sources, targets] for one copy that has the effect of making the moves in turn."""
+    origins: dict[int, int] = {}
+    for source, target in moves:
+        origins[target] = origins.get(source, source)
+    return np.array([list(origins.values()), list(origins)], np.int64)
+
+
 def tree_start_of(segment: Segment) -> int:
     """The entry of the tree's first node, or the segment's end if it has no tree."""
     return _end_of(segment) - len(segment.parents)

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft._backends.footprint import Footprint
+from foredraft._backends.head_spec import HeadSpec
 from foredraft._backends.torch import messages
 from foredraft._backends.torch.checks import check_move, check_segment
 from foredraft._backends.torch.messages import SerializedSampleRequest
@@ -145,6 +146,7 @@ class ParallelModel:
     """Implements Model by sending each call to every rank."""
 
     page_size = PAGE_SIZE
+    head = None
 
     def __init__(self, checkpoint: Checkpoint, cache_tokens: int, ranks: RankGroup) -> None:
         self.vocabulary = checkpoint.config.vocabulary
@@ -179,6 +181,9 @@ class ParallelModel:
         check_move(pages, moves, window_pages, self)
         self.ranks.broadcast(messages.MoveCommand(list(pages), list(moves), list(window_pages)))
 
+    def swap_tokens(self, places: Sequence[int], tokens: Sequence[int]) -> None:
+        raise NotImplementedError("only a target is sharded, and a target is never trimmed")
+
     def halt(self) -> None:
         self.ranks.stop()
 
@@ -197,7 +202,10 @@ class ParallelBackend:
             for rank, device in enumerate(self._devices)
         ]
 
-    def load(self, checkpoint: Checkpoint, cache_tokens: int) -> ParallelModel:
+    def load(
+        self, checkpoint: Checkpoint, cache_tokens: int, head: HeadSpec | None = None
+    ) -> ParallelModel:
+        assert head is None, "a head needs the whole target on one device"
         log_conversions(checkpoint)
         ranks = RankGroup()
         rendezvous_file = str(Path(ranks.folder, "store"))

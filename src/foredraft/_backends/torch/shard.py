@@ -12,7 +12,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import assert_never
 
-from foredraft._backends.footprint import Footprint, GroupBytes, activation_bytes
+from foredraft._backends.footprint import (
+    Footprint,
+    GroupBytes,
+    activation_bytes,
+    drafting_bytes,
+    feature_size,
+)
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._checkpoint.encodings import PLAIN_BYTES
 from foredraft._models.cache_shapes import ConvolutionShape, DeltaShape, KvShape, RecurrentShape
@@ -96,14 +102,17 @@ class Shard:
                 assert_never(split)
         return tuple(spans)
 
-    def weight_bytes(self, dtype: str) -> int:
-        """The size of the tensors that this rank loads, if it computes in `dtype`."""
-        return sum(
-            math.prod(map(len, self.spans(name)))
+    def sizes(self, dtype: str) -> dict[str, int]:
+        """The bytes of each tensor that this rank loads, if it computes in `dtype`."""
+        return {
+            name: math.prod(map(len, self.spans(name)))
             * PLAIN_BYTES["f32" if stays_float32(self.model, name) else dtype]
             for name, spec in self.model.tensors.items()
             if not spec.on_disk
-        )
+        }
+
+    def weight_bytes(self, dtype: str) -> int:
+        return sum(self.sizes(dtype).values())
 
     def _check_divisible(self, heads: int, kv_heads: int) -> None:
         if self.ranks > heads or (self.ranks > kv_heads and self.ranks % kv_heads):
@@ -166,7 +175,8 @@ def stays_float32(model: ModelConfig, name: str) -> bool:
     if spec.is_bias:
         weight = model.tensors[tensor_name(spec.module, spec.layer)]
         return weight.is_matrix and weight.narrowest != "int4"
-    return name in model.recurrences or (spec.is_matrix and spec.narrowest == "float")
+    is_never_quantized = spec.is_matrix and spec.narrowest == "float"
+    return name in model.recurrences or is_never_quantized or spec.holds_ids
 
 
 def footprint(
@@ -176,7 +186,8 @@ def footprint(
     dtype = compute_dtype(checkpoint)
     size = PLAIN_BYTES[dtype]
     weights = 0 if is_shared else shard.weight_bytes(dtype)
-    full_token = window_token = 0
+    weights += drafting_bytes(shard.model, shard.sizes(dtype))
+    full_token, window_token = size * feature_size(shard.model), 0
     for kv_heads, head_dim, window in shard.kv_shapes.values():
         if window:
             window_token += 2 * size * kv_heads * head_dim

@@ -34,10 +34,13 @@ class FusedLinear(NamedTuple):
 
 
 class TorchWeights:
-    def __init__(self, checkpoint: Checkpoint, shard: Shard, device: torch.device) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, shard: Shard, device: torch.device, dtype: str | None = None
+    ) -> None:
+        """`dtype` is the type to compute in. By default it is that of the stored weights."""
         self.shard = shard
         self.device = device
-        self.dtype = _DTYPES[compute_dtype(checkpoint)]
+        self.dtype = _DTYPES[dtype or compute_dtype(checkpoint)]
         self._checkpoint = checkpoint
         self._tensors: dict[str, Tensor] = {}
         self._fused_linears: dict[tuple[str, ...], FusedLinear] = {}

@@ -10,7 +10,8 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from foredraft._core.costs import CostModel
-from foredraft._core.records import Mask, MaskAfter, Proposal, Sampling
+from foredraft._core.interfaces import Logits
+from foredraft._core.records import CacheView, Mask, MaskAfter, Proposal, Sampling, Verification
 
 # Drafted tokens that follow a sequence's committed tokens. The empty path is the root.
 TokenPath = tuple[int, ...]
@@ -23,6 +24,15 @@ Work = Generator[None, None, None]
 def finish(work: Work) -> None:
     for _ in work:
         pass
+
+
+class SequenceInfo(NamedTuple):
+    """What a source knows of a sequence apart from its tokens. DraftRequest has the same fields."""
+
+    sampling: Sampling
+    mask_after: MaskAfter | None = None
+    prediction: Sequence[int] = ()
+    cache: CacheView | None = None  # None in an SSD worker.
 
 
 class SourceQuery(NamedTuple):
@@ -69,10 +79,15 @@ class DraftSource(ABC):
     prior: Features  # The starting weight of each feature. Calibration goes on to correct them.
 
     @abstractmethod
-    def start(
-        self, tokens: Sequence[int], sampling: Sampling, mask_after: MaskAfter | None
-    ) -> SourceState:
+    def start(self, tokens: Sequence[int], info: SequenceInfo) -> SourceState:
         """The state for a new sequence, of which `tokens` are known so far."""
+
+    def observe(self, observed: Sequence[tuple[Any, Verification]], logits: Logits) -> None:
+        """Shows the target's latest logits, with this source's state for each sequence in them.
+
+        An SSD worker never sees them.
+        """
+        return
 
 
 class ModelState(SourceState):
@@ -81,6 +96,10 @@ class ModelState(SourceState):
     @abstractmethod
     def needs_pass(self, path: TokenPath) -> bool:
         """Whether running the model would give suggestions after `path`."""
+
+    @abstractmethod
+    def next_tokens(self, path: TokenPath) -> Mapping[int, float] | None:
+        """The likeliest tokens after `path` with their probabilities, best first, once known."""
 
     @abstractmethod
     def revision(self, path: TokenPath) -> int:
@@ -113,6 +132,7 @@ class ModelSource(DraftSource, Generic[StateT]):
     """A source whose suggestions cost time. A drafter has at most one."""
 
     prior_agreement: float  # How often its best suggestion is expected to be right.
+    levels_per_pass = 1  # How many levels of a draft one pass gives suggestions for.
 
     @property
     @abstractmethod

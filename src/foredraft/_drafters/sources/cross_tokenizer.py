@@ -11,9 +11,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from foredraft._core.records import MaskAfter, Sampling
+from foredraft._core.records import Sampling
 from foredraft._drafters.draft_model import DraftModel
-from foredraft._drafters.sources.base import Features, SourceQuery, Suggestion, TokenPath, Work
+from foredraft._drafters.sources.base import (
+    Features,
+    SequenceInfo,
+    SourceQuery,
+    Suggestion,
+    TokenPath,
+    Work,
+)
 from foredraft._drafters.sources.model import (
     DraftModelSource,
     DraftModelState,
@@ -42,9 +49,7 @@ class CrossTokenizerSource(DraftModelSource):
         super().__init__(model)
         self._tokenizers = tokenizers
 
-    def start(
-        self, tokens: Sequence[int], sampling: Sampling, mask_after: MaskAfter | None
-    ) -> DraftModelState:
+    def start(self, tokens: Sequence[int], info: SequenceInfo) -> DraftModelState:
         # The request's noise, penalties and masks are all by the target's ids, so none applies.
         greedy = Sampling(vocabulary=self._tokenizers.draft.size, prompt_length=1)
         tree = self.model.new_tree([self._tokenizers.first_token], greedy)

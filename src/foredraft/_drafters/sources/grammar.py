@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 
-from foredraft._core.records import MaskAfter, Sampling
-from foredraft._drafters.sources.base import DraftSource, SourceQuery, SourceState, Suggestion
+from foredraft._drafters.sources.base import (
+    DraftSource,
+    SequenceInfo,
+    SourceQuery,
+    SourceState,
+    Suggestion,
+)
 
 
 class GrammarSource(DraftSource):
     prior = (40.0,)  # These log-odds round to a chance of exactly 1.
 
-    def start(
-        self, tokens: Sequence[int], sampling: Sampling, mask_after: MaskAfter | None
-    ) -> SourceState:
+    def start(self, tokens: Sequence[int], info: SequenceInfo) -> SourceState:
         return _ForcedTokens()
 
 

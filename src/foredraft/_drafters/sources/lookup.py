@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import reduce
 
 from foredraft._core.ema import Ema
-from foredraft._core.records import MaskAfter, Sampling
 from foredraft._drafters.sources.base import (
     DraftSource,
+    SequenceInfo,
     SourceQuery,
     SourceState,
     Suggestion,
@@ -63,10 +63,8 @@ class LookupSource(DraftSource):
     # that have followed it, and how often lookup has recently been right in this sequence.
     prior = (-0.98, 0.68, -1.25, 1.65)
 
-    def start(
-        self, tokens: Sequence[int], sampling: Sampling, mask_after: MaskAfter | None
-    ) -> SourceState:
-        return _LookupState(tokens, sampling.prompt_length)
+    def start(self, tokens: Sequence[int], info: SequenceInfo) -> SourceState:
+        return _LookupState(tokens, info.sampling.prompt_length)
 
 
 class _LookupState(SourceState):

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from foredraft._core.costs import CostModel
-from foredraft._core.records import MaskAfter, Sampling
 from foredraft._drafters.draft_model import DEFAULT_TOP_K, DraftModel
 from foredraft._drafters.sources.base import (
     Features,
     ModelSource,
     ModelState,
+    SequenceInfo,
     SourceQuery,
     Suggestion,
     TokenPath,
@@ -61,6 +61,10 @@ class DraftModelState(ModelState):
     def needs_pass(self, path: TokenPath) -> bool:
         return self.is_live and not self.node(path).is_scored
 
+    def next_tokens(self, path: TokenPath) -> Mapping[int, float] | None:
+        node = self.node(path)
+        return node.confidences if node.is_scored else None
+
     def revision(self, path: TokenPath) -> int:
         return self.node(path).is_scored
 
@@ -97,11 +101,9 @@ class DraftModelSource(ModelSource[DraftModelState]):
     def cost(self) -> CostModel:
         return self.model.passes.cost
 
-    def start(
-        self, tokens: Sequence[int], sampling: Sampling, mask_after: MaskAfter | None
-    ) -> DraftModelState:
-        is_sampled = self._rule == "ratio" and sampling.temperature > 0
-        tree = self.model.new_tree(tokens, sampling, mask_after, is_sampled=is_sampled)
+    def start(self, tokens: Sequence[int], info: SequenceInfo) -> DraftModelState:
+        is_sampled = self._rule == "ratio" and info.sampling.temperature > 0
+        tree = self.model.new_tree(tokens, info.sampling, info.mask_after, is_sampled=is_sampled)
         return DraftModelState(tree)
 
     def run(self, paths: Mapping[DraftModelState, Sequence[TokenPath]]) -> Work:

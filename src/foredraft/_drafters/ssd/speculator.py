@@ -16,7 +16,7 @@ from time import perf_counter
 from foredraft._core.records import MAX_BATCH, ROOT, Draft, Sampling
 from foredraft._drafters.builder import TreeBuilder, grow, worth_a_pass
 from foredraft._drafters.draft_model import DEFAULT_TOP_K, DraftModel
-from foredraft._drafters.sources.base import Work
+from foredraft._drafters.sources.base import SequenceInfo, Work
 from foredraft._drafters.sources.model import DraftModelSource, DraftModelState
 from foredraft._drafters.ssd import outcomes, wire
 from foredraft._drafters.state import TREE_BRANCHES, DraftCursor, DraftState, SourceSet, TreeConfig
@@ -155,7 +155,8 @@ class Speculator:
             # masks are then empty, and so are this one sequence's drafts.
             matcher = GrammarMatcher(self._grammars, sampling.grammar)
             matcher.wait_budget = self._wait_budget
-        state = DraftState(self._sources, tokens, sampling, matcher.allowed if matcher else None)
+        info = SequenceInfo(sampling, matcher.allowed if matcher else None)
+        state = DraftState(self._sources, tokens, info)
         assert isinstance(state.model, DraftModelState)
         self.sequences[id_] = _WorkerSequence(id_, state, state.model, matcher, self.backup_rates)
         return self.sequences[id_]

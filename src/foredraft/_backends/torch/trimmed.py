@@ -1,0 +1,39 @@
+"""The rows of a draft's output tables that its trimmed vocabulary needs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from foredraft._backends.torch.devices import upload
+
+
+class TrimmedTables:
+    """They change in place, so a CUDA graph that reads them stays valid."""
+
+    def __init__(self) -> None:
+        self._tokens = torch.empty(0)
+        self._tables: dict[str, tuple[Tensor, Tensor]] = {}  # The whole table, and its copied rows.
+
+    def logits(self, x: Tensor, name: str, whole: Tensor, size: int, cap: float | None) -> Tensor:
+        if name not in self._tables:
+            self._tokens = torch.arange(size, device=whole.device)
+            self._tables[name] = whole, whole[:size].clone()
+        _, rows = self._tables[name]
+        return scatter_logits(functional.linear(x, rows), self._tokens, len(whole), cap)
+
+    def swap(self, places: Sequence[int], tokens: Sequence[int]) -> None:
+        where, ids = upload(np.array([places, tokens], np.int64), self._tokens.device)
+        self._tokens[where] = ids
+        for whole, rows in self._tables.values():
+            rows[where] = whole[ids]
+
+
+def scatter_logits(logits: Tensor, tokens: Tensor, vocabulary: int, cap: float | None) -> Tensor:
+    """Moves each logit to its token's column, and fills the other columns with -inf."""
+    if cap:
+        logits = cap * torch.tanh(logits / cap)
+    result = logits.new_full((len(logits), vocabulary), -torch.inf)
+    return result.scatter_(1, tokens.expand_as(logits), logits)
