@@ -34,9 +34,15 @@ class TreeConfig:
 
 
 class SourceSet:
-    """A drafter's sources, and what it has learnt about them from all its sequences."""
+    """A drafter's sources, and what it has learnt about them from all its sequences.
 
-    def __init__(self, model: AnyModelSource | None, *, model_free: bool) -> None:
+    If it `remembers`, one request's text may be drafted for another. Timing could then show a
+    client what others have written, so this is allowed only where the prefix cache is.
+    """
+
+    def __init__(
+        self, model: AnyModelSource | None, *, model_free: bool, remembers: bool = False
+    ) -> None:
         self.model = model
         # The model comes first, so that it rates the other sources' tokens where it has run.
         self.sources: list[DraftSource] = [model] if model else []
