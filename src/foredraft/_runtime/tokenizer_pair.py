@@ -2,12 +2,9 @@
 
 from foredraft._drafters.sources.cross_tokenizer import TokenizerPair
 from foredraft._runtime.config import DraftConfig, EngineConfig
-from foredraft._text.token_bytes import TokenBytes
+from foredraft._text.tokenizer_description import TokenizerDescription
 
 
 def tokenizer_pair(config: EngineConfig, draft: DraftConfig) -> TokenizerPair:
-    return TokenizerPair(
-        TokenBytes(config.tokenizer, config.target.config.vocabulary),
-        TokenBytes(draft.tokenizer, draft.checkpoint.config.vocabulary),
-        draft.tokenizer.bos_token or min(draft.checkpoint.end_tokens, default=0),
-    )
+    target = TokenizerDescription.of(config.tokenizer, config.target.config.vocabulary)
+    return TokenizerPair.of(target, draft.tokenizer, draft.checkpoint)

@@ -11,8 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.records import Sampling
-from foredraft._drafters.draft_model import DraftModel
+from foredraft._drafters.draft_model import DEFAULT_TOP_K, DraftModel
 from foredraft._drafters.sources.base import (
     Features,
     SequenceInfo,
@@ -28,6 +29,8 @@ from foredraft._drafters.sources.model import (
 )
 from foredraft._drafters.tree import DraftTree, Node
 from foredraft._text.token_bytes import TokenBytes
+from foredraft._text.tokenizer import Tokenizer
+from foredraft._text.tokenizer_description import TokenizerDescription
 
 # The text that follows can change how the last few tokens are split, so they are not committed.
 _TAIL_TOKENS = 2
@@ -35,19 +38,45 @@ _TAIL_TOKENS = 2
 _LOOKAHEAD = 6
 
 
+class _LongestMatch:
+    """Splits bytes into the longest tokens that match."""
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self._pieces = pieces
+        self._ids = {piece: token for token, piece in enumerate(pieces)}
+
+    def decode(self, tokens: Sequence[int]) -> bytes:
+        return b"".join(self._pieces[token] for token in tokens if token < len(self._pieces))
+
+    def encode(self, text: bytes) -> list[int]:
+        """Gives the first token only."""
+        ends = (end for end in range(len(text), 0, -1) if text[:end] in self._ids)
+        return [self._ids[text[:end]] for end in islice(ends, 1)]
+
+
 class TokenizerPair(NamedTuple):
-    target: TokenBytes
+    target: _LongestMatch
     draft: TokenBytes
     first_token: int  # The token with which the draft model's texts begin.
+
+    @classmethod
+    def of(
+        cls, target: TokenizerDescription, draft_tokenizer: Tokenizer, draft_checkpoint: Checkpoint
+    ) -> "TokenizerPair":
+        return cls(
+            _LongestMatch(target.pieces()),
+            TokenBytes(draft_tokenizer, draft_checkpoint.config.vocabulary),
+            draft_tokenizer.bos_token or min(draft_checkpoint.end_tokens, default=0),
+        )
 
 
 class CrossTokenizerSource(DraftModelSource):
     prior = (-0.3, 0.8)
     prior_agreement = 0.5
 
-    def __init__(self, model: DraftModel, tokenizers: TokenizerPair) -> None:
-        super().__init__(model)
-        self._tokenizers = tokenizers
+    def __init__(self, model: DraftModel, pair: TokenizerPair, top_k: int = DEFAULT_TOP_K) -> None:
+        super().__init__(model, top_k=top_k)
+        self._tokenizers = pair
 
     def start(self, tokens: Sequence[int], info: SequenceInfo) -> DraftModelState:
         # The request's noise, penalties and masks are all by the target's ids, so none applies.
