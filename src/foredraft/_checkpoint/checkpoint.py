@@ -8,8 +8,9 @@ from typing import Any
 from foredraft._checkpoint import gguf_model
 from foredraft._checkpoint.files import CheckpointFiles
 from foredraft._checkpoint.gguf_file import GgufFile
+from foredraft._checkpoint.head_kinds import is_head_alone
 from foredraft._checkpoint.hf_config import family_of, parse_config, quantization_of, text_config
-from foredraft._checkpoint.layouts import TensorLayout
+from foredraft._checkpoint.layouts import MEDUSA_PREFIX, TensorLayout
 from foredraft._checkpoint.quantized import QuantizationConfig, attach_scales
 from foredraft._checkpoint.safetensors_files import list_tensors
 from foredraft._checkpoint.source import CheckpointSource
@@ -42,6 +43,12 @@ class Checkpoint:
 
 def read_checkpoint(source: CheckpointSource) -> Checkpoint:
     """Reads everything but the tensors' values, so it downloads no weights."""
+    if is_head_alone(source):
+        raise ForedraftError(
+            f"{source.name} is a draft head, not a model; pass it as `draft` (--draft), with the "
+            "model that it was trained for as the target. A head reads the target's hidden states, "
+            "so it cannot run by itself or in an SSD worker"
+        )
     if isinstance(source, GgufFile):
         config, stored, layout = gguf_model.read_model(source)
         hf_config = generation = gguf_model.generation_config(source)
@@ -74,7 +81,8 @@ def read_checkpoint(source: CheckpointSource) -> Checkpoint:
 def _stored_tensors(
     source: CheckpointFiles, layout: TensorLayout, quantization: QuantizationConfig | None
 ) -> StoredTensors:
-    stored = list_tensors(source)
+    listed = list_tensors(source)
+    stored = {name: each for name, each in listed.items() if not name.startswith(MEDUSA_PREFIX)}
     try:
         return layout.prepare(attach_scales(stored, quantization) if quantization else stored)
     except ValueError as error:

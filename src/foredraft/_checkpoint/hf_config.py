@@ -12,7 +12,7 @@ from msgspec import Meta
 from foredraft._checkpoint.families import FAMILIES, MULTIMODAL
 from foredraft._checkpoint.family import Family
 from foredraft._checkpoint.hf_rope import read_rope, trained_context
-from foredraft._checkpoint.hf_settings import ConfigDict, HfSettings
+from foredraft._checkpoint.hf_settings import ConfigDict, HfSettings, unsupported
 from foredraft._checkpoint.quantized import QuantizationConfig
 from foredraft._models.attention import AttentionConfig
 from foredraft._models.config import LayerConfig, Mixer, ModelConfig
@@ -50,7 +50,7 @@ def quantization_of(config: ConfigDict, origin: str) -> QuantizationConfig | Non
     if (fields := text_config(config, origin).get("quantization_config")) is None:
         return None
     if not (isinstance(fields, dict) and fields.get("quant_method") in ("fp8", "mxfp4")):
-        raise _unsupported(origin, "quantization_config", fields)
+        raise unsupported(origin, "quantization_config", fields)
     parsed: QuantizationConfig = checked(
         f"quantization_config in {origin}", fields, QuantizationConfig
     )
@@ -62,6 +62,13 @@ def parse_config(
 ) -> ModelConfig:
     """`origin` names the file in errors. `rope_scaling`, if given, replaces the config's own."""
     family, values = family_of(config, origin), text_config(config, origin)
+    return parse_family(family, values, origin, rope_scaling)
+
+
+def parse_family(
+    family: Family, values: ConfigDict, origin: str, rope_scaling: RopeScaling | None = None
+) -> ModelConfig:
+    """Like `parse_config`, for a text model's settings whose family is known."""
     settings = HfSettings({**family.defaults, **values}, family.aliases, origin)
     _refuse_unsupported(family, settings)
     _refuse_other_heads(family, settings)
@@ -91,10 +98,6 @@ def parse_config(
     )
 
 
-def _unsupported(origin: str, name: str, value: Any) -> ForedraftError:
-    return ForedraftError(f"{origin} sets {name} to {value!r:.200}, which is not supported")
-
-
 def _refuse_unsupported(family: Family, settings: HfSettings) -> None:
     supported: dict[str, list[Any]] = {
         "rope_interleaved": [False],
@@ -102,9 +105,7 @@ def _refuse_unsupported(family: Family, settings: HfSettings) -> None:
         **family.supported,
         family.aliases.get("hidden_act", "hidden_act"): _ACTIVATION_NAMES[family.activation],
     }
-    for name, values in supported.items():
-        if (value := settings.values.get(name)) not in [None, *values]:
-            raise _unsupported(settings.origin, name, value)
+    settings.refuse_others(supported)
 
 
 def _refuse_other_heads(family: Family, settings: HfSettings) -> None:

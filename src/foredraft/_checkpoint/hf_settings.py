@@ -20,6 +20,10 @@ _LayerCount = Annotated[int, Meta(ge=1, le=1024)]
 _TapCount = Annotated[int, Meta(ge=2, le=16)]
 
 
+def unsupported(origin: str, name: str, value: Any) -> ForedraftError:
+    return ForedraftError(f"{origin} sets {name} to {value!r:.200}, which is not supported")
+
+
 @dataclass(frozen=True)
 class HfSettings:
     """Settings are asked for by Llama's names. An error names the setting and its file."""
@@ -59,6 +63,12 @@ class HfSettings:
         count = self.dimension("num_local_experts" if has_local else "num_experts")
         top_k = self.get("num_experts_per_tok", Annotated[int, Meta(ge=1, le=count)])
         return ExpertsConfig(count, top_k, self.dimension(size_name))
+
+    def refuse_others(self, supported: Mapping[str, list[Any]]) -> None:
+        """Each of these settings must be absent, null or one of the listed values."""
+        for name, values in supported.items():
+            if (value := self.values.get(name)) not in [None, *values]:
+                raise unsupported(self.origin, name, value)
 
     def overridden(self, values: ConfigDict) -> "HfSettings":
         return replace(self, values=self.values | values)

@@ -17,6 +17,7 @@ _OTHER_TOWER = re.compile(
     r"(model\.)?(vision_tower|vision_embedder|visual|audio_tower|embed_vision|embed_audio"
     r"|multi_modal_projector|mtp)\."
 )
+MEDUSA_PREFIX = "medusa_head."  # Of the tensors of a Medusa head that is saved with its target.
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.\d+\.(gate|up|down)_proj\.weight")
 
 

@@ -19,7 +19,7 @@ _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 # A tensor of any other type is either dropped or refused later.
-_ITEM_BYTES = PLAIN_BYTES | {"f8_e4m3": 1, "u8": 1}
+_ITEM_BYTES = PLAIN_BYTES | {"f8_e4m3": 1, "u8": 1, "i32": 4, "i64": 8}
 
 
 class _Entry(msgspec.Struct):
@@ -31,14 +31,22 @@ class _Entry(msgspec.Struct):
 def list_tensors(source: CheckpointFiles) -> StoredTensors:
     tensors: StoredTensors = {}
     for file in map(source.weight_file, _filenames(source)):
-        try:
-            shard = _read_header(file)
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
-            raise damaged(file, error) from None
+        shard = read_safetensors(file)
         if twice := shard.keys() & tensors.keys():
             raise ForedraftError(f"{source.name} has the tensor {min(twice)} in two files")
         tensors |= shard
     return tensors
+
+
+def read_safetensors(file: WeightFile) -> StoredTensors:
+    try:
+        return _read_header(file)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise damaged(file, error) from None
+
+
+def has_safetensors(source: CheckpointFiles) -> bool:
+    return source.has(_SINGLE_FILE) or source.has(_INDEX_FILE)
 
 
 def _filenames(source: CheckpointFiles) -> list[str]:

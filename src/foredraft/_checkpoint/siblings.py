@@ -1,9 +1,11 @@
 """The draft model that draft="auto" picks for each well-known target."""
 
 import re
+from collections.abc import Iterator
 
+from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._checkpoint.hub import HubName, Repository
-from foredraft._checkpoint.source import is_on_disk
+from foredraft._checkpoint.source import CheckpointSource, is_on_disk
 
 # Each row has a pattern for the start of the target's name, the draft's name, and what fills the {}
 # in it for a base model and for a chat model. The first match wins. The owner is ignored, so that
@@ -39,6 +41,12 @@ _SIBLINGS = (
 )
 # These owners' drafts are gated. Unsloth publishes ungated copies of them under the same names.
 _MIRROR_OWNERS = {"meta-llama": "unsloth", "google": "unsloth"}
+
+
+def automatic_drafts(source: CheckpointSource, target: Checkpoint) -> Iterator[str]:
+    """Yields the names of drafts for the target, best first."""
+    if sibling := small_sibling(target.name):
+        yield accessible_copy(sibling)
 
 
 def small_sibling(model: str) -> str | None:
