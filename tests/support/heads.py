@@ -29,7 +29,8 @@ ROPE_THETA, NORM_EPS = 300.0, 1e-6
 
 GEMMA_WINDOW = 9
 _TARGETS = {
-    "qwen3_5": families.with_towers(families.SMALL["qwen3_5"]),
+    # transformers' MtpModel needs the last layer to be one of full attention, as it is in Qwen's.
+    "qwen3_5": families.with_towers(families.SMALL["qwen3_5"] | {"num_hidden_layers": 4}),
     "qwen3_5_moe": families.SMALL["qwen3_5_moe"],
     "gemma4": families.SMALL["gemma4"] | {"sliding_window": GEMMA_WINDOW},
     "gemma4_moe": families.SMALL["gemma4_moe"] | {"sliding_window": GEMMA_WINDOW},
