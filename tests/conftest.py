@@ -18,6 +18,7 @@ from support.modern import modern_checkpoint
 from foredraft import _native
 from foredraft._checkpoint.source import open_source
 from foredraft._runtime import config as runtime_config
+from foredraft._runtime import drafts
 from foredraft._text.tokenizer import Tokenizer
 
 hypothesis.settings.register_profile(
@@ -81,6 +82,7 @@ def modern(tmp_path_factory):
 
     with (
         mock.patch.object(runtime_config, "Tokenizer", load),
+        mock.patch.object(drafts, "Tokenizer", load),
         mock.patch.object(engines, "Tokenizer", load),
     ):
         yield folder

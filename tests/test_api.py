@@ -13,7 +13,7 @@ from support.engines import drafter_of
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation, Stats
 from foredraft._drafters.ssd.client import SsdDrafter
-from foredraft._runtime import config
+from foredraft._runtime import drafts
 from foredraft._system import machine
 from foredraft._types.options import EngineOptions
 
@@ -239,12 +239,13 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(target, monkeypa
 
 def test_auto_takes_a_known_sibling_or_else_looks_up(target, draft, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "foredraft")
-    for sibling, has_model, words in (
-        (str(draft), True, f"Drafting with {draft}"),
-        (str(tmp_path), False, "without a draft model"),
-        (None, False, "No draft model is known"),
+    for names, has_model, words in (
+        ([str(draft)], True, f"Drafting with {draft}"),
+        ([str(tmp_path), str(draft)], True, "Passing over a better draft"),
+        ([str(tmp_path)], False, "without a draft model"),
+        ([], False, "No draft model is known"),
     ):
-        monkeypatch.setattr(config, "small_sibling", lambda name, sibling=sibling: sibling)
+        monkeypatch.setattr(drafts, "automatic_drafts", lambda *_, names=names: names)
         with LLM(target) as llm:
             assert bool(drafter_of(llm).sources.model) == has_model
         assert words in caplog.text
@@ -253,7 +254,7 @@ def test_auto_takes_a_known_sibling_or_else_looks_up(target, draft, tmp_path, mo
 def test_a_method_that_needs_the_automatic_draft_says_why_it_is_of_no_use(
     target, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(config, "small_sibling", lambda name: str(tmp_path))
+    monkeypatch.setattr(drafts, "automatic_drafts", lambda *_: [str(tmp_path)])
     with pytest.raises(ForedraftError, match=r"'chain' needs a draft model: .*config\.json"):
         LLM(target, speculation="chain")
 

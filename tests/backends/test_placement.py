@@ -113,7 +113,7 @@ def test_an_engine_uses_exactly_what_was_reserved_for_it(
     reserved = reserve(method, EngineOptions(draft=draft, **options), cores=8)
     choose([TWO] * reserved.gpus)
     monkeypatch.setattr(machine, "usable_cores", lambda: 64)  # Other replicas have the rest.
-    monkeypatch.setattr("foredraft._runtime.config._LARGEST_USEFUL_DRAFT", math.inf)
+    monkeypatch.setattr("foredraft._runtime.drafts._LARGEST_USEFUL_DRAFT", math.inf)
     config = resolve_config(str(target), Speculation(method), reserved.options)
     ranks, [draft_device] = config.placement.devices, config.draft.placement.devices
     computes_on_cpu = ranks[0] == "cpu" or (draft_device == "cpu" and config.method != "ssd")

@@ -23,7 +23,7 @@ from support.engines import (
 )
 
 from foredraft import LLM, SamplingParams, Speculation
-from foredraft._runtime import config
+from foredraft._runtime import drafts
 
 
 def workload(seed, count=6, longest=300):
@@ -75,7 +75,7 @@ def engines(request, draft, families, tmp_path_factory):
     options = {"draft": draft, "quantize": quantize, "prefix_cache_tokens": 0}
     with ExitStack() as stack:
         # A quantized target is no larger than its draft, which `auto` would then drop.
-        with simulated_timings(), mock.patch.object(config, "_LARGEST_USEFUL_DRAFT", math.inf):
+        with simulated_timings(), mock.patch.object(drafts, "_LARGEST_USEFUL_DRAFT", math.inf):
             llms = {
                 (method, threads): stack.enter_context(
                     LLM(folder, speculation=method, threads=threads, **options)

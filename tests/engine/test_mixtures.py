@@ -33,7 +33,7 @@ from foredraft import LLM, SamplingParams, Speculation
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.connection import Timeouts
 from foredraft._engine.scheduler import Scheduler
-from foredraft._runtime import config
+from foredraft._runtime import drafts
 from foredraft._runtime import ssd as runtime_ssd
 from foredraft._text.grammar.matcher import WaitBudget
 from foredraft._text.tools import ToolSet
@@ -131,7 +131,7 @@ def open_engine(name, target, draft, rng, counts):
     }
     options["draft"] = None if name in ("off", "lookup") else draft
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(config, "_LARGEST_USEFUL_DRAFT", math.inf))
+        stack.enter_context(mock.patch.object(drafts, "_LARGEST_USEFUL_DRAFT", math.inf))
         if name != "auto by the real clock":
             stack.enter_context(simulated_timings())
         if name == "ssd in a process":

@@ -46,8 +46,8 @@ def running(way):
     options |= {f"draft_{name}": value for name, value in options.items()}
     options |= {"threads": 1} if place.is_cpu else {"cuda_graphs": place.cuda_graphs}
 
-    def make_padded(weights, *arguments, pads):
-        return make(weights, *arguments, pads=ops.has_static_passes(weights.shard.model))
+    def make_padded(weights, *arguments, pads, head):
+        return make(weights, *arguments, pads=ops.has_static_passes(weights.shard.model), head=head)
 
     with mock.patch.object(model, "TorchModel", make_padded if way == "padded" else make):
         yield options

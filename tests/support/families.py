@@ -360,7 +360,7 @@ def _remove_routing_ties(model, tokens):
 
 def keeping_large_drafts():
     """These drafts are as large as their targets, so `auto` would otherwise run without them."""
-    return mock.patch("foredraft._runtime.config._LARGEST_USEFUL_DRAFT", math.inf)
+    return mock.patch("foredraft._runtime.drafts._LARGEST_USEFUL_DRAFT", math.inf)
 
 
 def write_small(root):

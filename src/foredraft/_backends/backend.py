@@ -1,33 +1,17 @@
-"""Says where and how a model runs, and opens the back end that runs it there."""
+"""Opens the back end for a placement, and says what a model weighs there."""
 
-from typing import Literal, Protocol
-
-from msgspec import Struct
+from typing import Protocol
 
 from foredraft._backends.footprint import Footprint
-from foredraft._backends.head_spec import HeadSpec
 from foredraft._backends.native import model as native
 from foredraft._backends.native import weights as native_weights
+from foredraft._backends.placement import HeadSpec
+from foredraft._backends.placement import Placement as Placement
 from foredraft._backends.torch import shard
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.costs import ExpertRouting
 from foredraft._core.interfaces import Model
 from foredraft._system import machine
-from foredraft._types.options import Quantization
-
-
-class Placement(Struct, frozen=True):
-    backend: Literal["native", "torch"] = "native"
-    devices: tuple[str, ...] = ("cpu",)  # One device for each rank.
-    quantize: Quantization | None = None  # Only the native back end quantizes.
-    cuda_graphs: bool = True
-
-    @property
-    def is_cpu(self) -> bool:
-        return self.devices[0] == "cpu"
-
-    def __str__(self) -> str:
-        return f"{', '.join(self.devices)} ({self.backend})"
 
 
 class Backend(Protocol):
@@ -65,7 +49,7 @@ def weight_bytes(checkpoint: Checkpoint, placement: Placement) -> int:
 
 def active_weight_bytes(checkpoint: Checkpoint, placement: Placement) -> int:
     """Returns the same, but with only as many experts as one token reads."""
-    return sum(_active_sizes(checkpoint, placement).values())
+    return sum(active_sizes(checkpoint, placement).values())
 
 
 def expert_routing(checkpoint: Checkpoint, placement: Placement) -> ExpertRouting | None:
@@ -74,9 +58,9 @@ def expert_routing(checkpoint: Checkpoint, placement: Placement) -> ExpertRoutin
     routed = {name: spec for name, spec in config.tensors.items() if spec.top_k}
     if not routed:
         return None
-    sizes = _active_sizes(checkpoint, placement)
+    sizes = active_sizes(checkpoint, placement)
     if not config.tied_output:
-        del sizes["embedding"]  # A token reads only its own row.
+        sizes.pop("embedding", None)  # A token reads only its own row.
     share = sum(sizes[name] for name in routed) / sum(sizes.values())
     first, *_ = routed.values()
     assert first.top_k
@@ -89,7 +73,8 @@ def _loaded_sizes(checkpoint: Checkpoint, placement: Placement) -> dict[str, int
     return shard.Shard(checkpoint.config).sizes(shard.compute_dtype(checkpoint))
 
 
-def _active_sizes(checkpoint: Checkpoint, placement: Placement) -> dict[str, int]:
+def active_sizes(checkpoint: Checkpoint, placement: Placement) -> dict[str, int]:
+    """Returns each tensor's part of `active_weight_bytes`."""
     sizes = _loaded_sizes(checkpoint, placement)
     return sizes | {
         name: sizes[name] * spec.top_k // spec.shape[0]

@@ -20,7 +20,8 @@ from foredraft._core.cache import CachePools, SequenceCache
 from foredraft._core.interfaces import Model
 from foredraft._core.records import PREFILL_ROWS, SampleRequest, Sampling
 from foredraft._drafters.ssd.theory import speed_up
-from foredraft._runtime.config import DraftConfig, EngineConfig
+from foredraft._runtime.config import EngineConfig
+from foredraft._runtime.drafts import DraftConfig
 from foredraft._types.options import MAX_DRAFT_TOKENS, EngineOptions, SamplingParams, Speculation
 
 CONTEXT = 128  # The tokens in the KV cache while a pass is timed.
@@ -56,7 +57,7 @@ class Probes:
     config: EngineConfig
     target: PassTimes
     draft: PassTimes  # Empty unless the draft model is on this host.
-    measurements: list[SsdMeasurement]  # Empty unless the draft model can run SSD.
+    measurements: list[SsdMeasurement]  # Empty without a draft model, since a head cannot run SSD.
 
     def projected_speed_up(self, measurement: SsdMeasurement) -> float:
         """Projects the speed-up over plain decoding, by Theorem 7 of the SSD paper.
@@ -93,7 +94,7 @@ def probe(
         target, draft, measurements = costs(config.target, config.placement), {}, []
         if isinstance(config.draft, DraftConfig):
             draft = costs(config.draft.checkpoint, config.draft.placement)
-        if isinstance(config.draft, str) or (config.draft and not config.draft.is_cross_tokenizer):
+        if isinstance(config.draft, str | DraftConfig):
             shortest = sorted(prompts, key=lambda each: len(str(each.content)))[:_PROMPTS]
             brief = replace(params, max_tokens=min(params.max_tokens or _MAX_TOKENS, _MAX_TOKENS))
             measured = (

@@ -19,7 +19,6 @@ from foredraft._bench import charts, probes
 from foredraft._bench.compare import Summary, spread_of
 from foredraft._bench.printing import figure
 from foredraft._bench.probes import Probes
-from foredraft._runtime.config import DraftConfig
 from foredraft._system import machine
 from foredraft._text.messages import normalise
 from foredraft._types.options import SamplingParams
@@ -105,7 +104,7 @@ def _projections(probed: Probes) -> list[tuple[probes.SsdMeasurement, float, flo
 def _machine_and_settings(data: ReportData) -> dict[str, str]:
     config, params = data.probes.config, data.params
     draft = config.draft or "none"
-    if isinstance(draft, DraftConfig):
+    if not isinstance(draft, str):
         draft = _describe_model(draft.checkpoint.name, draft.placement)
     memory = psutil.virtual_memory().total / 1e9
     return {

@@ -15,6 +15,7 @@ from foredraft._backends.backend import free_memory
 from foredraft._bench.clients import LocalClient
 from foredraft._bench.compare import compare
 from foredraft._checkpoint.files import CheckpointFiles
+from foredraft._checkpoint.heads import is_head
 from foredraft._checkpoint.safetensors_files import list_tensors
 from foredraft._checkpoint.siblings import accessible_copy, small_sibling
 from foredraft._checkpoint.source import is_on_disk, open_source
@@ -24,7 +25,8 @@ from foredraft._distill.export import Exporter, Scores, check_exportable
 from foredraft._distill.folder import DistillReport, JobFolder, Recipe
 from foredraft._distill.student import Student
 from foredraft._distill.trainer import Trainer
-from foredraft._runtime.config import DraftConfig, resolve_config
+from foredraft._runtime.config import resolve_config
+from foredraft._runtime.drafts import DraftConfig
 from foredraft._runtime.placement import PlacementPolicy
 from foredraft._system.machine import release_freed_memory, usable_cores
 from foredraft._types.errors import ForedraftError, OptionError
@@ -73,6 +75,8 @@ class _Distillation:
             raise OptionError(
                 f"{source.name} is a GGUF file; train the checkpoint that it came from"
             )
+        if is_head(source):
+            raise OptionError(f"{source.name} is a head, and distill trains draft models only")
         config = resolve_config(
             args.target, Speculation("tree"), replace(options, draft=self._draft_name)
         )

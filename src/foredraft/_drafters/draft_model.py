@@ -1,19 +1,21 @@
-"""Runs a draft model over the trees of any number of sequences."""
+"""Runs a draft model over the trees of any number of sequences. Heads share part of that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from time import perf_counter
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from foredraft._core.cache import CachePools
 from foredraft._core.costs import CostEstimator, ExpertRouting, PassShape
-from foredraft._core.interfaces import Model
+from foredraft._core.interfaces import Logits, Model, Network
 from foredraft._core.records import PREFILL_ROWS, MaskAfter, Sampling, Segment
 from foredraft._core.timeline import NoTimeline, Timeline
 from foredraft._drafters.sources.base import Work
-from foredraft._drafters.tree import DraftTree, Node
+from foredraft._drafters.tree import DraftTree, Node, TokenTree
+from foredraft._drafters.vocabulary import TrimmedVocabulary
 
 DEFAULT_TOP_K = 32  # The tokens kept for each node. They are also q's support under the ratio rule.
 
+NetworkT = TypeVar("NetworkT", bound=Network)
 _NodesByTree = Mapping[DraftTree, Sequence[Node]]
 
 
@@ -23,23 +25,61 @@ class _TreeSegment(NamedTuple):
     nodes: list[Node]  # One for each of the segment's logit rows.
 
 
-class DraftModel:
+class DraftRunner(Generic[NetworkT]):
+    """Holds a network's page pools, its trimmed vocabulary and the cost of its passes."""
+
     def __init__(
         self,
-        model: Model,
+        model: NetworkT,
         prefix_cache_tokens: int = 0,
         timeline: Timeline | None = None,
         logit_rows: int = PREFILL_ROWS,
         routing: ExpertRouting | None = None,
+        trimmed_vocabulary: int | None = None,
     ) -> None:
         """No pass has more than `logit_rows` rows of logits."""
         self.model = model
+        self.logit_rows = logit_rows
         self.pools = CachePools(model, prefix_cache_tokens)
         # The prior is far too cheap, so that the model is always run at least once.
         self.passes = CostEstimator(prior_seconds=1e-5, routing=routing)
+        size = trimmed_vocabulary
+        self.trimmed = TrimmedVocabulary(model, size) if size else None
         self._timeline = timeline or NoTimeline()
-        self._logit_rows = logit_rows
 
+    def add_to_vocabulary(self, tokens: Iterable[int]) -> None:
+        if self.trimmed:
+            self.trimmed.add(tokens)
+
+    def prepare_pass(self) -> None:
+        if self.trimmed:
+            self.trimmed.apply()
+
+    def record_pass(self, shape: PassShape, began: float, *, is_typical: bool = True) -> None:
+        """Only a typical pass counts toward the cost of later ones."""
+        ended = perf_counter()
+        if is_typical:
+            self.passes.observe(shape, ended - began)
+        self._timeline.add("drafter", "draft pass", began, ended, rows=shape.rows)
+
+
+def rank_nodes(
+    logits: Logits, scored: Sequence[tuple[TokenTree, Node]], top_k: int = DEFAULT_TOP_K
+) -> None:
+    """Gives each node the top-k of its row. There is one row for each, in order."""
+    for noisy in (True, False):
+        requests = {
+            node: tree.sample_request(node, row)
+            for row, (tree, node) in enumerate(scored)
+            if tree.is_sampled != noisy
+        }
+        if requests:
+            results = logits.top_k(list(requests.values()), top_k, noisy=noisy)
+            for node, result in zip(requests, results, strict=True):
+                node.top_k = result
+
+
+class DraftModel(DraftRunner[Model]):
     def new_tree(
         self,
         tokens: Sequence[int],
@@ -57,7 +97,7 @@ class DraftModel:
         pending = dict(nodes)
         while pending := self._unscored(pending):
             batch: list[_TreeSegment] = []
-            rows, room = 0, self._logit_rows - 1  # A segment may add a row for its tree's root.
+            rows, room = 0, self.logit_rows - 1  # A segment may add a row for its tree's root.
             for tree in list(pending):
                 if not (begun := tree.begin_pass(_first_unscored(pending[tree], room))):
                     del pending[tree]
@@ -83,23 +123,14 @@ class DraftModel:
     def _run(self, batch: list[_TreeSegment], top_k: int) -> None:
         began = perf_counter()
         segments = [self._within_vocabulary(each.segment) for each in batch]
+        self.add_to_vocabulary(token for segment in segments for token in segment.tokens)
+        self.prepare_pass()
         logits = self.model.run(segments)
         for each in batch:
             each.tree.end_pass()
         scored = [(each.tree, node) for each in batch for node in each.nodes]
-        for noisy in (True, False):
-            requests = {
-                node: tree.sample_request(node, row)
-                for row, (tree, node) in enumerate(scored)
-                if tree.is_sampled != noisy
-            }
-            if requests:
-                results = logits.top_k(list(requests.values()), top_k, noisy=noisy)
-                for node, result in zip(requests, results, strict=True):
-                    node.top_k = result
-        ended, shape = perf_counter(), PassShape.of(segments)
-        self.passes.observe(shape, ended - began)
-        self._timeline.add("drafter", "draft pass", began, ended, rows=shape.rows)
+        rank_nodes(logits, scored, top_k)
+        self.record_pass(PassShape.of(segments), began)
 
     def _within_vocabulary(self, segment: Segment) -> Segment:
         """The target may have more ids. Replacing those with 0 can only make a draft worse."""

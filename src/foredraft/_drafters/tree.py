@@ -29,7 +29,7 @@ from functools import cached_property, reduce
 
 from foredraft._core.cache import CachePools, SequenceCache
 from foredraft._core.history import TokenCounter
-from foredraft._core.interfaces import Model
+from foredraft._core.interfaces import DeviceRows, Model
 from foredraft._core.records import (
     PREFILL_ROWS,
     MaskAfter,
@@ -49,6 +49,10 @@ _LONGEST_BACKLOG = 256
 _RECENT_TOKENS = 128
 
 
+def trimmed_backlog(unread: int) -> int:
+    return _RECENT_TOKENS if unread > _LONGEST_BACKLOG else unread
+
+
 def _extend_hash(prefix_hash: int, token: int) -> int:
     return hash((prefix_hash, token))
 
@@ -63,6 +67,7 @@ class Node:
         self.entry = -1
         self.top_k: TopK | None = None
         self.drawn: tuple[int, Proposal] | None = None  # The next token, under the ratio rule.
+        self.state: DeviceRows = None  # What a head's row for this node gives to its children.
 
     @property
     def is_scored(self) -> bool:
@@ -97,7 +102,46 @@ class Node:
         return {token: weight / total for token, weight in zip(tokens, weights, strict=True)}
 
 
-class DraftTree:
+class TokenTree:
+    """A sequence's tokens, and the nodes below the last. A commit drops all of those nodes."""
+
+    def __init__(
+        self,
+        tokens: Sequence[int],
+        sampling: Sampling,
+        mask_after: MaskAfter | None,
+        *,
+        is_sampled: bool,
+    ) -> None:
+        self.tokens = list(tokens)
+        self.sampling = sampling
+        self.is_sampled = is_sampled  # True if tokens are drawn from q, without the shared noise.
+        self.is_freed = False
+        text_hash = reduce(_extend_hash, tokens, sampling.seed)
+        self.root = Node(tokens[-1], None, len(tokens) - 1, text_hash)
+        self._mask_after = mask_after
+        self._counter = TokenCounter(sampling.prompt_length)
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
+        self._restart_from(self.root.descendant(tokens))
+
+    def free(self) -> None:
+        """Work that is still under way scores no more of this tree."""
+        self.is_freed = True
+        self._restart_from(self.root)
+
+    def sample_request(self, node: Node, row: int) -> SampleRequest:
+        path = [step.token for step in node.path()]
+        history = self._counter.history(self.tokens, path) if self.sampling.penalises else None
+        allowed = self._mask_after(path) if self._mask_after else None
+        return SampleRequest(row, self.sampling, node.position + 1, history, allowed)
+
+    def _restart_from(self, node: Node) -> None:
+        self.root = Node(node.token, None, node.position, node.text_hash)
+
+
+class DraftTree(TokenTree):
     def __init__(
         self,
         model: Model,
@@ -108,17 +152,11 @@ class DraftTree:
         *,
         is_sampled: bool,
     ) -> None:
-        self._model = model
         # One token past the context is enough to mark the sequence as too long.
-        self.tokens = tokens = list(tokens[: model.max_context + 1])
-        self.sampling = sampling
-        self.is_sampled = is_sampled  # True if tokens are drawn from q, without the shared noise.
-        self.is_freed = False
-        text_hash = reduce(_extend_hash, tokens, sampling.seed)
-        self.root = Node(tokens[-1], None, len(tokens) - 1, text_hash)
+        tokens = tokens[: model.max_context + 1]
+        super().__init__(tokens, sampling, mask_after, is_sampled=is_sampled)
+        self._model = model
         self._cache = SequenceCache(pools, sampling.prompt_length)
-        self._mask_after = mask_after
-        self._counter = TokenCounter(sampling.prompt_length)
         self._skipped = self._cached = 0
         self._branches: list[Node] = []
         self._reuse_prefix()
@@ -130,8 +168,7 @@ class DraftTree:
     @property
     def backlog(self) -> int:
         """The committed tokens that the model has yet to read, after `trim_backlog`."""
-        unread = len(self.tokens) - self._cached
-        return _RECENT_TOKENS if unread > _LONGEST_BACKLOG else unread
+        return trimmed_backlog(len(self.tokens) - self._cached)
 
     def trim_backlog(self) -> None:
         if (start := len(self.tokens) - self.backlog) > self._cached:
@@ -164,10 +201,8 @@ class DraftTree:
         self._reuse_prefix()
 
     def free(self) -> None:
-        """Frees the pages for good. Work that is still under way scores no more of this tree."""
         self._cache.clear()
-        self.is_freed = True
-        self.root = Node(self.root.token, None, self.root.position, self.root.text_hash)
+        super().free()
 
     def begin_pass(self, nodes: Iterable[Node]) -> tuple[Segment, list[Node]] | None:
         """The next rows toward scoring `nodes`, and the nodes whose logits those rows give.
@@ -195,12 +230,6 @@ class DraftTree:
 
     def end_pass(self) -> None:
         self._cache.end_pass(self._cached - self._skipped, self._shareable_text)
-
-    def sample_request(self, node: Node, row: int) -> SampleRequest:
-        path = [step.token for step in node.path()]
-        history = self._counter.history(self.tokens, path) if self.sampling.penalises else None
-        allowed = self._mask_after(path) if self._mask_after else None
-        return SampleRequest(row, self.sampling, node.position + 1, history, allowed)
 
     @property
     def _shareable_text(self) -> list[int] | None:

@@ -13,13 +13,17 @@ from foredraft._backends.backend import (
     open_backend,
     weight_bytes,
 )
-from foredraft._core.interfaces import Drafter
+from foredraft._backends.placement import HeadSpec
+from foredraft._core.costs import ExpertRouting
+from foredraft._core.interfaces import Drafter, Model
 from foredraft._core.timeline import NoTimeline, Timeline
-from foredraft._drafters.draft_model import DraftModel
+from foredraft._drafters.draft_model import DraftModel, DraftRunner
 from foredraft._drafters.guard import GuardedDrafter
 from foredraft._drafters.local import LocalDrafter
 from foredraft._drafters.none import NoDrafter
+from foredraft._drafters.sources.base import AnyModelSource
 from foredraft._drafters.sources.cross_tokenizer import CrossTokenizerSource
+from foredraft._drafters.sources.heads.choice import head_source
 from foredraft._drafters.sources.lookup import INDEX_POOL
 from foredraft._drafters.sources.model import DraftModelSource
 from foredraft._drafters.ssd.client import SsdDrafter
@@ -31,7 +35,8 @@ from foredraft._engine.planner import AdaptivePlanner, FixedPlanner, Planner
 from foredraft._engine.request import InputProcessor
 from foredraft._runtime import ssd
 from foredraft._runtime.budget import MemoryBudget, Workload, plan_memory
-from foredraft._runtime.config import DraftConfig, adds_model_free_sources, resolve_config
+from foredraft._runtime.config import adds_model_free_sources, resolve_config
+from foredraft._runtime.drafts import DraftConfig
 from foredraft._runtime.tokenizer_pair import tokenizer_pair
 from foredraft._runtime.trace import TraceFile
 from foredraft._text.grammar.compiler import GrammarCompiler
@@ -81,10 +86,14 @@ class _EngineBuilder:
         if self._options.trace is not None:
             timeline = trace = TraceFile(self._options.trace)
             self._cleanup.callback(trace.close)
-        drafter, timeline = self._drafter(timeline)
-        self._cleanup.callback(drafter.close)
-        model = self._backend.load(self._config.target, self._cache_tokens)
-        self._cleanup.callback(model.halt)
+        if isinstance(head := self._draft, HeadSpec):
+            model = self._load_target(head)
+            drafter = self._head_drafter(head, model, timeline)
+            self._cleanup.callback(drafter.close)
+        else:
+            drafter, timeline = self._drafter(timeline)
+            self._cleanup.callback(drafter.close)
+            model = self._load_target(None)
         if isinstance(drafter, SsdDrafter):  # The worker has been loading at the same time.
             drafter.connection.await_welcome()
 
@@ -104,6 +113,11 @@ class _EngineBuilder:
         drafter, rows = GuardedDrafter(drafter), self._budget.logit_rows
         engine = Engine(model, drafter, rule, planner, timeline, self._prefix_cache_tokens, rows)
         return EngineParts(engine, inputs, self._budget, self._cleanup.pop_all().close)
+
+    def _load_target(self, head: HeadSpec | None) -> Model:
+        model = self._backend.load(self._config.target, self._cache_tokens, head)
+        self._cleanup.callback(model.halt)
+        return model
 
     def _planner(self) -> Planner:
         config = self._config
@@ -142,6 +156,9 @@ class _EngineBuilder:
             uses_lookup=self._uses_lookup,
             uses_ratio_rule=self._speculation.acceptance == "ratio",
         )
+        if isinstance(draft, HeadSpec):
+            backend = open_backend(draft.placement, self._config.threads, self._backend)
+            return replace(workload, drafts=backend.footprints(draft.checkpoint))
         if not isinstance(draft, DraftConfig):
             return workload
         [footprint] = self._draft_backend(draft).footprints(draft.checkpoint)
@@ -172,22 +189,37 @@ class _EngineBuilder:
         return ssd.build_drafter(*settings, instant, ssd_timeline), ssd_timeline
 
     def _lookup(self) -> Drafter:
-        sources = SourceSet(None, model_free=True)
-        return LocalDrafter(sources, TreeConfig(self._speculation.acceptance))
+        return self._drafter_with(None)
 
     def _local_drafter(self, draft: DraftConfig, timeline: Timeline) -> Drafter:
         loaded = self._draft_backend(draft).load(draft.checkpoint, self._cache_tokens)
-        rows = self._budget.draft_logit_rows
-        routing = expert_routing(draft.checkpoint, draft.placement)
-        model = DraftModel(loaded, self._prefix_cache_tokens, timeline, rows, routing)
-        rule = self._speculation.acceptance
-        source = DraftModelSource(model, rule)
+        model = DraftModel(loaded, *self._runner_settings(draft, timeline))
+        source: AnyModelSource = DraftModelSource(model, self._speculation.acceptance)
         if draft.is_cross_tokenizer:
             _log.info("%s has another tokenizer, so it drafts through text", draft.checkpoint.name)
             source = CrossTokenizerSource(model, tokenizer_pair(self._config, draft))
+        return self._drafter_with(source)
+
+    def _head_drafter(self, head: HeadSpec, target: Model, timeline: Timeline) -> Drafter:
+        assert target.head
+        runner = DraftRunner(target.head, *self._runner_settings(head, timeline))
+        return self._drafter_with(
+            head_source(runner, head.checkpoint, self._speculation.acceptance)
+        )
+
+    def _runner_settings(
+        self, draft: DraftConfig | HeadSpec, timeline: Timeline
+    ) -> tuple[int, Timeline, int, ExpertRouting | None, int | None]:
+        """The arguments of a DraftRunner, after its network."""
+        routing = expert_routing(draft.checkpoint, draft.placement)
+        rows, trimmed = self._budget.draft_logit_rows, draft.checkpoint.config.trimmed_vocabulary
+        return self._prefix_cache_tokens, timeline, rows, routing, trimmed
+
+    def _drafter_with(self, model: AnyModelSource | None) -> Drafter:
+        model_free = model is None or adds_model_free_sources(self._speculation)
+        sources = SourceSet(model, model_free=model_free, remembers=self._prefix_cache_tokens > 0)
         branches = TREE_BRANCHES if self._config.method == "tree" else 1
-        sources = SourceSet(source, model_free=adds_model_free_sources(self._speculation))
-        return LocalDrafter(sources, TreeConfig(rule, branches))
+        return LocalDrafter(sources, TreeConfig(self._speculation.acceptance, branches))
 
     def _draft_backend(self, draft: DraftConfig) -> Backend:
         return open_backend(draft.placement, self._config.threads, beside=self._backend)

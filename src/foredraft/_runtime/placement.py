@@ -51,8 +51,7 @@ class PlacementPolicy:
         if device == "auto":
             needs_cpu = draft_needs_cpu(options)
             device = "cpu" if needs_cpu else self._draft_device(checkpoint, prefers_own_gpu)
-        quantize = _FASTEST_DRAFT_FORMAT if options.draft_quantize == "auto" else asked
-        chosen = self._placement_on((device,), options.draft_backend, quantize)
+        chosen = self._placement_on((device,), options.draft_backend, draft_format(options))
         is_target_on_torch = self._target is not None and self._target.backend == "torch"
         if chosen.backend == "torch" or is_target_on_torch:
             _log.info("Running %s on %s", checkpoint.name, chosen)
@@ -158,6 +157,10 @@ class PlacementPolicy:
         if backend == "torch" or devices[0] != "cpu":
             return Placement("torch", devices, cuda_graphs=self._options.cuda_graphs)
         return Placement("native", devices, quantize)
+
+
+def draft_format(options: EngineOptions) -> Quantization | None:
+    return _FASTEST_DRAFT_FORMAT if options.draft_quantize == "auto" else options.draft_quantize
 
 
 def draft_needs_cpu(options: EngineOptions) -> bool:

@@ -6,13 +6,13 @@ from functools import partial
 
 from foredraft import _native
 from foredraft._backends.footprint import Footprint, activation_bytes, drafting_bytes, feature_size
-from foredraft._backends.head_spec import HeadSpec
 from foredraft._backends.native.cache import NativeCache, group_bytes, kv_bytes_per_token
 from foredraft._backends.native.features import BYTES_PER_NUMBER
 from foredraft._backends.native.head import NativeHead
 from foredraft._backends.native.logits import NativeLogits
 from foredraft._backends.native.recorder import Recorder
 from foredraft._backends.native.weights import NativeWeights, WeightLoader, packed_sizes
+from foredraft._backends.placement import HeadSpec
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.cache_groups import CacheGroups
 from foredraft._core.records import PREFILL_ROWS, Batch
@@ -133,7 +133,7 @@ class NativeBackend:
         try:
             weights, loaded_head = self._weights(checkpoint, self._quantize), None
             if head:
-                loaded_head = head.config, self._weights(head.checkpoint, head.quantize)
+                loaded_head = head.config, self._weights(head.checkpoint, head.placement.quantize)
             return NativeModel(self._device, checkpoint.config, weights, cache_tokens, loaded_head)
         except MemoryError:
             raise ForedraftError(

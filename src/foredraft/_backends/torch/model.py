@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foredraft._backends.footprint import Footprint
-from foredraft._backends.head_spec import HeadSpec
+from foredraft._backends.placement import HeadSpec
 from foredraft._backends.torch import padded_batch
 from foredraft._backends.torch.attention import PagedKvCache
 from foredraft._backends.torch.checks import check_move, check_segment

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft._backends.footprint import Footprint
-from foredraft._backends.head_spec import HeadSpec
+from foredraft._backends.placement import HeadSpec
 from foredraft._backends.torch import messages
 from foredraft._backends.torch.checks import check_move, check_segment
 from foredraft._backends.torch.messages import SerializedSampleRequest

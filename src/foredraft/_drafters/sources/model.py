@@ -3,21 +3,25 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import islice
+from typing import Any, Generic, TypeVar
 
 from foredraft._core.costs import CostModel
-from foredraft._drafters.draft_model import DEFAULT_TOP_K, DraftModel
+from foredraft._core.interfaces import Logits
+from foredraft._core.records import Verification
+from foredraft._drafters.draft_model import DEFAULT_TOP_K, DraftModel, DraftRunner
 from foredraft._drafters.sources.base import (
     Features,
     ModelSource,
     ModelState,
     SequenceInfo,
     SourceQuery,
+    StateT,
     Suggestion,
     TokenPath,
     Work,
 )
 from foredraft._drafters.sources.proposals import draw
-from foredraft._drafters.tree import DraftTree, Node
+from foredraft._drafters.tree import DraftTree, Node, TokenTree
 from foredraft._types.options import Acceptance
 
 
@@ -27,8 +31,13 @@ def confidence_features(confidence: float) -> Features:
     return 1, math.log(confidence / (1 - confidence))
 
 
-class DraftModelState(ModelState):
-    def __init__(self, tree: DraftTree) -> None:
+_TreeT = TypeVar("_TreeT", bound=TokenTree)
+
+
+class NodeState(ModelState, Generic[_TreeT]):
+    """Suggests from the top-k that a pass has left in a tree's nodes."""
+
+    def __init__(self, tree: _TreeT) -> None:
         self.tree = tree
 
     def node(self, path: TokenPath) -> Node:
@@ -40,7 +49,7 @@ class DraftModelState(ModelState):
         if not node.is_scored:
             return []
         best = islice(node.confidences.items(), query.branches)
-        suggestions = [Suggestion(token, confidence_features(each)) for token, each in best]
+        suggestions = [Suggestion(token, self._features(query.path, each)) for token, each in best]
         if not (suggestions and self.tree.is_sampled):
             return suggestions
         # Rejection sampling is exact only if a token's inclusion does not depend on which token
@@ -50,7 +59,7 @@ class DraftModelState(ModelState):
 
     def features_of(self, path: TokenPath, token: int) -> Features | None:
         node = self.node(path)
-        return confidence_features(node.confidences.get(token, 0)) if node.is_scored else None
+        return self._features(path, node.confidences.get(token, 0)) if node.is_scored else None
 
     def commit(self, tokens: Sequence[int]) -> None:
         self.tree.commit(tokens)
@@ -72,6 +81,11 @@ class DraftModelState(ModelState):
     def is_live(self) -> bool:
         return not self.tree.is_freed
 
+    def _features(self, path: TokenPath, confidence: float) -> Features:
+        return confidence_features(confidence)
+
+
+class DraftModelState(NodeState[DraftTree]):
     @property
     def num_entries(self) -> int:
         return self.tree.num_entries
@@ -84,25 +98,40 @@ class DraftModelState(ModelState):
         self.tree.trim_backlog()
 
 
-class DraftModelSource(ModelSource[DraftModelState]):
-    """A draft model with the target's tokenizer."""
+_RunnerT = TypeVar("_RunnerT", bound=DraftRunner[Any])
 
-    prior = (-0.07, 0.98)
+
+class NetworkSource(ModelSource[StateT], Generic[_RunnerT, StateT]):
+    """A draft model or a head, whose token ids are the target's."""
+
+    prior: Features = (-0.07, 0.98)
     prior_agreement = 0.7
 
-    def __init__(
-        self, model: DraftModel, rule: Acceptance = "shared-noise", top_k: int = DEFAULT_TOP_K
-    ) -> None:
+    def __init__(self, model: _RunnerT, rule: Acceptance) -> None:
         self.model = model
         self._rule = rule
-        self._top_k = top_k
 
     @property
     def cost(self) -> CostModel:
         return self.model.passes.cost
 
+    def observe(self, observed: Sequence[tuple[Any, Verification]], logits: Logits) -> None:
+        if self.model.trimmed:
+            self.model.trimmed.add_runners_up([each for _, each in observed], logits)
+
+    def _is_sampled(self, info: SequenceInfo) -> bool:
+        return self._rule == "ratio" and info.sampling.temperature > 0
+
+
+class DraftModelSource(NetworkSource[DraftModel, DraftModelState]):
+    def __init__(
+        self, model: DraftModel, rule: Acceptance = "shared-noise", top_k: int = DEFAULT_TOP_K
+    ) -> None:
+        super().__init__(model, rule)
+        self._top_k = top_k
+
     def start(self, tokens: Sequence[int], info: SequenceInfo) -> DraftModelState:
-        is_sampled = self._rule == "ratio" and info.sampling.temperature > 0
+        is_sampled = self._is_sampled(info)
         tree = self.model.new_tree(tokens, info.sampling, info.mask_after, is_sampled=is_sampled)
         return DraftModelState(tree)
 

@@ -1,0 +1,33 @@
+"""Says where and how a model, or a head beside it, runs."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from foredraft._checkpoint.checkpoint import Checkpoint
+from foredraft._models.heads.base import HeadConfig
+from foredraft._types.options import Quantization
+
+
+class Placement(Struct, frozen=True):
+    backend: Literal["native", "torch"] = "native"
+    devices: tuple[str, ...] = ("cpu",)  # One device for each rank.
+    quantize: Quantization | None = None  # Only the native back end quantizes.
+    cuda_graphs: bool = True
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.devices[0] == "cpu"
+
+    def __str__(self) -> str:
+        return f"{', '.join(self.devices)} ({self.backend})"
+
+
+class HeadSpec(NamedTuple):
+    checkpoint: Checkpoint
+    placement: Placement  # The target's, but for its own `quantize`.
+
+    @property
+    def config(self) -> HeadConfig:
+        assert isinstance(self.checkpoint.config, HeadConfig)
+        return self.checkpoint.config

@@ -1,0 +1,1 @@
+"""The sources that draft with a head, from the target's features."""

@@ -1,0 +1,168 @@
+"""Drafts with a head that gives every level in one pass: DFlash, DSpark, DFlash2 or Medusa.
+
+The pass leaves a top-k for each level, which is the same under every parent. If the head has pair
+scores, they adjust it for each parent, on the host. So a tree of any shape needs no second pass.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from time import perf_counter
+
+from msgspec import structs
+
+from foredraft._core.costs import PassShape
+from foredraft._core.interfaces import HeadResult
+from foredraft._core.records import PREFILL_ROWS, Mask, SampleRequest, Segment, TopK, allows
+from foredraft._drafters.draft_model import DEFAULT_TOP_K
+from foredraft._drafters.sources.base import (
+    Features,
+    SequenceInfo,
+    SourceQuery,
+    Suggestion,
+    TokenPath,
+    Work,
+)
+from foredraft._drafters.sources.heads.base import HeadRunner, HeadSource, HeadState
+from foredraft._drafters.sources.heads.levels import Level, PairTables
+from foredraft._models.heads.dflash import DFlashConfig
+from foredraft._models.heads.medusa import MedusaConfig
+from foredraft._types.options import Acceptance
+
+
+class BlockState(HeadState):
+    levels: Sequence[Level] = ()
+
+    def suggest(self, query: SourceQuery) -> list[Suggestion]:
+        self._score(query.path, query.allowed)
+        return super().suggest(query)
+
+    def next_tokens(self, path: TokenPath) -> Mapping[int, float] | None:
+        self._score(path, None)
+        return super().next_tokens(path)
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        super().commit(tokens)
+        if tokens:
+            self.levels = ()
+
+    def needs_pass(self, path: TokenPath) -> bool:
+        return self.is_live and not (path or self.levels)
+
+    def revision(self, path: TokenPath) -> int:
+        return len(self.levels)
+
+    def _features(self, path: TokenPath, confidence: float) -> Features:
+        """A deep row cannot know that its parents were accepted, so its depth is evidence too."""
+        return *super()._features(path, confidence), len(path) / len(self.levels)
+
+    def _score(self, path: TokenPath, allowed: Mask | None) -> None:
+        node = self.node(path)
+        if len(path) < len(self.levels) and not node.is_scored:
+            node.top_k = _within(self.levels[len(path)].after(node.token), allowed)
+
+
+def _within(top_k: TopK, mask: Mask | None) -> TopK:
+    """The pass could not apply a mask that depends on the tokens of earlier levels."""
+    allowed = (at for at, token in enumerate(top_k.tokens) if mask is None or allows(mask, token))
+    kept = list(islice(allowed, DEFAULT_TOP_K))
+    eligible = sum(at < top_k.eligible for at in kept) or len(kept)
+    return TopK([top_k.tokens[at] for at in kept], [top_k.scores[at] for at in kept], eligible)
+
+
+class BlockSource(HeadSource[BlockState]):
+    prior = (*HeadSource.prior, 0.0)
+
+    def __init__(
+        self,
+        runner: HeadRunner,
+        config: DFlashConfig | MedusaConfig,
+        rule: Acceptance,
+        pairs: PairTables | None = None,
+    ) -> None:
+        super().__init__(runner, config, rule)
+        self.levels_per_pass = (
+            config.levels if isinstance(config, DFlashConfig) else config.branches
+        )
+        self._pairs = pairs
+
+    def start(self, tokens: Sequence[int], info: SequenceInfo) -> BlockState:
+        return BlockState(*self._parts(tokens, info))
+
+    def run(self, paths: Mapping[BlockState, Sequence[TokenPath]]) -> Work:
+        while self._write_context(list(paths)):
+            yield
+        ready = [
+            state for state in paths if state.can_draft and not (state.levels or state.backlog)
+        ]
+        size = max(1, self.model.logit_rows // self.levels_per_pass)
+        for first in range(0, len(ready), size):
+            self._draft(ready[first : first + size])
+            yield
+
+    def _write_context(self, states: list[BlockState]) -> bool:
+        """Reads about one chunk of features. Returns whether there were any to read."""
+        began, segments, features, reads = perf_counter(), [], [], []
+        for state in states:
+            if state.cache and (begun := state.cache.begin_reading(state.tree.tokens)):
+                segment, read = begun
+                segments.append(segment)
+                features.append(state.features(read))
+                reads.append((state.cache, read))
+                if sum(len(read) for _, read in reads) >= PREFILL_ROWS:
+                    break
+        if segments:
+            self.model.model.write_context(segments, features)
+            for cache, read in reads:
+                cache.end_pass(read)
+            self.model.record_pass(PassShape.of(segments), began, is_typical=False)
+        return bool(segments)
+
+    def _draft(self, states: list[BlockState]) -> None:
+        began = perf_counter()
+        segments = {state: segment for state in states if (segment := self._segment(state))}
+        if not segments:
+            return
+        features = [state.last_feature() for state in segments if not state.cache]
+        self.model.prepare_pass()
+        result = self.model.model.run(list(segments.values()), features)
+        self._read_levels(list(segments), result)
+        # The sit-out rule counts one row for each node that it runs, and a block is one such run.
+        keys = sum(segment.start for segment in segments.values())
+        self.model.record_pass(PassShape(len(segments), keys, keys, len(segments)), began)
+
+    def _segment(self, state: BlockState) -> Segment | None:
+        config, root = self._config, state.tree.root
+        if not isinstance(config, DFlashConfig):
+            return Segment([0], 0, [root.token])  # Medusa reads and writes no cache.
+        assert state.cache
+        tokens = [root.token, *[config.mask_token] * (config.block_size - 1)]
+        last = state.cache.num_entries - 1
+        segment = state.cache.add_nodes(tokens, range(last, last + len(tokens)))
+        return segment._replace(num_logits=config.levels) if segment else None
+
+    def _read_levels(self, states: list[BlockState], result: HeadResult) -> None:
+        """DFlash gives one array with a row for each level. Medusa gives an array for each."""
+        rows = self.levels_per_pass // len(result.logits)
+        gates = None if result.states is None else self.model.model.to_host(result.states)
+        count = self._pairs.top_k if self._pairs else DEFAULT_TOP_K
+        for index, state in enumerate(states):
+            levels: list[Level] = []
+            own_rows = range(index * rows, (index + 1) * rows)
+            for logits in result.logits:
+                requests = [
+                    self._sample_request(state, row, depth)
+                    for depth, row in enumerate(own_rows, len(levels))
+                ]
+                top_ks = logits.top_k(requests, count, noisy=not state.tree.is_sampled)
+                for row, top_k in zip(own_rows, top_ks, strict=True):
+                    levels.append(Level(top_k, self._pairs, None if gates is None else gates[row]))
+            state.levels = levels
+
+    def _sample_request(self, state: BlockState, row: int, depth: int) -> SampleRequest:
+        request = state.tree.sample_request(state.tree.root, row)
+        if self._pairs:  # Pair scores may lift any candidate, so every one needs its noise.
+            sampling = structs.replace(request.sampling, top_k=0, top_p=1.0, min_p=0.0)
+            request = request._replace(sampling=sampling)
+        return (
+            request._replace(position=request.position + depth, allowed=None) if depth else request
+        )

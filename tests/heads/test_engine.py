@@ -1,0 +1,187 @@
+"""A head drafts the same whatever else the engine is doing, and never changes the text.
+
+A wrong draft only loses speed, so equal texts would prove little. These tests also compare the
+head's own probabilities after each text, which on the native back end keep their bits.
+"""
+
+import random
+from contextlib import contextmanager
+
+import pytest
+from support.backends import running
+from support.engines import (
+    assert_accepted_and_rejected,
+    drafted_tokens,
+    drafter_of,
+    engine_of,
+    essence,
+    holds_no_pages,
+)
+from support.heads import HEADS, Mtp
+
+from foredraft import LLM, SamplingParams, Speculation
+from foredraft._types.errors import OptionError
+
+KINDS = [
+    "mtp",
+    "mtp_moe",
+    "assistant_centroids",
+    "eagle3",
+    "eagle3_two_layers",
+    "dflash_sliding",
+    "dspark",
+    "dflash2",
+    "medusa",
+]
+TREE = Speculation("tree", draft_tokens=9)
+_rng = random.Random(0)
+PROMPTS = [_rng.choices(range(3, 90), k=length) for length in (1, 33, 70, 100)]
+# At this temperature the shared noise decides many tokens, so even a random head is often right.
+PARAMS = [
+    SamplingParams(
+        temperature=4, seed=seed, max_tokens=40, ignore_eos=True, logprobs=1, frequency_penalty=0.2
+    )
+    for seed in range(len(PROMPTS))
+]
+
+
+@pytest.fixture(params=KINDS)
+def start(request, tiny_head, tiny_target):
+    head, folder = HEADS[request.param], tiny_head(request.param)
+
+    def start(speculation=TREE, **options):
+        options = {"speculation": speculation, "threads": 1, "prefix_cache_tokens": 0} | options
+        if isinstance(head, Mtp):
+            return LLM(folder, **options)
+        draft = None if speculation == "off" else folder
+        return LLM(tiny_target(head.target), draft=draft, **options)
+
+    return start
+
+
+@contextmanager
+def guesses_of(llm):
+    """Gathers the head's probabilities after each text and each drafted path, by seed."""
+    drafter, guesses = drafter_of(llm), {}
+    propose = drafter.propose
+
+    def spy(requests, prices):
+        drafts = propose(requests, prices)
+        for request, draft in zip(requests, drafts, strict=True):
+            state = drafter._states[request.sequence_id].model
+            for node in range(-1, len(draft.tokens)) if request.budget else ():
+                path = tuple(draft.path_to(node))
+                if tokens := state.next_tokens(path):
+                    guesses[request.sampling.seed, tuple(request.tokens), path] = dict(tokens)
+        return drafts
+
+    drafter.propose = spy
+    yield guesses
+    assert drafter_of(llm).status().outages == engine_of(llm).drafter.status().outages == 0
+    assert holds_no_pages(engine_of(llm))
+    assert holds_no_pages(drafter.sources.model.model)
+
+
+def assert_same_guesses(guesses, expected):
+    shared = guesses.keys() & expected.keys()
+    assert len(shared) > 20
+    assert [key for key in shared if guesses[key] != expected[key]] == []
+
+
+def one_by_one(llm):
+    return [llm.generate([prompt], each)[0] for prompt, each in zip(PROMPTS, PARAMS, strict=True)]
+
+
+def test_it_survives_trees_batches_preemption_and_prefix_hits(start):
+    with start("off") as llm:
+        plain = list(map(essence, one_by_one(llm)))
+    # A chain's accepted entries are never moved, so it shows what the trees' features should be.
+    with start(Speculation("chain", draft_tokens=2)) as llm, guesses_of(llm) as expected:
+        assert list(map(essence, one_by_one(llm))) == plain
+
+    with start(prefix_cache_tokens=2048, threads=2) as llm:
+        for is_cached in (False, True):
+            with guesses_of(llm) as guesses:
+                answers = llm.generate(PROMPTS, PARAMS)
+            assert list(map(essence, answers)) == plain
+            assert bool(answers[-1].stats.cached_prompt_tokens) == is_cached
+            assert_accepted_and_rejected(answers)
+            assert_same_guesses(guesses, expected)
+
+    with start(kv_cache_tokens=192) as llm, guesses_of(llm) as guesses:
+        assert list(map(essence, llm.generate(PROMPTS[1:3], PARAMS[1:3]))) == plain[1:3]
+        assert engine_of(llm).scheduler.preemptions
+    assert_same_guesses(guesses, expected)
+
+
+def test_a_cached_page_is_shared_only_by_the_texts_that_it_depends_on(start):
+    """A head's entry depends on the first token, and may depend on the one after its page."""
+    first = PROMPTS[-1]
+    others = [[5, *first[1:]], [*first[:64], 5, *first[65:]], [*first[:63], 5, *first[64:]]]
+    with start() as llm, guesses_of(llm) as expected:
+        llm.generate(others, PARAMS[0])
+    with start(prefix_cache_tokens=2048) as llm, guesses_of(llm) as guesses:
+        for prompt in (first, *others):
+            llm.generate([prompt], PARAMS[0])
+    assert_same_guesses(guesses, expected)
+
+
+def test_a_prompt_of_several_chunks_is_read_whole(start):
+    """The prompt's own last tokens were drafted for before, when they were an answer."""
+    prompt = random.Random(1).choices(range(3, 90), k=250)
+    params = SamplingParams(max_tokens=40, ignore_eos=True, seed=0, temperature=0)
+    with start(Speculation("chain", draft_tokens=3)) as llm:
+        with guesses_of(llm) as expected:
+            [answer] = llm.generate([prompt], params)
+        with guesses_of(llm) as guesses:
+            llm.generate([prompt + answer.token_ids[:12]], params)
+    assert_same_guesses(guesses, expected)
+
+
+@pytest.mark.usefixtures("simulated_clock")
+@pytest.mark.parametrize("method", ["auto", "tree"])
+def test_planned_drafts_keep_to_a_grammar(start, method):
+    params = SamplingParams(regex="[a-h]{40}", temperature=2, seed=0)
+    with start("off") as llm:
+        [expected] = llm.generate("x", params)
+        allowed = set(llm._service.encode("abcdefgh")) | llm._service.inputs.end_tokens
+    with start(method) as llm, guesses_of(llm):
+        drafted = drafted_tokens(llm)
+        [answer] = llm.generate("x", params)
+    assert essence(answer) == essence(expected)
+    assert answer.stats.accepted > 5
+    assert drafted <= allowed
+
+
+def test_it_drafts_under_the_ratio_rule(start):
+    ratio = Speculation("chain", draft_tokens=3, acceptance="ratio")
+    with start(ratio) as llm, guesses_of(llm):
+        assert_accepted_and_rejected(llm.generate(PROMPTS, PARAMS))
+
+
+@pytest.mark.parametrize("way", ["torch", "padded"])
+def test_the_torch_back_end_guesses_alike_in_a_batch_of_trees(start, way):
+    with start(draft_quantize=None) as llm, guesses_of(llm) as expected:
+        llm.generate(PROMPTS, PARAMS)
+    with running(way) as options:
+        llm = start(backend=options["backend"], device=options["device"])
+    with llm, guesses_of(llm) as guesses:
+        assert_accepted_and_rejected(llm.generate(PROMPTS, PARAMS))
+    shared = guesses.keys() & expected.keys()
+    # Rounding may change a router's or a centroid's choice, so a few are allowed to differ.
+    alike = [
+        all(abs(guesses[key].get(token, 0) - p) < 0.02 for token, p in expected[key].items())
+        for key in shared
+    ]
+    assert len(alike) > 40
+    assert sum(alike) > 0.95 * len(alike)
+
+
+def test_ssd_and_tensor_parallelism_refuse_a_head_with_the_reason(tiny_head, tiny_target):
+    target, head = tiny_target("llama"), tiny_head("eagle3")
+    with pytest.raises(OptionError, match=r"is a head, which drafts from the hidden states"):
+        LLM(target, draft=head, speculation="ssd")
+    with pytest.raises(OptionError, match=r"is a head, .* tensor_parallel splits"):
+        LLM(target, draft=head, tensor_parallel=2)
+    with pytest.raises(OptionError, match=r"MTP head.* drafts from the hidden states"):
+        LLM(tiny_head("mtp"), speculation="ssd")
