@@ -270,7 +270,7 @@ def _attend_along_chain(layer, x, kv_cache, depth):
     context = [entries[0][:, :, 0] for entries in kv_cache]
     own = [torch.cat(entries, dim=2) for entries in kv_cache]
     q, sees_own = _project(layer, "q", x, rows + depth), torch.ones(1, 1, 1, dtype=torch.bool)
-    return _attend(layer, q, context, own, (rows.T < rows)[:, None], sees_own)
+    return _attend(layer, q, context, own, (rows > rows.T)[:, None], sees_own)
 
 
 # DFlash, DSpark and DFlash2
