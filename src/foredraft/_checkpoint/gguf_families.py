@@ -47,7 +47,7 @@ def _layer_types(is_other: list[bool], other: str) -> list[str]:
     return [other if each else "full_attention" for each in is_other]
 
 
-def _sliding_layers(settings: GgufSettings, period: int | None) -> ConfigDict:
+def sliding_layers(settings: GgufSettings, period: int | None) -> ConfigDict:
     """The pattern is a flag for each layer, or a period whose last layer has full attention."""
     window = settings.get("attention.sliding_window", Count, 0)
     key = "attention.sliding_window_pattern"
@@ -95,7 +95,7 @@ def _qwen3_moe(settings: GgufSettings, config: ConfigDict) -> ConfigDict:
 
 
 def _qwen3_5(settings: GgufSettings, config: ConfigDict) -> ConfigDict:
-    # The last blocks may be a multi-token prediction head, which is not loaded.
+    # The last blocks may be a multi-token prediction head, which is read apart from the model.
     head_blocks = Annotated[int, Meta(ge=0, lt=settings.blocks)]
     layers = settings.blocks - settings.get("nextn_predict_layers", head_blocks, 0)
     layer_types = None
@@ -141,11 +141,11 @@ def _gemma3(settings: GgufSettings, config: ConfigDict) -> ConfigDict:
     if settings.blocks == 62:
         scalar = settings.get("embedding_length", Size) / settings.get("attention.head_count", Size)
     ropes = _gemma_ropes(settings, config["rope_parameters"])
-    return _sliding_layers(settings, 6) | ropes | {"query_pre_attn_scalar": scalar}
+    return sliding_layers(settings, 6) | ropes | {"query_pre_attn_scalar": scalar}
 
 
 def _gemma4(settings: GgufSettings, config: ConfigDict) -> ConfigDict:
-    sliding = _sliding_layers(settings, None)
+    sliding = sliding_layers(settings, None)
     shared = settings.get("attention.shared_kv_layers", Count, 0)
     sizes = settings.per_block("feed_forward_length", Size)
     doubled = [sizes[0] * (1 + (layer + shared >= len(sizes))) for layer in range(len(sizes))]
@@ -206,7 +206,7 @@ def _gpt_oss(settings: GgufSettings, config: ConfigDict) -> ConfigDict:
         "intermediate_size": _expert_size(settings),
         "rope_parameters": rope | {"truncate": False} if rope["rope_type"] == "yarn" else rope,
     }
-    return _sliding_layers(settings, 2) | _experts(settings) | changes
+    return sliding_layers(settings, 2) | _experts(settings) | changes
 
 
 def _lfm2(settings: GgufSettings, config: ConfigDict) -> ConfigDict:

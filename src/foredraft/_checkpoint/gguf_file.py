@@ -29,6 +29,10 @@ def is_gguf_model(filename: str) -> bool:
     return filename.lower().endswith(".gguf") and not _COMPANION.search(filename)
 
 
+def is_mtp_file(filename: str) -> bool:
+    return bool(re.search(r"(^|/)mtp-[^/]*\.gguf$", filename))
+
+
 def parts_of(filename: str) -> list[str]:
     """Returns the names of all the parts of a split file, given the name of any part."""
     if not (part := _PART.search(filename)):

@@ -33,24 +33,24 @@ GGUF_LAYOUT = TensorLayout(
 )
 
 
-def _renamed(layout: TensorLayout, **modules: str) -> TensorLayout:
+def with_modules(layout: TensorLayout, **modules: str) -> TensorLayout:
     return replace(layout, modules={**layout.modules, **modules})
 
 
 def with_fused_experts(layout: TensorLayout) -> TensorLayout:
     """The converter can store the experts' gate and up matrices as one tensor, in any family."""
-    return _renamed(layout, expert_gate="ffn_gate_up_exps", expert_up="ffn_gate_up_exps")
+    return with_modules(layout, expert_gate="ffn_gate_up_exps", expert_up="ffn_gate_up_exps")
 
 
-GPT_OSS_LAYOUT = _renamed(GGUF_LAYOUT, feed_forward_norm="post_attention_norm")
-LFM2_LAYOUT = _renamed(
+GPT_OSS_LAYOUT = with_modules(GGUF_LAYOUT, feed_forward_norm="post_attention_norm")
+LFM2_LAYOUT = with_modules(
     GGUF_LAYOUT,
     **dict.fromkeys(("conv_input_gate", "conv_output_gate", "conv_input"), "shortconv.in_proj"),
     conv="shortconv.conv",
     conv_out="shortconv.out_proj",
     final_norm="token_embd_norm",
 )
-GEMMA_LAYOUT = _renamed(
+GEMMA_LAYOUT = with_modules(
     replace(
         GGUF_LAYOUT,
         bare_names={"router_norm": "ffn_gate_inp.scale", "expert_scales": "ffn_down_exps.scale"},
@@ -68,7 +68,7 @@ GEMMA_LAYOUT = _renamed(
     layer_input_post_norm="post_norm",
     output_scale="layer_output_scale",
 )
-QWEN3_5_LAYOUT = _renamed(
+QWEN3_5_LAYOUT = with_modules(
     replace(
         GGUF_LAYOUT,
         bare_names={"delta_rate": "ssm_a", "delta_decay_bias": "ssm_dt.bias"},
@@ -84,7 +84,7 @@ QWEN3_5_LAYOUT = _renamed(
     delta_out="ssm_out",
     feed_forward_norm="post_attention_norm",
 )
-QWEN3_5_MOE_LAYOUT = _renamed(
+QWEN3_5_MOE_LAYOUT = with_modules(
     QWEN3_5_LAYOUT,
     **{module: f"ffn_{module}_shexp" for module in ("gate", "up", "down")},
     shared_gate="ffn_gate_inp_shexp",

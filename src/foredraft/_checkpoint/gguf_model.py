@@ -53,29 +53,42 @@ _END_TEXTS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|en
 def read_model(file: GgufFile) -> tuple[ModelConfig, StoredTensors, TensorLayout]:
     architecture, family = _find_family(file)
     settings = GgufSettings(file, architecture)
-    hf_config: ConfigDict = _common_config(settings) | {"model_type": family.model_type}
+    hf_config: ConfigDict = common_config(settings) | {"model_type": family.model_type}
     hf_config |= family.translate(settings, hf_config)
     config = parse_config(hf_config, file.name)
-    # Where heads differ, the common keys describe full attention, which the last layer then has.
-    mixers = [layer.mixer for layer in config.layer_configs]
-    attention = [mixer for mixer in mixers if isinstance(mixer, AttentionConfig)][-1]
-    _refuse_other_keys(settings, attention)
-    if family.like_llama and ROPE_DIVISORS in settings.tensors:
-        if hf_config["rope_parameters"]["rope_type"] != "default":
-            raise settings.misfit_divisors()
-        scaling = ListedScaling(settings.rope_divisors(attention.head_dim // 2))
+    settings.expect("attention.causal", True)
+    refuse_other_keys(settings, config)
+    head_dim = _last_attention(config).head_dim
+    if family.like_llama and (scaling := listed_scaling(settings, hf_config, head_dim)):
         config = parse_config(hf_config, file.name, scaling)
     config = replace(config, layer_configs=tuple(map(_with_cyclic_heads, config.layer_configs)))
-
     tensors = _without_blocks(settings.tensors, range(config.layers, settings.blocks))
+    return config, *undo_conversion(family, tensors, config)
+
+
+def listed_scaling(
+    settings: GgufSettings, hf_config: ConfigDict, head_dim: int
+) -> ListedScaling | None:
+    if ROPE_DIVISORS not in settings.tensors:
+        return None
+    if hf_config["rope_parameters"]["rope_type"] != "default":
+        raise settings.misfit_divisors()
+    return ListedScaling(settings.rope_divisors(head_dim // 2))
+
+
+def undo_conversion(
+    family: GgufFamily, stored: StoredTensors, config: ModelConfig
+) -> tuple[StoredTensors, TensorLayout]:
+    """Returns the tensors in the order and shape that the model declares, and their layout."""
+    tensors, head_dim = dict(stored), _last_attention(config).head_dim
     for name, tensor in tensors.items():
         if family.like_llama and re.search(r"\.attn_[qk]\.", name):
-            tensors[name] = tensor.view_as(Interleaved, head_dim=attention.head_dim)
+            tensors[name] = tensor.view_as(Interleaved, head_dim=head_dim)
         elif name.endswith(".ffn_gate_inp_shexp.weight") and len(tensor.shape) == 1:
             # llama-quantize stores a matrix of one row as a vector.
             tensors[name] = replace(tensor, shape=(1, *tensor.shape))
     is_fused = any(".ffn_gate_up_exps." in name for name in tensors)
-    return config, tensors, with_fused_experts(family.layout) if is_fused else family.layout
+    return tensors, with_fused_experts(family.layout) if is_fused else family.layout
 
 
 def generation_config(file: GgufFile) -> ConfigDict:
@@ -109,7 +122,7 @@ def _find_family(file: GgufFile) -> tuple[str, GgufFamily]:
     return architecture, GGUF_FAMILIES[architecture]
 
 
-def _common_config(settings: GgufSettings) -> ConfigDict:
+def common_config(settings: GgufSettings) -> ConfigDict:
     """Translates the keys that all families share into the settings of a config.json."""
     tensors = settings.tensors
     table = tensors.get(GGUF_LAYOUT.name("embedding"))
@@ -129,15 +142,21 @@ def _common_config(settings: GgufSettings) -> ConfigDict:
     }
 
 
-def _refuse_other_keys(settings: GgufSettings, attention: AttentionConfig) -> None:
+def refuse_other_keys(settings: GgufSettings, config: ModelConfig) -> None:
     """The keys that the config was not made from must have values that change nothing."""
+    attention = _last_attention(config)
     head_dim, rope = attention.head_dim, attention.rope
     settings.expect("attention.value_length", head_dim)
     settings.expect("rope.dimension_count", rope.rotated_dims(head_dim) if rope else head_dim)
-    settings.expect("attention.causal", True)
     settings.get("vocab_size")  # The embedding table's shape decides.
     settings.get("rope.scaling.finetuned")  # It only says how the model was trained.
     settings.refuse_unread()
+
+
+def _last_attention(config: ModelConfig) -> AttentionConfig:
+    """Where heads differ, the common keys describe full attention, which the last layer has."""
+    mixers = [layer.mixer for layer in config.layer_configs]
+    return [mixer for mixer in mixers if isinstance(mixer, AttentionConfig)][-1]
 
 
 def _with_cyclic_heads(layer: LayerConfig) -> LayerConfig:

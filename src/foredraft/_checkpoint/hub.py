@@ -5,7 +5,7 @@ huggingface_hub is slow to import, so each function imports it when it is needed
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from foredraft._checkpoint.diagnosis import gguf_models
 from foredraft._checkpoint.files import CheckpointFiles
-from foredraft._checkpoint.gguf_file import is_gguf_model, parts_of
+from foredraft._checkpoint.gguf_file import is_gguf_model, is_mtp_file, parts_of
 from foredraft._checkpoint.weight_files import LocalFile, WeightFile
 from foredraft._types.errors import ForedraftError
 
@@ -102,18 +102,26 @@ class Repository(CheckpointFiles):
 
     def gguf_parts(self, tag: str) -> list[WeightFile]:
         """Returns every part of the file that the tag picks."""
-        if not (filename := _match_tag(tag, self._cached_files())):
+        is_wanted = is_mtp_file if re.search("(^|/)mtp-", tag) else is_gguf_model
+        if not (filename := _match_tag(tag, self._cached_files(), is_wanted)):
             try:
                 served = self._served_files()
             except Exception as error:
                 self._hub_error = error
                 raise self._absent("the file") from None
-            if not (filename := _match_tag(tag, served)):
+            if not (filename := _match_tag(tag, served, is_wanted)):
                 raise ForedraftError(
                     f"{self._repository} has no GGUF file for {tag!r}; "
                     f"it has {', '.join(gguf_models(served)) or 'none'}"
                 )
         return [self.weight_file(each) for each in parts_of(filename)]
+
+    def mtp_file(self) -> str | None:
+        """Returns the name of a GGUF file that holds a head alone. One that is cached wins."""
+        for list_files in (self._cached_files, self.filenames):
+            if heads := sorted(filter(is_mtp_file, list_files())):
+                return _match_tag("Q8_0", heads, is_mtp_file) or heads[0]
+        return None
 
     def download_weights(self) -> None:
         """Downloads every weight file that was opened.
@@ -268,10 +276,12 @@ def _status(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _match_tag(tag: str, filenames: Iterable[str]) -> str | None:
+def _match_tag(
+    tag: str, filenames: Iterable[str], is_wanted: Callable[[str], bool] = is_gguf_model
+) -> str | None:
     """Returns the GGUF file with the shortest name that ends in the tag, such as Q4_K_M."""
     ending = rf"(^|[-._/]){re.escape(tag)}((-\d{{5}}-of-\d{{5}})?\.gguf)?$"
     matches = [
-        each for each in filenames if re.search(ending, each, re.IGNORECASE) and is_gguf_model(each)
+        each for each in filenames if re.search(ending, each, re.IGNORECASE) and is_wanted(each)
     ]
     return min(matches, key=lambda each: (len(each), each), default=None)

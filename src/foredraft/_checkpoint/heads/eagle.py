@@ -59,11 +59,19 @@ def build(head: StoredHead, own: ModelConfig, settings: HfSettings, taps: list[i
 
 
 def _taps(settings: HfSettings, target_layers: int) -> list[int]:
-    """A top-level list names the layers that the states enter, and the others those they leave."""
-    if entered := settings.get(_TAPS, LayerIds | None):
-        return list(entered)
+    """Returns the layers that the tapped states enter, as speculators' top-level list does.
+
+    The other formats name the layers that the states leave. But some publishers put layers that
+    are entered in eagle_config. Their lists are the original's own, or end past the last layer.
+    """
+    original = [2, target_layers // 2, target_layers - 3]
     nested = HfSettings(settings.get("eagle_config", ConfigDict, {}), {}, settings.origin)
-    for each, name in ((nested, _TAPS), (settings, "target_layer_ids")):
-        if each.values.get(name):
-            return [layer + 1 for layer in each.get(name, LayerIds)]
-    return [2, target_layers // 2, target_layers - 3]
+    if settings.values.get(_TAPS):
+        return list(settings.get(_TAPS, LayerIds))
+    if nested.values.get(_TAPS):
+        listed: list[int] = nested.get(_TAPS, LayerIds)
+        are_entered = listed == original or max(listed) == target_layers
+        return listed if are_entered else [layer + 1 for layer in listed]
+    if settings.values.get("target_layer_ids"):
+        return [layer + 1 for layer in settings.get("target_layer_ids", LayerIds)]
+    return original

@@ -3,7 +3,7 @@
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._checkpoint.gguf_file import GgufFile
 from foredraft._checkpoint.head_kinds import head_kind
-from foredraft._checkpoint.heads import assistant, dflash, eagle, medusa, mtp
+from foredraft._checkpoint.heads import assistant, dflash, eagle, gguf_heads, medusa, mtp
 from foredraft._checkpoint.source import CheckpointSource
 from foredraft._types.errors import ForedraftError
 
@@ -13,6 +13,12 @@ _READERS = {
     "eagle3": eagle.read,
     "dflash": dflash.read,
     "medusa": medusa.read,
+}
+_GGUF_READERS = {
+    "mtp": gguf_heads.read_mtp,
+    "assistant": gguf_heads.read_assistant,
+    "eagle3": gguf_heads.read_eagle,
+    "dflash": gguf_heads.read_dflash,
 }
 
 
@@ -30,14 +36,14 @@ def read_head(source: CheckpointSource, target: Checkpoint) -> Checkpoint | None
             "Gemma 4's assistant, EAGLE-3, DFlash, DSpark, DFlash2 and Medusa"
         )
     if isinstance(source, GgufFile):
-        raise ForedraftError(f"{source.name} is a head in GGUF, which is not supported")
+        return _GGUF_READERS[kind](source, target)
     return _READERS[kind](source, target)
 
 
 def built_in_head(source: CheckpointSource, target: Checkpoint) -> Checkpoint | None:
     """Returns the head among the target's own tensors, if any. `source` is the target's."""
     if isinstance(source, GgufFile):
-        return None
+        return gguf_heads.read_built_in_mtp(source, target)
     if head_kind(source) == "medusa":
         return medusa.read_built_in(source, target)
     return mtp.read_built_in(source, target)
