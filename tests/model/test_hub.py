@@ -18,10 +18,14 @@ from gguf import GGMLQuantizationType as Kind
 from support.checkpoints import edit_json, random_checkpoint, write_json
 from support.commands import assert_refused, http_server, invoke
 from support.gguf_files import convert, write
+from support.gguf_heads import convert_head
+from support.heads import HEADS, make_target
 
 from foredraft import LLM, ForedraftError
 from foredraft._backends.backend import Placement, open_backend
 from foredraft._checkpoint.checkpoint import read_checkpoint
+from foredraft._checkpoint.heads import read_head
+from foredraft._checkpoint.siblings import automatic_drafts
 from foredraft._checkpoint.source import open_source
 from foredraft._runtime import resources
 from foredraft._system import machine
@@ -408,3 +412,37 @@ def test_a_repository_that_holds_no_checkpoint_says_what_it_holds(hub, tmp_path)
             with pytest.raises(ForedraftError, match=problem):
                 LLM(f"someone/{name}")
     assert set(hub.downloads) == {"config.json"}
+
+
+def test_a_pickled_head_is_checked_before_its_weights_download(hub, tmp_path):
+    import torch
+
+    target = read_checkpoint(open_source(str(make_target(tmp_path / "target", "llama"))))
+    folder, weights = tmp_path / "head", HEADS["eagle3"].weights()
+    folder.mkdir()
+    write_json(folder / "config.json", HEADS["eagle3"].config())
+    torch.save({n: torch.tensor(each) for n, each in weights.items()}, folder / "pytorch_model.bin")
+    hub.folders["someone/eagle"] = folder
+    with hub.client():
+        head = read_head(open_source("someone/eagle"), target)
+        assert hub.downloads == ["config.json"]
+        np.testing.assert_array_equal(
+            head.tensors["fc"].read_floats(), weights["fc.weight"].ravel()
+        )
+
+
+def test_a_gguf_repositorys_own_mtp_file_is_the_first_draft(hub, families, tmp_path):
+    folder, source = tmp_path / "repository", families / "qwen3_5"
+    (folder / "MTP").mkdir(parents=True)
+    convert(source, folder / "tiny-Q8_0.gguf")
+    for kind in ("BF16", "Q8_0"):
+        convert_head(HEADS["mtp"], source, folder / "MTP" / f"mtp-tiny-{kind}.gguf")
+    hub.folders["someone/tiny"] = folder
+    with hub.client():
+        target = read_checkpoint(file := open_source("someone/tiny:Q8_0"))
+        name = next(automatic_drafts(file, target))
+        assert name == "someone/tiny:MTP/mtp-tiny-Q8_0.gguf"
+        read_head(open_source(name), target).download()
+        hub.requests.clear()
+        assert read_head(open_source(next(automatic_drafts(file, target))), target)
+    assert (hub.downloads, hub.requests) == (["mtp-tiny-Q8_0.gguf"], [])

@@ -46,7 +46,9 @@ def read_safetensors(file: WeightFile) -> StoredTensors:
 
 
 def has_safetensors(source: CheckpointFiles) -> bool:
-    return source.has(_SINGLE_FILE) or source.has(_INDEX_FILE)
+    """The cache is tried first, so that a model which is downloaded needs no network."""
+    names = _SINGLE_FILE, _INDEX_FILE
+    return any(source.find(name, download=False) for name in names) or any(map(source.has, names))
 
 
 def _filenames(source: CheckpointFiles) -> list[str]:
