@@ -17,7 +17,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -m "not packaging" --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-gpu: .venv/installed-dev
-	$(BIN)/pytest --gpu -m gpu tests/backends tests/distill tests/engine/test_distribution.py
+	$(BIN)/pytest --gpu -m gpu tests/backends tests/distill tests/heads tests/engine/test_distribution.py
 	$(BIN)/python benchmarks/gpu.py
 
 test-install: .venv/installed-dev

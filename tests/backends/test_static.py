@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -11,16 +12,19 @@ from support.backends import DYNAMIC_FAMILIES, PLACES, running
 from support.checkpoints import random_checkpoint
 from support.engines import load_model
 from support.families import SMALL, TOKENS, make
+from support.heads import HEADS, make_head, make_target
 from support.sampling import query
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from foredraft import LLM, SamplingParams, Speculation
+from foredraft._backends.placement import HeadSpec, Placement
 from foredraft._backends.torch import logits, model
 from foredraft._backends.torch.launch import Launcher
 from foredraft._backends.torch.ops import TorchOps, has_static_passes
 from foredraft._backends.torch.padded_batch import BatchShape, PaddedBatch, pad_batch
 from foredraft._backends.torch.sampler import Sampler
 from foredraft._checkpoint.checkpoint import read_checkpoint
+from foredraft._checkpoint.heads import read_head
 from foredraft._checkpoint.source import open_source
 from foredraft._core.records import Segment
 
@@ -93,7 +97,7 @@ def test_a_model_with_dynamic_passes_gets_neither_graphs_nor_padding(families, f
     with mock.patch.object(model, "TorchModel") as make_model:
         model.TorchBackend("cuda:0", 1).load(checkpoint, 64)
     assert type(make_model.call_args.args[2]) is Launcher
-    assert make_model.call_args.kwargs == {"pads": False}
+    assert make_model.call_args.kwargs == {"pads": False, "head": None}
 
 
 def assert_one_trace_serves(folder):
@@ -205,3 +209,15 @@ def test_graphs_captured_on_another_thread_give_the_eager_logits(tmp_path):
         actual, expected = thread.map(run_batches, (graphed, eager))
     assert len(graphed.launcher.graphs) == graphs_at_load + 2
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["eagle3", "medusa"])
+def test_storing_features_and_trimming_are_static(tmp_path, name):
+    folder = make_target(tmp_path / "target", "llama")
+    target = read_checkpoint(open_source(str(folder)))
+    head = read_head(open_source(str(make_head(tmp_path / "head", HEADS[name], folder))), target)
+    target = replace(target, config=replace(target.config, trimmed_vocabulary=40))
+    loaded = model.TorchBackend("cpu", 1).load(target, 512, HeadSpec(head, Placement("torch")))
+    graph = trace_pass(loaded, [Segment([0, 1], 0, [5] * 40, num_logits=2)])
+    assert reads_no_value(graph)
+    assert has_static_shapes(graph)

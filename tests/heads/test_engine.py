@@ -5,10 +5,13 @@ head's own probabilities after each text, which on the native back end keep thei
 """
 
 import random
+from collections import Counter
 from contextlib import contextmanager
 
 import pytest
-from support.backends import running
+from scipy.stats import chi2_contingency
+from support.backends import running, ways
+from support.clock import simulated_timings
 from support.engines import (
     assert_accepted_and_rejected,
     drafted_tokens,
@@ -20,6 +23,7 @@ from support.engines import (
 from support.heads import HEADS, Mtp
 
 from foredraft import LLM, SamplingParams, Speculation
+from foredraft._runtime import trimming
 from foredraft._types.errors import OptionError
 
 KINDS = [
@@ -107,9 +111,10 @@ def test_it_survives_trees_batches_preemption_and_prefix_hits(start):
             assert bool(answers[-1].stats.cached_prompt_tokens) == is_cached
             assert_accepted_and_rejected(answers)
             assert_same_guesses(guesses, expected)
+            expected |= guesses
 
-    with start(kv_cache_tokens=192) as llm, guesses_of(llm) as guesses:
-        assert list(map(essence, llm.generate(PROMPTS[1:3], PARAMS[1:3]))) == plain[1:3]
+    with start(kv_cache_tokens=224) as llm, guesses_of(llm) as guesses:
+        assert list(map(essence, llm.generate([PROMPTS[2]] * 2, PARAMS[2]))) == [plain[2]] * 2
         assert engine_of(llm).scheduler.preemptions
     assert_same_guesses(guesses, expected)
 
@@ -159,7 +164,7 @@ def test_it_drafts_under_the_ratio_rule(start):
         assert_accepted_and_rejected(llm.generate(PROMPTS, PARAMS))
 
 
-@pytest.mark.parametrize("way", ["torch", "padded"])
+@pytest.mark.parametrize("way", ways("torch", "padded", "cuda"))
 def test_the_torch_back_end_guesses_alike_in_a_batch_of_trees(start, way):
     with start(draft_quantize=None) as llm, guesses_of(llm) as expected:
         llm.generate(PROMPTS, PARAMS)
@@ -185,3 +190,37 @@ def test_ssd_and_tensor_parallelism_refuse_a_head_with_the_reason(tiny_head, tin
         LLM(target, draft=head, tensor_parallel=2)
     with pytest.raises(OptionError, match=r"MTP head.* drafts from the hidden states"):
         LLM(tiny_head("mtp"), speculation="ssd")
+
+
+@pytest.mark.parametrize("start", ["dspark"], indirect=True)
+def test_the_ratio_rule_keeps_the_distribution_under_a_grammar(start):
+    """A block's later levels get their masks on the host, and q must be what is left."""
+    params = [SamplingParams(regex="[ab]{4}", temperature=3, seed=seed) for seed in range(500)]
+    counts = []
+    for speculation in ("off", Speculation("chain", draft_tokens=2, acceptance="ratio")):
+        with simulated_timings(), start(speculation) as llm:
+            answers = llm.generate(["x"] * len(params), params)
+        counts.append(Counter(answer.text for answer in answers))
+    assert_accepted_and_rejected(answers)
+    common = [text for text, count in (counts[0] + counts[1]).items() if count >= 10]
+    assert chi2_contingency([[each[text] for text in common] for each in counts]).pvalue > 1e-4
+
+
+@pytest.mark.parametrize("start", ["mtp", "assistant", "dflash2", "medusa"], indirect=True)
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_a_trimmed_head_ranks_its_tokens_as_the_whole_head_does(start, backend, monkeypatch):
+    chain = Speculation("chain", draft_tokens=1)
+    with start(chain, backend=backend) as llm, guesses_of(llm) as expected:
+        llm.generate([PROMPTS[1]], PARAMS[1])
+    monkeypatch.setattr(trimming, "TRIMMED_TOKENS", 80)
+    monkeypatch.setattr(trimming, "_LEAST_SAVING", 0)
+    with start(chain, backend=backend) as llm, guesses_of(llm) as guesses:
+        llm.generate([PROMPTS[1]], PARAMS[1])
+    shared = guesses.keys() & expected.keys()
+    assert any(guesses[key].keys() != expected[key].keys() for key in shared)
+    assert any(token >= 80 for key in shared for token in guesses[key])
+    for key in shared:
+        ratios = [
+            p / expected[key][token] for token, p in guesses[key].items() if token in expected[key]
+        ]
+        assert ratios == pytest.approx(ratios[:1] * len(ratios), rel=1e-2)

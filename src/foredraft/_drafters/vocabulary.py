@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from foredraft._core.interfaces import Logits, Network
 from foredraft._core.records import ROOT, Verification
 
-_RUNNERS_UP = 32  # For each token that the target commits.
+RUNNERS_UP = 128  # For each token that the target commits. benchmarks/vocabulary.py shows the gain.
 
 
 class TrimmedVocabulary:
@@ -35,7 +35,7 @@ class TrimmedVocabulary:
 
     def add_runners_up(self, verifications: Sequence[Verification], logits: Logits) -> None:
         rows = [each.samples[node + 1] for each in verifications for node in (ROOT, *each.path)]
-        for top_k in logits.top_k(rows, _RUNNERS_UP, noisy=False):
+        for top_k in logits.top_k(rows, RUNNERS_UP, noisy=False):
             self.add(top_k.tokens)
 
     def apply(self) -> None:

@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from foredraft._types.errors import ForedraftError
+
 
 def accelerators() -> list[str]:
     if torch.cuda.is_available():
@@ -58,3 +60,31 @@ def fetch(*tensors: Tensor) -> list[NDArray[Any]]:
 
 def _is_cuda(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+class DeviceStatus:
+    """Whether a model may still run. Its parts share this, so that none need refer to the model."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.fault: str | None = None
+        self.is_halted = False
+        self._device = device
+
+    def check_running(self) -> None:
+        if self.is_halted:
+            raise RuntimeError("the model has been halted")
+
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        """Selects the model's device, and turns its failures into ForedraftError."""
+        device = self._device
+        try:
+            with inference_on(device):
+                yield
+        except torch.OutOfMemoryError:
+            raise ForedraftError(
+                f"{device} has run out of memory; lower kv_cache_tokens, or free some of its memory"
+            ) from None
+        except torch.AcceleratorError as error:  # The device stays unusable until the process ends.
+            self.fault = f"{device} has failed: {str(error).splitlines()[0]}"
+            raise ForedraftError(self.fault) from error

@@ -1,7 +1,6 @@
 """Loads checkpoints, or shards of them, into models that run on PyTorch."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -12,7 +11,7 @@ from foredraft._backends.placement import HeadSpec
 from foredraft._backends.torch import padded_batch
 from foredraft._backends.torch.attention import PagedKvCache
 from foredraft._backends.torch.checks import check_move, check_segment
-from foredraft._backends.torch.devices import fetch, inference_on
+from foredraft._backends.torch.devices import DeviceStatus, fetch
 from foredraft._backends.torch.head import TorchHead
 from foredraft._backends.torch.launch import GraphLauncher, Launcher
 from foredraft._backends.torch.logits import TorchLogits
@@ -27,7 +26,6 @@ from foredraft._core.cache_groups import PAGE_SIZE, CacheGroups
 from foredraft._core.records import Batch, Segment
 from foredraft._models.draft_ops import forward_with_taps
 from foredraft._models.transformer import Taps
-from foredraft._types.errors import ForedraftError
 
 # A single request's decoding passes fall into these buckets, so they are warmed up at load.
 _WARM_UP_ROWS = (16, 32, 64)
@@ -56,47 +54,46 @@ class TorchModel:
         self.cache_groups = CacheGroups.sized(
             cache_tokens, self._config.window, is_recurrent=bool(self._config.recurrences)
         )
-        self.fault: str | None = None
         self.launcher = launcher
-        self._weights = weights
         self._pads = pads
-        self._is_halted = False
-        with self._device_context():
+        self._status = DeviceStatus(weights.device)
+        with self._status.context():
             shard, groups, device = weights.shard, self.cache_groups, weights.device
             self._kv_cache = PagedKvCache(
                 shard.kv_shapes, self.page_count, groups.window_pages, weights.dtype, device
             )
             self._state_cache = StateCache(shard, groups, device)
             caches = self._kv_cache, self._state_cache
-            self._ops = OpsFactory(weights, *caches, TrimmedTables(), self._check_running)
+            self._ops = OpsFactory(weights, *caches, TrimmedTables(), self._status.check_running)
             self.head = None
             if head:
-                self.head = TorchHead(head, cache_tokens, self._ops, self._device_context)
+                self.head = TorchHead(head, cache_tokens, self._ops, self._status.context)
                 # The head goes first, so that the target shares any table that it has loaded.
                 self.head.warm_up()
             self._warm_up()
 
+    @property
+    def fault(self) -> str | None:
+        return self._status.fault
+
     def run(self, batch: Batch) -> TorchLogits:
-        self._check_running()
+        self._status.check_running()
         for segment in batch:
             check_segment(segment, self)
         num_logits, window = sum(each.num_logits for each in batch), self.cache_groups.window
         shape = BatchShape.of(batch, window)
-        with self._device_context():
+        with self._status.context():
             padded = padded_batch.pad_batch(batch, shape.bucket() if self._pads else shape, window)
             logits = self.launcher.launch(partial(self.forward, batch=batch), padded)
             if not num_logits:
                 # The planner times each pass. Nothing will be sampled from this one, so without a
                 # wait here its time would be charged to the next pass.
                 fetch(logits[0, :1].float())
-            return TorchLogits(logits[:num_logits], self._device_context)
+            return TorchLogits(logits[:num_logits], self._status.context)
 
     def forward(self, padded: PaddedBatch[Tensor], batch: Batch) -> Tensor:
-        ops, taps = (
-            self._ops.for_pass(padded, batch),
-            self.head.config.taps if self.head else Taps(),
-        )
-        logits, tapped = forward_with_taps(ops, self._config, taps)
+        taps = self.head.config.taps if self.head else Taps()
+        logits, tapped = forward_with_taps(self._ops.for_pass(padded, batch), self._config, taps)
         if self.head:
             self.head.write_features(tapped, padded, batch)
         return logits
@@ -108,17 +105,17 @@ class TorchModel:
         window_pages: Sequence[int] = (),
     ) -> None:
         check_move(pages, moves, window_pages, self)
-        with self._device_context():
+        with self._status.context():
             self._kv_cache.move(pages, moves, window_pages)
             if self.head:
                 self.head.move_features(pages, moves)
 
     def swap_tokens(self, places: Sequence[int], tokens: Sequence[int]) -> None:
-        with self._device_context():
+        with self._status.context():
             self._ops.trimmed.swap(places, tokens)
 
     def halt(self) -> None:
-        self._is_halted = True
+        self._status.is_halted = True
 
     def _warm_up(self) -> None:
         """Loads the weights and does other one-time work that would skew the planner's timings."""
@@ -136,25 +133,6 @@ class TorchModel:
         for shape in shapes:
             padded = padded_batch.pad_batch(batch, shape, window)
             self.launcher.warm_up(partial(self.forward, batch=batch), padded)
-
-    def _check_running(self) -> None:
-        if self._is_halted:
-            raise RuntimeError("the model has been halted")
-
-    @contextmanager
-    def _device_context(self) -> Iterator[None]:
-        """Selects the model's device, and turns its failures into ForedraftError."""
-        device = self._weights.device
-        try:
-            with inference_on(device):
-                yield
-        except torch.OutOfMemoryError:
-            raise ForedraftError(
-                f"{device} has run out of memory; lower kv_cache_tokens, or free some of its memory"
-            ) from None
-        except torch.AcceleratorError as error:  # The device stays unusable until the process ends.
-            self.fault = f"{device} has failed: {str(error).splitlines()[0]}"
-            raise ForedraftError(self.fault) from error
 
 
 class TorchBackend:
