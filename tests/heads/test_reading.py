@@ -140,6 +140,17 @@ def test_dflash_is_read_under_the_names_that_transformers_gives_it(edited, tiny_
     assert (config.window, config.causal_layers) == (2048, frozenset())
 
 
+def test_deepspecs_dflash_is_a_dspark_with_no_markov_head(edited, tiny_target):
+    flat = HEADS["dflash"].config()["dflash_config"] | {"markov_rank": 0, "dflash_config": None}
+    folder = edited("dflash", architectures=["Qwen3DSparkModel"], **flat)
+    config = open_head(folder, tiny_target("llama")).config
+    assert (config.tapped_layers, config.predicts_next, config.pair_scores) == (
+        (1, 4, 7),
+        True,
+        None,
+    )
+
+
 def test_a_rope_that_turns_adjacent_dimensions_is_reordered(edited, tiny_head, tiny_target):
     def interleave(tensors):
         for name, values in tensors.items():
