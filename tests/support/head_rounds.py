@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from itertools import takewhile
+from unittest import mock
 
 import numpy as np
 import torch
 
 from foredraft import LLM, Speculation
 from foredraft._core.records import Draft
+from foredraft._models.heads.base import HeadConfig
 from support import heads
 from support.engines import drafter_of, engine_of
 from support.head_references import DEPTH, true_paths
@@ -81,3 +83,13 @@ def drafted_paths(text, rounds):
     for each in rounds:
         paths[0, each.row, 1:] = torch.tensor(each.drafted[:-1])
     return paths
+
+
+def late_rope():
+    """A patch that puts all rows of a head one position later, for negative controls."""
+    new_pass = HeadConfig._new_pass
+
+    def late_pass(config, ops, rope_offset=0):
+        return new_pass(config, ops, rope_offset + 1)
+
+    return mock.patch.object(HeadConfig, "_new_pass", late_pass)

@@ -35,6 +35,21 @@ _TARGETS = {
     "gemma4": families.SMALL["gemma4"] | {"sliding_window": GEMMA_WINDOW},
     "gemma4_moe": families.SMALL["gemma4_moe"] | {"sliding_window": GEMMA_WINDOW},
 }
+# Heads are fitted to these two. With tied tables, a random target mostly repeats one token. With
+# the released ropes, too few of a tiny head's dimensions turn from one position to the next.
+_QWEN_ROPE = {"rope_theta": 20.0, "partial_rotary_factor": 0.75, "mrope_section": [5, 5, 5]}
+_TARGETS["qwen3_5_varied"] = families.SMALL["qwen3_5"] | {
+    "num_hidden_layers": 4,
+    "tie_word_embeddings": False,
+    "rope_parameters": families.SMALL["qwen3_5"]["rope_parameters"] | _QWEN_ROPE,
+}
+_TARGETS["gemma4_varied"] = _TARGETS["gemma4"] | {
+    "tie_word_embeddings": False,
+    "rope_parameters": {
+        name: rope | {"rope_theta": 20.0}
+        for name, rope in _TARGETS["gemma4"]["rope_parameters"].items()
+    },
+}
 
 
 def make_target(folder, family):
@@ -111,7 +126,8 @@ class Mtp(Head):
         return {"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}
 
     def shapes(self):
-        size, text = TARGET_HIDDEN, families.SMALL[self.target]
+        size, config = TARGET_HIDDEN, _TARGETS[self.target]
+        text = config.get("text_config", config)
         dim = text["head_dim"]
         queries, keys = text["num_attention_heads"] * dim, text["num_key_value_heads"] * dim
         layer = {
