@@ -178,6 +178,26 @@ def test_a_worker_shows_that_it_is_alive_and_forgets_a_released_sequence(socket)
     play_round(socket, encode(replace(first, number=last.number + 1)))
 
 
+def test_a_worker_keeps_to_the_limits_of_an_engine_that_sends_row_prices(socket):
+    hello, *rounds, _ = engine_messages("noise")
+    settings = replace(hello.settings, draft_tokens=16, depth=5, shape="auto", outcomes=None)
+    socket.send(encode(replace(hello, settings=settings)))
+    assert isinstance(receive(socket), wire1.Welcome)
+    [update] = rounds[0].updates
+    update = replace(update, budget=16, draft=None)
+    socket.send(encode(wire1.Round(1, [update], 60.0, [0.001] * 16)))
+    replies = read_until(
+        socket, lambda reply: isinstance(reply, wire1.Speculations) and drafts_in([reply])
+    )
+    assert len(only(wire1.Drafts, replies)) == 1
+    assert 0 < max(len(draft.tokens) for draft in drafts_in(replies)) <= 16
+
+
+def test_a_worker_refuses_an_engine_that_cannot_describe_its_other_tokenizer(socket):
+    socket.send(encode(replace(engine_messages("tree")[0], tokenizer="another")))
+    assert "another tokenizer" in receive(socket).reason
+
+
 def test_a_worker_tells_an_engine_of_another_version_why_it_is_refused(socket):
     socket.send(recorded("tree", "engine")[0].replace(wire1.PREFIX, OTHER_VERSION))
     refusal = receive(socket)
@@ -306,6 +326,33 @@ def test_an_engine_takes_drafts_from_the_speculation_cache(target):
     assert answer.prompt_token_ids + answer.token_ids == text
     origins = " ".join(origin for piece in pieces for _, origin in piece.spans)
     assert "draft draft lookup target" in origins
+
+
+def test_a_planned_engine_with_a_prediction_keeps_to_the_limits_of_the_worker(target):
+    params = CONVERSATIONS["noise"][1]
+    params = SamplingParams(**vars(params) | {"max_tokens": 80})
+    text = answer_without_a_worker(target, params)
+    params = SamplingParams(**vars(params) | {"prediction": "Hello again"})
+    with (
+        stand_in(Oracle("noise", text)) as (address, sent),
+        LLM(target, draft=address, threads=1) as llm,
+    ):
+        [answer] = llm.generate(PROMPT, params)
+
+    assert answer.prompt_token_ids + answer.token_ids == text
+    assert (sent[0].settings.draft_tokens, sent[0].settings.depth) == (16, 5)
+    updates = [each.updates[0] for each in only(wire1.Round, sent)]
+    assert max(update.budget for update in updates) == 16
+    assert all(len(update.draft.tokens) <= 16 for update in updates if update.draft)
+
+
+def test_an_engine_says_that_the_worker_is_too_old_for_another_tokenizer(target):
+    refusal = encode(wire1.Refusal("draft has another tokenizer than the target"))
+    with (
+        stand_in(lambda _: [refusal]) as (address, _),
+        pytest.raises(ForedraftError, match="upgrade the worker"),
+    ):
+        LLM(target, draft=address, threads=1)
 
 
 def test_an_engine_derives_the_same_noise_from_a_seed(target):

@@ -6,7 +6,6 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.checkpoints import make_tokenizer
 from support.commands import assert_refused, draft_worker, foredraft
 from support.engines import assert_accepted_and_rejected, essence, eventually
 
@@ -45,12 +44,6 @@ def test_one_worker_serves_several_engines_at_once(target, draft):
 def test_auto_means_ssd_with_a_worker(target, draft):
     with draft_worker(draft) as worker, LLM(target, draft=worker.address) as llm:
         assert llm.generate("hello", PARAMS)[0].stats.hit_rate is not None
-
-
-def test_the_handshake_checks_the_tokenizer(target, copy):
-    make_tokenizer([("a", "b"), ("c", "d")]).save(str(copy / "tokenizer.json"))
-    with draft_worker(copy) as worker, pytest.raises(ForedraftError, match="another tokenizer"):
-        LLM(target, draft=worker.address)
 
 
 def test_a_worker_that_starts_late_is_picked_up(target, draft, caplog, monkeypatch):

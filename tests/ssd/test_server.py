@@ -47,12 +47,12 @@ def server(draft, monkeypatch):
         engine = context.socket(zmq.DEALER)
         engine.connect(listener.address)
         if greeted:
-            assert ask(server, engine, server.hello) == wire.Welcome(str(draft))
+            assert ask(server, engine, server.hello) == wire.Welcome(wire.offer(str(draft)))
         return engine
 
     with Listener("tcp://127.0.0.1:0", None) as listener:
         server = build_worker(listener, str(draft), Placement(), 1, 4096, None).server
-        server.connect, server.hello = connect, wire.Hello(server._tokenizer, SETTINGS)
+        server.connect, server.hello = connect, wire.Hello(server._tokenizers.fingerprint, SETTINGS)
         yield server
         context.destroy(linger=0)
 
@@ -78,7 +78,7 @@ def test_engines_do_not_share_sequences(server):
     ("message", "reason"),
     [
         (b"GET / HTTP/1.1", "protocol"),
-        (b"foredraft/2 anything", "version 2 met version 1"),
+        (b"foredraft/3 anything", "version 3 met version 2"),
         (b"foredraft/1 \xc1", "malformed"),
         (wire.Welcome("backwards"), "malformed"),
         (wire.Hello("another", SETTINGS), "another tokenizer"),

@@ -71,7 +71,7 @@ def test_trees_are_drafted_ahead_and_beat_chains_of_their_size(run, fan_out, pas
     assert any(len(set(draft.parents)) < len(draft.parents) for draft in pushed) == (not passes)
 
 
-@pytest.mark.parametrize(("price", "branches"), [(0.02, True), (0.16, False), (-1.0, False)])
+@pytest.mark.parametrize(("price", "branches"), [(0.02, True), (0.55, False), (-1.0, False)])
 def test_the_automatic_shape_is_a_tree_where_rows_are_cheap(run, monkeypatch, price, branches):
     prices = Prices(0.0, [price] * 16, 1)
     monkeypatch.setattr(build.AdaptivePlanner, "prices", lambda *arguments: prices)

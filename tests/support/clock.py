@@ -12,10 +12,13 @@ from unittest import mock
 from foredraft._core.costs import CostEstimator
 from foredraft._drafters import draft_model
 from foredraft._drafters.ssd import speculator
+from foredraft._drafters.ssd.window import DraftWindow
 from foredraft._engine import loop
 from foredraft._engine.planner import AdaptivePlanner
 from foredraft._runtime import build
 from foredraft._text.grammar.matcher import WaitBudget
+
+_WINDOW_PASSES = 4
 
 
 def _target_seconds(shape):
@@ -29,6 +32,28 @@ class _Planner(AdaptivePlanner):
 
     def observe_round(self, lengths, tokens, seconds):
         super().observe_round(lengths, tokens, self._last_seconds)
+
+
+class _CountedWindow(DraftWindow):
+    """A worker's clock moves only by the cost of its passes, and a window holds a few of them."""
+
+    _now = 0.0
+
+    def now(self):
+        return self._now
+
+    def open(self, seconds, second):
+        self._passes_left = _WINDOW_PASSES
+        super().open(_WINDOW_PASSES * self.pass_seconds([], 1)[0], second)
+
+    def rows_to_run(self, gains, states):
+        if rows := super().rows_to_run(gains if self._passes_left else [], states):
+            self._now += self.pass_seconds(states, rows)[-1]
+            self._passes_left -= 1
+        return rows
+
+    def observe_overhead(self, seconds, rows):
+        pass
 
 
 class _AmpleWait(WaitBudget):
@@ -49,5 +74,6 @@ def simulated_timings(draft_cost=0.005):
         mock.patch.object(draft_model, "CostEstimator", DraftCosts),
         mock.patch.object(loop, "WaitBudget", _AmpleWait),
         mock.patch.object(speculator, "WaitBudget", _AmpleWait),
+        mock.patch.object(speculator, "DraftWindow", _CountedWindow),
     ):
         yield

@@ -22,7 +22,8 @@ from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.speculator import Speculator
 from foredraft._runtime import build
 from foredraft._runtime import ssd as runtime_ssd
-from foredraft._runtime.worker import WorkerArguments
+from foredraft._runtime.trimming import trimmed
+from foredraft._runtime.worker import WorkerArguments, target_tokenizers
 from foredraft._text.grammar.pool import GrammarPool
 from foredraft._text.tokenizer import Tokenizer
 from support.checkpoints import VOCABULARY
@@ -166,10 +167,15 @@ class LockstepLink:
         folder, place, _, cache_tokens, prefix_cache_tokens = msgspec.json.decode(
             arguments[-1], type=WorkerArguments
         )
+        source = open_source(folder)
+        checkpoint, tokenizer = trimmed(read_checkpoint(source), place), Tokenizer(source)
         self.model = DraftModel(
-            load_model(folder, cache_tokens=cache_tokens, place=place), prefix_cache_tokens
+            open_backend(place, 1).load(checkpoint, cache_tokens),
+            prefix_cache_tokens,
+            trimmed_vocabulary=checkpoint.config.trimmed_vocabulary,
         )
-        self.grammars = GrammarPool(Tokenizer(open_source(folder)), 1 << 30)
+        self.grammars = GrammarPool(tokenizer, 1 << 30)
+        self._tokenizers = target_tokenizers("lockstep", tokenizer, checkpoint)
         self.sent = []
         self._passes = passes
         self._tamper = tamper
@@ -179,8 +185,7 @@ class LockstepLink:
         message = wire.decode([wire.encode(message)], wire.TO_WORKER)
         self.sent.append(message)
         if isinstance(message, wire.Hello):
-            self.speculator = Speculator(self.model, self.grammars, message.settings, self._reply)
-            self._inbox.append(wire.encode(wire.Welcome("lockstep")))
+            self._inbox.append(wire.encode(self._greet(message)))
         elif isinstance(message, wire.Release):
             self.speculator.release(message.sequence)
         else:
@@ -197,6 +202,14 @@ class LockstepLink:
 
     def close(self):
         self.grammars.close()
+
+    def _greet(self, hello):
+        try:
+            pair = self._tokenizers.pair_for(hello, [])
+        except wire.WireError as error:
+            return wire.Refusal(str(error))
+        self.speculator = Speculator(self.model, self.grammars, hello.settings, self._reply, pair)
+        return wire.Welcome(wire.offer("lockstep"))
 
     def _reply(self, message):
         for each in self._tamper(message):

@@ -8,16 +8,20 @@ from typing import NamedTuple
 import msgspec
 
 from foredraft._backends.backend import Placement, expert_routing, open_backend
-from foredraft._checkpoint.checkpoint import read_checkpoint
+from foredraft._checkpoint.checkpoint import Checkpoint, read_checkpoint
 from foredraft._checkpoint.source import open_source
 from foredraft._drafters.draft_model import DraftModel
+from foredraft._drafters.sources.cross_tokenizer import TokenizerPair
 from foredraft._drafters.sources.lookup import INDEX_POOL
+from foredraft._drafters.ssd.handshake import TargetTokenizers
 from foredraft._drafters.ssd.listener import Listener
 from foredraft._drafters.ssd.server import WorkerServer
 from foredraft._runtime import resources
 from foredraft._runtime.budget import MemoryBudget, Workload, plan_memory
+from foredraft._runtime.trimming import trimmed
 from foredraft._system import machine
 from foredraft._system.process import exit_with_parent
+from foredraft._text.grammar.pool import GrammarPool
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._types.errors import ForedraftError
 
@@ -40,7 +44,7 @@ def build_worker(
 ) -> WorkerParts:
     """A local worker is counted in its engine's budget, and keeps to that one's limits."""
     source = open_source(model)
-    checkpoint, tokenizer = read_checkpoint(source), Tokenizer(source)
+    checkpoint, tokenizer = trimmed(read_checkpoint(source), place), Tokenizer(source)
     backend = open_backend(place, threads or machine.usable_cores())
     config, footprints = checkpoint.config, backend.footprints(checkpoint)
     if engine_budget:
@@ -55,9 +59,23 @@ def build_worker(
     INDEX_POOL.capacity = budget.lookup_tokens
     loaded = backend.load(checkpoint, budget.cache_tokens)
     rows, routing = budget.draft_logit_rows, expert_routing(checkpoint, place)
-    draft = DraftModel(loaded, budget.prefix_cache_tokens, logit_rows=rows, routing=routing)
-    server = WorkerServer(listener.socket, draft, model, tokenizer, budget.grammar_bytes)
-    return WorkerParts(server, budget)
+    draft = DraftModel(
+        loaded,
+        budget.prefix_cache_tokens,
+        logit_rows=rows,
+        routing=routing,
+        trimmed_vocabulary=config.trimmed_vocabulary,
+    )
+    tokenizers = target_tokenizers(model, tokenizer, checkpoint)
+    grammars = GrammarPool(tokenizer, budget.grammar_bytes)
+    return WorkerParts(WorkerServer(listener.socket, draft, model, tokenizers, grammars), budget)
+
+
+def target_tokenizers(name: str, tokenizer: Tokenizer, checkpoint: Checkpoint) -> TargetTokenizers:
+    """All three arguments are the draft model's."""
+    return TargetTokenizers(
+        name, tokenizer.fingerprint, lambda target: TokenizerPair.of(target, tokenizer, checkpoint)
+    )
 
 
 def _main(budget: str, arguments: str, address: str, parent: str) -> None:

@@ -4,8 +4,8 @@ Each call of `propose` is one round. A sequence's outcome is the tokens that its
 Looking that up in the cache, which the worker has pushed in the meantime, gives one of three cases:
 
     hit              The cache has the draft. It is used at once, with no round trip.
-    unfinished hit   The worker had guessed the outcome but not finished its draft. It is asked to
-                     finish, and the batch waits.
+    unfinished hit   The worker had guessed the outcome, but more of its draft is worth waiting for.
+                     It is asked to go on, and the batch waits.
     miss             The BackupChooser decides between asking the worker for a draft just in time,
                      and the instant backup, which is lookup in this process.
 
@@ -31,8 +31,8 @@ from dataclasses import dataclass, field
 from time import perf_counter
 
 from foredraft._core.ema import Ema
-from foredraft._core.interfaces import Drafter
-from foredraft._core.records import Draft, DrafterStatus, DraftRequest, Prices
+from foredraft._core.interfaces import Drafter, Logits
+from foredraft._core.records import Draft, DrafterStatus, DraftRequest, Prices, Verification
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.backup import BackupChooser
 from foredraft._drafters.ssd.connection import Connection
@@ -72,11 +72,14 @@ class SsdDrafter(Drafter):
         self,
         connection: Connection,
         settings: wire.DraftSettings,
+        longest_draft: int,
         instant: Drafter,
         backup: BackupChooser,
         timeline: SsdTimeline,
     ) -> None:
+        """`longest_draft` may exceed the settings' limit, for a worker that speaks version 2."""
         self.connection = connection
+        self._longest_draft = longest_draft
         self._settings = settings
         self._instant = instant
         self._backup = backup
@@ -98,6 +101,9 @@ class SsdDrafter(Drafter):
             self._verify_seconds.add(perf_counter() - self._verifying_since)
         self._has_heard = False
         self._receive()
+        if self.connection.version < 2:
+            most = self._settings.draft_tokens
+            requests = [each._replace(budget=min(each.budget, most)) for each in requests]
         batch = list(map(self._begin, requests, self._instant.propose(requests, prices)))
         self._choose_drafts(batch)
         self._send_round(batch, prices)
@@ -111,6 +117,9 @@ class SsdDrafter(Drafter):
         is_decoding = all(request.budget for request in requests)
         self._verifying_since = perf_counter() if is_decoding else None
         return drafts
+
+    def observe(self, verifications: Sequence[Verification], logits: Logits) -> None:
+        self._instant.observe(verifications, logits)
 
     def release(self, sequence_id: int) -> None:
         self._instant.release(sequence_id)
@@ -146,6 +155,11 @@ class SsdDrafter(Drafter):
         if self._answered_round == self._round and perf_counter() > self._backoff_ends_at:
             self._is_lagging = False
         is_ready = self.connection.is_open and not self._is_lagging
+        if not is_ready and self._settings.acceptance == "ratio":
+            # Which drafts are unfinished depends on the tokens drawn, so using the others would
+            # make a token's inclusion depend on its value.
+            for pending in batch:
+                pending.draft = pending.instant
         lacking = [pending for pending in batch if pending.draft is None]
         if not lacking:
             return
@@ -166,8 +180,26 @@ class SsdDrafter(Drafter):
         verify_seconds = self._verify_seconds.value
         window = verify_seconds - min(self._round_trip, verify_seconds / 2)
         row_prices = wire.capped_prices(prices.share)
+        if self.connection.version < 2:
+            round_ = wire.Round(self._round, updates, window, row_prices)
+        else:
+            predictions = {
+                update.sequence: list(pending.request.prediction[: wire.MAX_PREDICTION_TOKENS])
+                for pending, update in zip(batch, updates, strict=True)
+                if update.sampling and pending.request.prediction
+            }
+            round_ = wire.PricedRound(
+                self._round,
+                updates,
+                window,
+                row_prices,
+                prices.second,
+                self._round_trip if self._round_trip < math.inf else 0.0,
+                self._longest_draft,
+                predictions,
+            )
         self._sent_at = perf_counter()
-        self.connection.send(wire.Round(self._round, updates, window, row_prices))
+        self.connection.send(round_)
 
     def _update(self, pending: _PendingDraft) -> wire.Update:
         request, sequence = pending.request, pending.sequence

@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from time import monotonic
 
 from foredraft._drafters.outages import RECOVERY_ROUNDS, OutageTracker
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.link import Link, LinkError
+from foredraft._text.tokenizer_description import TokenizerDescription
 from foredraft._types.errors import ForedraftError
 
 _log = logging.getLogger("foredraft")
@@ -28,16 +30,25 @@ class Timeouts:
 
 class Connection:
     def __init__(
-        self, name: str, connect: Callable[[], Link], hello: wire.Hello, timeouts: Timeouts
+        self,
+        name: str,
+        connect: Callable[[], Link],
+        hello: wire.Hello,
+        describe: Callable[[], TokenizerDescription],
+        timeouts: Timeouts,
     ) -> None:
+        """`describe` gives the target's tokenizer. It is called only if the worker has another."""
         self.link: Link | None = None
         self.is_open = False  # Whether the worker has completed the handshake on this link.
         self.handshakes = 0
+        self.version = 1  # The highest version of the protocol that the worker has offered.
         self.timeouts = timeouts
         self.outages = OutageTracker()
         self._name = name
         self._connect = connect
         self._hello = hello
+        self._describe = cache(describe)
+        self._has_described = False  # On this link.
         self._deadline: float | None = None  # By when the worker must say something.
         self._retry_at = 0.0
         self._retry_delay = timeouts.first_retry
@@ -105,7 +116,7 @@ class Connection:
 
     def _reconnect(self) -> None:
         try:
-            self.link = self._connect()
+            self.link, self._has_described = self._connect(), False
             self.link.send(self._hello)
             self._deadline = monotonic() + self.timeouts.welcome
         except LinkError as error:
@@ -113,12 +124,25 @@ class Connection:
 
     def _is_for_caller(self, message: wire.ToEngine) -> bool:
         if isinstance(message, wire.Refusal):
-            raise LinkError(f"refused this engine: {wire.printable(message.reason)}")
+            self._answer_refusal(message.reason)
+            return False
         if isinstance(message, wire.Welcome) == self.is_open:
             raise wire.WireError("the handshake is out of order")
         self._deadline = None
         if isinstance(message, wire.Welcome):
             self.is_open, self._opened_at = True, monotonic()
             self.handshakes += 1
+            self.version = 2 if wire.is_offer(message.model) else 1
             _log.debug("%s drafts with %s", self._name, wire.printable(message.model))
         return not isinstance(message, wire.Welcome | wire.Alive)
+
+    def _answer_refusal(self, reason: str) -> None:
+        """Describes the target's tokenizer if that is all that the worker lacks, or else raises."""
+        if self.link and wire.is_offer(reason) and not (self.is_open or self._has_described):
+            hello, self._has_described = self._hello, True
+            self.link.send(wire.DescribedHello(hello.tokenizer, hello.settings, self._describe()))
+            self._deadline = monotonic() + self.timeouts.welcome
+            return
+        if reason.endswith("has another tokenizer than the target"):  # So says release 0.1.0.
+            reason += "; upgrade the worker's foredraft, or use a draft with the same tokenizer"
+        raise LinkError(f"refused this engine: {wire.printable(reason)}")

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from foredraft._core.ema import Ema
@@ -21,7 +21,7 @@ class RoundEnd(NamedTuple):
     bonuses: dict[int, float]  # The possible bonus tokens, best first, with their probabilities.
 
 
-def round_ends(draft: Draft, chances: Sequence[dict[int, float]]) -> list[RoundEnd]:
+def round_ends(draft: Draft, chances: Sequence[Mapping[int, float]]) -> list[RoundEnd]:
     """`chances` gives the next token's probabilities after the root, and then after each node.
 
     A token that was drafted at a node cannot be the bonus there, since it would be accepted.
@@ -125,7 +125,7 @@ def _likeliest(size: int, ends: Sequence[RoundEnd]) -> list[int]:
 class CacheSizer:
     """Steers the number of outcomes so that drafting ahead ends just before verification does."""
 
-    _FEWEST = 4  # For each sequence. Even an unfinished draft saves time, so some are kept.
+    FEWEST = 4  # For each sequence. Even an unfinished draft saves time, so some are kept.
     MOST = 64
     _AIM = 0.9  # The share of the window to fill.
 
@@ -133,7 +133,7 @@ class CacheSizer:
         self._total = 16.0
 
     def size(self, sequences: int) -> int:
-        self._total = min(max(self._total, self._FEWEST * sequences), self.MOST * sequences)
+        self._total = min(max(self._total, self.FEWEST * sequences), self.MOST * sequences)
         return round(self._total / sequences)
 
     def observe(self, seconds: float, window: float, *, finished: bool) -> None:

@@ -10,10 +10,10 @@ import zmq
 
 from foredraft._drafters.draft_model import DraftModel
 from foredraft._drafters.ssd import wire
+from foredraft._drafters.ssd.handshake import TargetTokenizers
 from foredraft._drafters.ssd.sockets import Socket
 from foredraft._drafters.ssd.speculator import Speculator
 from foredraft._text.grammar.pool import GrammarPool
-from foredraft._text.tokenizer import Tokenizer
 
 _log = logging.getLogger("foredraft")
 
@@ -24,14 +24,19 @@ _READS_PER_STEP = 256  # So that an engine that floods the socket cannot starve 
 
 class WorkerServer:
     def __init__(
-        self, socket: Socket, model: DraftModel, name: str, tokenizer: Tokenizer, grammar_bytes: int
+        self,
+        socket: Socket,
+        model: DraftModel,
+        name: str,
+        tokenizers: TargetTokenizers,
+        grammars: GrammarPool,
     ) -> None:
         self.engines: dict[bytes, Speculator] = {}
         self._socket = socket
         self.model = model
         self._name = name
-        self._tokenizer = tokenizer.fingerprint
-        self._grammars = GrammarPool(tokenizer, grammar_bytes)
+        self._tokenizers = tokenizers
+        self._grammars = grammars
         self._vanished: set[bytes] = set()
         self._next_heartbeat = 0.0
 
@@ -83,17 +88,16 @@ class WorkerServer:
             self._forget(identity)
 
     def _greet(self, identity: bytes, hello: wire.Hello) -> None:
-        if hello.tokenizer != self._tokenizer:
-            raise wire.WireError(f"{self._name} has another tokenizer than the target")
         self._forget(identity)
-        if len(self.engines) >= MAX_ENGINES:
+        if len(self.engines) >= MAX_ENGINES or isinstance(hello, wire.DescribedHello):
             self._probe(list(self.engines))
             self._forget_vanished()
         if len(self.engines) >= MAX_ENGINES:
             raise wire.WireError(f"it serves {MAX_ENGINES} engines already")
+        pair = self._tokenizers.pair_for(hello, (each.pair for each in self.engines.values()))
         send = partial(self._send, identity)
-        self.engines[identity] = Speculator(self.model, self._grammars, hello.settings, send)
-        send(wire.Welcome(wire.printable(self._name)))
+        self.engines[identity] = Speculator(self.model, self._grammars, hello.settings, send, pair)
+        send(wire.Welcome(wire.offer(self._name)))
         _log.info("An engine has connected")
 
     def _send(self, identity: bytes, message: wire.ToEngine) -> None:

@@ -2,6 +2,11 @@
 
 Decoding checks types, ranges and sizes, so that either side can trust the shape of what it gets.
 A message's class name is its tag, so those names and all the fields are part of the format.
+
+Version 2 adds two messages for the worker, and changes none. Each message carries the version that
+introduced it. An engine always begins with version 1, and uses version 2 only with a worker that
+has offered it. Version 1 allows no new fields, so the offer is a suffix on the text of a Welcome
+or a Refusal, which an older engine only prints.
 """
 
 import math
@@ -13,6 +18,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from foredraft._core.records import MAX_BATCH, ROOT, Draft, Proposal, Sampling
+from foredraft._text.tokenizer_description import TokenizerDescription
 from foredraft._types.options import (
     MAX_DRAFT_TOKENS,
     MAX_OUTCOMES,
@@ -25,13 +31,16 @@ from foredraft._types.options import (
     Outcomes,
 )
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES = 16 << 20
+MAX_PREDICTION_TOKENS = 1 << 15
+_OFFER = " (protocol 2)"
+_LONGEST_LABEL = 500
 
 Number = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Price = Annotated[float, Meta(ge=-1, le=1)]
-Label = Annotated[str, Meta(max_length=500)]
+Label = Annotated[str, Meta(max_length=_LONGEST_LABEL)]
 # The tokens that a round added to the text: those accepted, and the bonus.
 Outcome = Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MAX_DRAFT_TOKENS + 1)]
 
@@ -67,6 +76,12 @@ class DraftSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 class Hello(_Message, frozen=True):
     tokenizer: Label
     settings: DraftSettings
+
+
+class DescribedHello(Hello, frozen=True):
+    """Version 2. It answers the Refusal of a worker whose model has another tokenizer."""
+
+    description: TokenizerDescription
 
 
 class WireDraft(Struct, frozen=True, array_like=True):
@@ -120,6 +135,19 @@ class Round(_Message, frozen=True):
     row_prices: Annotated[list[Price], Meta(max_length=MAX_DRAFT_TOKENS)]
 
 
+class PricedRound(Round, frozen=True):
+    """Version 2. With these prices the worker chooses each draft's depth itself."""
+
+    second: Annotated[float, Meta(ge=0, le=1e12)]  # What a second of waiting costs in tokens.
+    round_trip: Seconds
+    longest_draft: DraftTokens  # It replaces the settings' `draft_tokens` and `depth`.
+    # By sequence, for those that have their first update here.
+    predictions: Annotated[
+        dict[Number, Annotated[list[Count], Meta(max_length=MAX_PREDICTION_TOKENS)]],
+        Meta(max_length=MAX_BATCH),
+    ]
+
+
 class Release(_Message, frozen=True):
     sequence: Number
 
@@ -141,7 +169,10 @@ class Drafts(_Message, frozen=True):
 
 
 class Speculations(_Message, frozen=True):
-    """A sequence's speculation cache. It comes first without drafts, and again with them."""
+    """A sequence's speculation cache. It replaces any earlier one for the same round.
+
+    An entry has no draft if the engine should ask for it and wait.
+    """
 
     round: Number
     sequence: Number
@@ -163,29 +194,29 @@ class Alive(_Message, frozen=True):
     pass
 
 
-ToWorker = Hello | Round | Release
+ToWorker = Hello | DescribedHello | Round | PricedRound | Release
 ToEngine = Welcome | Refusal | Drafts | Speculations | Span | Alive
 
 _Side = TypeVar("_Side")
-_PREFIX = b"foredraft/%d " % VERSION
 TO_WORKER: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
 TO_ENGINE: msgspec.msgpack.Decoder[ToEngine] = msgspec.msgpack.Decoder(ToEngine)
 
 
 def encode(message: ToWorker | ToEngine) -> bytes:
-    return _PREFIX + msgspec.msgpack.encode(message)
+    version = 2 if isinstance(message, DescribedHello | PricedRound) else 1
+    return b"foredraft/%d " % version + msgspec.msgpack.encode(message)
 
 
 def decode(frames: list[bytes], decoder: "msgspec.msgpack.Decoder[_Side]") -> _Side:
     if len(frames) != 1 or not (version := re.match(rb"foredraft/(\d{1,9}) ", frames[0])):
         raise WireError("a message is not in foredraft's protocol")
-    if version[0] != _PREFIX:
+    if not 1 <= int(version[1]) <= VERSION:
         raise WireError(
             f"protocol version {int(version[1])} met version {VERSION}; "
             "install the same foredraft on both hosts"
         )
     try:
-        return decoder.decode(frames[0][len(_PREFIX) :])
+        return decoder.decode(frames[0][version.end() :])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise WireError(f"a message is malformed: {error}") from None
 
@@ -197,7 +228,16 @@ def check_tokens(tokens: Sequence[int], vocabulary: int) -> None:
 
 def printable(text: str) -> str:
     """Text from another host, made safe for a terminal and short enough for a Label."""
-    return "".join(char if char.isprintable() else "?" for char in text[:500])
+    return "".join(char if char.isprintable() else "?" for char in text[:_LONGEST_LABEL])
+
+
+def offer(text: str) -> str:
+    """A Label that also says that this worker speaks version 2."""
+    return printable(text)[: _LONGEST_LABEL - len(_OFFER)] + _OFFER
+
+
+def is_offer(label: str) -> bool:
+    return label.endswith(_OFFER)
 
 
 def capped_prices(prices: Iterable[float]) -> list[float]:
