@@ -55,6 +55,10 @@ def schema(content):
         ("tools", [{"type": "custom", "custom": {"name": "f"}}]),
         ("tools", TOOLS * limits.TOOLS),
         ("tool_choice", "any"),
+        ("prediction", "text"),
+        ("prediction", {"content": "a"}),
+        ("prediction", {"type": "file", "content": "a"}),
+        ("prediction", {"type": "content", "content": [{"type": "image_url"}]}),
         ("messages", []),
         ("messages", None),
         ("messages", [{"role": "narrator", "content": "a"}]),
@@ -97,6 +101,12 @@ def test_a_prompt_that_is_too_long_has_openais_code(client):
     with pytest.raises(openai.BadRequestError) as caught:
         client.chat.completions.create(model="tiny", messages=HELLO * 200)
     assert caught.value.code == "context_length_exceeded"
+
+
+def test_a_prediction_has_a_prompts_limits(server):
+    body = {"messages": HELLO, "prediction": {"type": "content", "content": "a" * 200_000}}
+    response = server.http.post("/v1/chat/completions", json=body)
+    assert_error(response, 400, "the prediction has 200000 characters")
 
 
 def nested(depth):

@@ -138,6 +138,24 @@ def test_a_stream_adds_up_to_the_whole(client):
         assert logprobs == choice.logprobs.content
 
 
+def test_a_prediction_is_counted_and_changes_no_answer(client):
+    fields = {"temperature": 0, "n": 2, "extra_body": {"regex": "[a-z]{20}"}}
+    plain = chat(client, **fields)
+    assert plain.usage.completion_tokens_details is None
+    text = plain.choices[0].message.content
+    parts = [{"type": "text", "text": part} for part in (text[:9], text[9:], "123")]
+    for content in (text + "123", parts):
+        fields["prediction"] = {"type": "content", "content": content}
+        reply = chat(client, **fields)
+        details = reply.usage.completion_tokens_details
+        assert reply.choices == plain.choices
+        assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (40, 6)
+    *_, last = client.chat.completions.create(
+        **SEEDED | fields, messages=HELLO, stream=True, stream_options={"include_usage": True}
+    )
+    assert last.usage.completion_tokens_details == details
+
+
 def test_continuous_usage_counts_the_tokens_so_far(client):
     chunks = client.completions.create(
         **SEEDED, prompt="a", stream=True, stream_options={"continuous_usage_stats": True}

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
+from functools import cache
 from os import PathLike
 from queue import SimpleQueue
 from typing import Any, Literal, Self
@@ -156,8 +157,11 @@ class LLM:
             raise OptionError("params must be a SamplingParams, or a list of them")
         if len(params) != len(prompts):
             raise OptionError(f"there are {len(params)} params for {len(prompts)} prompts")
-        pairs = zip(prompts, params, strict=True)
-        return [self._service.inputs.make(prompt, each, tool_set) for prompt, each in pairs]
+        make, predict = self._service.inputs.make, cache(self._service.encode_prediction)
+        return [
+            make(prompt, each, tool_set, prediction=predict(each.prediction))
+            for prompt, each in zip(prompts, params, strict=True)
+        ]
 
     def _complete(self, requests: list[EngineRequest]) -> list[Completion]:
         with closing(self._run(requests, streams=False)) as pieces:

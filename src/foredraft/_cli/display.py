@@ -53,6 +53,8 @@ def statistics(stats: Stats, tokens: int) -> str:
         parts.append(f"{stats.tokens_per_round:.2f} a round, {stats.acceptance_rate:.0%} accepted")
     if stats.hit_rate is not None:
         parts.append(f"{stats.hit_rate:.0%} speculation cache hits")
+    if predicted := stats.accepted_prediction_tokens + stats.rejected_prediction_tokens:
+        parts.append(f"{stats.accepted_prediction_tokens} of {predicted} predicted tokens used")
     return ", ".join(parts)
 
 

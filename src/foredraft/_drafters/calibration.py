@@ -1,9 +1,9 @@
 """Turns the sources' suggestions into chances of being accepted, and learns from each outcome.
 
 Each source has a logistic regression. Its inputs are the source's own features for a token, and
-three more that describe a second opinion, which is the best suggestion of any later source:
+three more that describe the second opinions, which are the suggestions of the later sources:
 
-    1 if the second opinion is the same token, its strength if so, and its strength if not
+    1 if any is the same token, the greatest strength of those, and the greatest of the others
 
 So a draft model's token becomes likelier when a long lookup match agrees with it. A token that
 several sources can rate gets the chance of the first.
@@ -61,7 +61,12 @@ class Calibration:
     """A drafter has one, for all its sequences. `states` are always in the order of `sources`."""
 
     def __init__(self, sources: Sequence[DraftSource]) -> None:
-        self.regressions = [OnlineLogistic(each.prior + _SECOND_OPINION_PRIOR) for each in sources]
+        self.regressions = [
+            OnlineLogistic(
+                each.prior + getattr(each, "second_opinion_prior", _SECOND_OPINION_PRIOR)
+            )
+            for each in sources
+        ]
 
     def candidates(self, states: Sequence[SourceState], query: SourceQuery) -> list[Candidate]:
         suggested = _suggestions(states, query)
@@ -106,6 +111,10 @@ def _suggestions(states: Sequence[SourceState], query: SourceQuery) -> list[list
 
 
 def _second_opinion(token: int, later: list[Suggestion]) -> Features:
-    if not later:
-        return 0, 0, 0
-    return (1, later[0].strength, 0) if later[0].token == token else (0, 0, later[0].strength)
+    agrees, support, opposition = 0, 0.0, 0.0
+    for each in later:
+        if each.token == token:
+            agrees, support = 1, max(support, each.strength)
+        else:
+            opposition = max(opposition, each.strength)
+    return agrees, support, opposition

@@ -17,6 +17,9 @@ from foredraft._drafters.sources.base import (
     SourceState,
     TokenPath,
 )
+from foredraft._drafters.sources.copies import PredictionSource
+from foredraft._drafters.sources.earlier_answers import EarlierAnswersSource
+from foredraft._drafters.sources.recycling import RecyclingSource
 from foredraft._types.options import MAX_DRAFT_TOKENS, Acceptance
 
 TREE_BRANCHES = 4  # A draft model's fifth choice is hardly ever worth a row.
@@ -38,16 +41,31 @@ class SourceSet:
 
     If it `remembers`, one request's text may be drafted for another. Timing could then show a
     client what others have written, so this is allowed only where the prefix cache is.
+    The ratio rule forbids it too: an earlier answer with the same seed used the same random
+    numbers, and a draft must be independent of those that test it.
+
+    If it `predicts`, it follows a request's prediction even without the other model-free sources.
     """
 
     def __init__(
-        self, model: AnyModelSource | None, *, model_free: bool, remembers: bool = False
+        self,
+        model: AnyModelSource | None,
+        *,
+        model_free: bool,
+        remembers: bool = False,
+        predicts: bool = False,
     ) -> None:
         self.model = model
         # The model comes first, so that it rates the other sources' tokens where it has run.
         self.sources: list[DraftSource] = [model] if model else []
         if model_free:
             self.sources += [source() for source in MODEL_FREE_SOURCES]
+            if remembers:
+                self.sources.append(EarlierAnswersSource())
+            if not model:  # A draft model's other choices are better than the recycled ones.
+                self.sources.append(RecyclingSource(remembers=remembers))
+        elif predicts:
+            self.sources.append(PredictionSource())
         self.calibration = Calibration(self.sources)
         # How often the model's best suggestion is right, which predicts what a pass will gain.
         self.agreement = Ema(model.prior_agreement if model else 0, weight=8, memory=60)

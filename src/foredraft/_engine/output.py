@@ -3,6 +3,7 @@
 import time
 from functools import partial
 
+from foredraft._core.alignment import CopyCounter
 from foredraft._core.records import ROOT, Draft
 from foredraft._engine.request import EngineRequest
 from foredraft._text.stream import Detokenizer, StopMatcher
@@ -28,6 +29,7 @@ class OutputBuilder:
         self._detokenizer = Detokenizer(decode, request.prompt)
         self._stops = StopMatcher(request.stop_strings)
         self._calls = request.call_reader() if request.call_reader else None
+        self._copied = CopyCounter(request.prediction) if request.prediction else None
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         # A request for no tokens only scores its prompt.
@@ -54,6 +56,7 @@ class OutputBuilder:
         kept = len(spans)
         self._texts.append("".join(text for text, _ in spans))
         self._logprobs += logprobs[:kept]
+        self._count_prediction(self.tokens[before:])
 
         elapsed = time.perf_counter() - self._began
         if before == 0:
@@ -101,6 +104,14 @@ class OutputBuilder:
         stats.accepted += kept - 1
         stats.drafted += kept - 1 if cut_short else len(draft.tokens)
         stats.rejections += rejected and not cut_short
+
+    def _count_prediction(self, tokens: list[int]) -> None:
+        """Compares the texts and ignores the drafts, so the counts are the same for any method."""
+        if copied := self._copied:
+            for token in tokens:
+                copied.append(token)
+            self.stats.accepted_prediction_tokens = copied.count
+            self.stats.rejected_prediction_tokens = len(self._request.prediction) - copied.count
 
     def _completion(self) -> Completion | None:
         if self._finish_reason is None:

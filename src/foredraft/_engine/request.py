@@ -1,7 +1,7 @@
 """Checks a prompt and its parameters against a model, and fills in every default."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from threading import Event
@@ -60,8 +60,12 @@ class InputProcessor:
         params: SamplingParams,
         tool_set: ToolSet | None = None,
         abandoned: Event | None = None,
+        prediction: Sequence[int] = (),
     ) -> EngineRequest:
-        """Waits for any grammar to compile. Once `abandoned` is set, it stops and raises."""
+        """Waits for any grammar to compile. Once `abandoned` is set, it stops and raises.
+
+        The caller tokenizes the prediction, as it does the prompt.
+        """
         self._check(prompt, params)
         if params.seed is not None:
             self.on_seed()
@@ -82,6 +86,8 @@ class InputProcessor:
             stop_tokens=stop_tokens,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
+            # A tokenizer may have added tokens that the model lacks.
+            prediction=tuple(token for token in prediction if token < self.vocabulary),
         )
         answer = lark.answer_rule(params)
         constrain = partial(self._constrained, request, params, abandoned)

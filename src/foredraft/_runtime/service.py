@@ -13,7 +13,7 @@ from foredraft._runtime.build import build
 from foredraft._text.messages import Message
 from foredraft._text.prompt_encoder import PromptEncoder
 from foredraft._text.tools import ToolSet
-from foredraft._types.errors import ForedraftError
+from foredraft._types.errors import ForedraftError, OptionError
 from foredraft._types.options import EngineOptions, Speculation
 
 
@@ -43,6 +43,15 @@ class Service:
         tools = tool_set.offered if tool_set else []
         text = self.tokenizer.template.render(messages, template_options, tools)
         return self._encoder.encode_rendered(text, abandoned)
+
+    def encode_prediction(
+        self, text: str | None, abandoned: threading.Event | None = None
+    ) -> list[int]:
+        """A prediction has a prompt's limits. It is part of an answer, so it gets no BOS."""
+        try:
+            return self._encoder.encode_rendered(text, abandoned) if text else []
+        except OptionError as error:
+            raise type(error)(str(error).replace("the prompt", "the prediction", 1)) from None
 
     def new_sequences(
         self, requests: Sequence[EngineRequest], emit: Callable[[int, Event], None]

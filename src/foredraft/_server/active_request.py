@@ -11,10 +11,11 @@ from foredraft._server import limits
 from foredraft._server.errors import ApiError
 from foredraft._server.memory import MemoryClaim
 from foredraft._server.protocol import ChoiceFormatter, GenerationRequest
-from foredraft._types.results import Piece
+from foredraft._types.results import Piece, Stats
 
 _SEQUENCE_BYTES = 8 << 10
 _QUEUED_PIECE_BYTES = 700
+_PREDICTION_TOKEN_BYTES = 10  # A sequence's output and its drafter each keep a copy.
 
 
 class ActiveRequest:
@@ -34,7 +35,10 @@ class ActiveRequest:
     ) -> None:
         # Each sequence copies the list of its prompt's ids.
         prompt_copies = sum(8 * len(each.request.prompt) + each.echo_bytes for each in choices)
-        claim.grow(prompt_copies + _SEQUENCE_BYTES * len(choices))
+        predicted = sum(len(each.request.prediction) for each in choices)
+        claim.grow(
+            prompt_copies + _PREDICTION_TOKEN_BYTES * predicted + _SEQUENCE_BYTES * len(choices)
+        )
         # A cycle through the sequences would keep their memory until a garbage collection.
         weak_emit = weakref.WeakMethod(self._emit)
 
@@ -53,6 +57,8 @@ class ActiveRequest:
         self._choices_per_prompt = body.n
         self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
         self._token_counts = [0] * len(choices)
+        self._has_prediction = body.has_prediction
+        self._finished: list[Stats] = []
 
     @property
     def has_output(self) -> bool:
@@ -67,6 +73,7 @@ class ActiveRequest:
         self._token_counts[index] += len(event.token_ids)
         if event.completion:
             self._token_counts[index] = len(event.completion.token_ids)
+            self._finished.append(event.completion.stats)
             self.unfinished.remove(index)
         return index, event
 
@@ -76,12 +83,19 @@ class ActiveRequest:
         prompt = sum(len(sequence.request.prompt) for sequence in first_choices)
         generated = sum(self._token_counts)
         cached = sum(sequence.output.stats.cached_prompt_tokens for sequence in first_choices)
-        return {
+        usage: dict[str, object] = {
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+        if self._has_prediction:
+            # Until a choice ends, it may yet copy any part of the prediction.
+            usage["completion_tokens_details"] = {
+                name: sum(getattr(stats, name) for stats in self._finished)
+                for name in ("accepted_prediction_tokens", "rejected_prediction_tokens")
+            }
+        return usage
 
     def cancel(self) -> None:
         if self.num_in_engine > 0:

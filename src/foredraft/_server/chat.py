@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, json
 
@@ -14,6 +14,7 @@ from foredraft._server.json_size import JsonSize
 from foredraft._server.protocol import (
     GenerationRequest,
     Preparation,
+    StrictStruct,
     TokenToBytes,
     TopLogprobs,
     bytes_per_token,
@@ -35,6 +36,21 @@ _ChatMessage = Annotated[dict[str, Any], Meta(extra_json_schema=_MESSAGE_SCHEMA)
 _LOGPROB_BYTES = 280
 
 
+class PredictionPart(StrictStruct):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(StrictStruct):
+    type: Literal["content"]
+    content: str | list[PredictionPart]
+
+    @property
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
 class ChatCompletionRequest(GenerationRequest, kw_only=True):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
@@ -46,6 +62,7 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
     tools: Annotated[list[Tool], Meta(max_length=limits.TOOLS)] | None = None
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    prediction: Prediction | None = None
     chat_template_kwargs: dict[str, Any] | None = None  # An extension to OpenAI's API.
 
     def __post_init__(self) -> None:
@@ -73,6 +90,10 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
         return self.logprobs
 
     @property
+    def has_prediction(self) -> bool:
+        return self.prediction is not None
+
+    @property
     def repeated_bytes(self) -> int:
         """A template may write a variable, such as eos_token, for every message."""
         options = self.chat_template_kwargs or {}
@@ -86,7 +107,10 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
         prompt = preparation.service.encode_chat(
             self.messages, self._tool_set(), self.chat_template_kwargs, preparation.abandoned
         )
-        return [preparation.claimed(prompt)]
+        prediction = preparation.service.encode_prediction(
+            self.prediction.text if self.prediction else None, preparation.abandoned
+        )
+        return [preparation.claimed(prompt), preparation.claimed(prediction)]
 
     def choices(
         self, preparation: Preparation, prompts: list[list[int]]
@@ -97,7 +121,10 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
-        request = service.inputs.make(prompts[0], params, self._tool_set(), preparation.abandoned)
+        prompt, prediction = prompts
+        request = service.inputs.make(
+            prompt, params, self._tool_set(), preparation.abandoned, prediction
+        )
         to_bytes = service.inputs.token_to_bytes() if self.logprobs else None
         return [ChatChoiceFormatter(each, to_bytes) for each in request.choices(self.n)]
 

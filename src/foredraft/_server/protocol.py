@@ -132,12 +132,16 @@ class GenerationRequest(StrictStruct, kw_only=True):
         raise NotImplementedError
 
     @property
+    def has_prediction(self) -> bool:
+        return False
+
+    @property
     def repeated_bytes(self) -> int:
         """How much longer than the body its prompts may be."""
         return 0
 
     def encode(self, preparation: Preparation) -> list[list[int]]:
-        """Tokenizes the prompts, so it must not run on the event loop."""
+        """Tokenizes the prompts and then any prediction, so it must not run on the event loop."""
         raise NotImplementedError
 
     def choices(

@@ -98,6 +98,9 @@ class SamplingParams:
     regex: Annotated[
         str | None, _doc("Constrain the whole answer to match this regular expression.")
     ] = None
+    prediction: Annotated[
+        str | None, _doc("Text that the answer will probably resemble. It changes only the speed.")
+    ] = None
 
     def __post_init__(self) -> None:
         _validate(self)

@@ -1,6 +1,6 @@
 """The records that a request returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -41,6 +41,13 @@ class Stats:
     cached_prompt_tokens: int = 0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    accepted_prediction_tokens: int = 0  # Tokens of the prediction that the answer copied.
+    rejected_prediction_tokens: int = 0  # The prediction's other tokens.
+
+    def __setstate__(self, state: tuple[None, dict[str, float]]) -> None:
+        """Gives defaults to the fields that an earlier release's pickle lacks."""
+        for field in fields(self):
+            setattr(self, field.name, state[1].get(field.name, field.default))
 
     @property
     def tokens_per_round(self) -> float | None:
