@@ -61,9 +61,10 @@ _TOKEN_TABLE = _Overhead(0, 700)  # Every token's bytes, for drafting with anoth
 _DRAFT_TREES = 32_000_000  # The top-k of the nodes that a draft model has scored.
 _WORKER_DRAFT_TREES = 96_000_000  # A worker has a draft for each guessed outcome.
 # Sequences share the pages of a common prompt, but each has a list of its tokens and a page table,
-# and so does its draft model. Lookup keeps an array.
+# and so does its draft model. Lookup keeps two arrays.
 _SEQUENCE_BYTES_PER_TOKEN = 12
-_LOOKUP_TEXT_BYTES_PER_TOKEN = 4
+_LOOKUP_TEXT_BYTES_PER_TOKEN = 8
+_RECYCLED_LOGITS = 7_000_000  # The tables of the target's runners-up have a fixed limit.
 
 
 @dataclass(frozen=True)
@@ -236,6 +237,7 @@ class _MemoryPlanner:
             other += _WORKER_DRAFT_TREES
         elif work.drafts:
             other += _DRAFT_TREES
+        other += _RECYCLED_LOGITS if work.uses_lookup and work.models else 0
         other += 2 * _TOKEN_TABLE.of(vocabulary) if work.is_cross_tokenizer else 0
         # The ratio rule holds one chain's distributions as floats, and a few more as doubles.
         probabilities = (MAX_DRAFT_TOKENS + 8) * 4 * vocabulary if work.uses_ratio_rule else 0

@@ -162,10 +162,9 @@ class _EngineBuilder:
         if not isinstance(draft, DraftConfig):
             return workload
         [footprint] = self._draft_backend(draft).footprints(draft.checkpoint)
+        workload = replace(workload, is_cross_tokenizer=draft.is_cross_tokenizer)
         if self._config.method != "ssd":
-            return replace(
-                workload, drafts=[footprint], is_cross_tokenizer=draft.is_cross_tokenizer
-            )
+            return replace(workload, drafts=[footprint])
         # A worker cannot share the weights that this process may have loaded already.
         footprint = replace(footprint, weight_bytes=weight_bytes(draft.checkpoint, draft.placement))
         return replace(
@@ -217,7 +216,13 @@ class _EngineBuilder:
 
     def _drafter_with(self, model: AnyModelSource | None) -> Drafter:
         model_free = model is None or adds_model_free_sources(self._speculation)
-        sources = SourceSet(model, model_free=model_free, remembers=self._prefix_cache_tokens > 0)
+        shares_noise = self._speculation.acceptance != "ratio"
+        # Under the ratio rule, a request that repeats a seed must not be drafted from its earlier
+        # answer, since that came from the very random numbers that would test the draft.
+        remembers = shares_noise and self._prefix_cache_tokens > 0
+        sources = SourceSet(
+            model, model_free=model_free, remembers=remembers, predicts=shares_noise
+        )
         branches = TREE_BRANCHES if self._config.method == "tree" else 1
         return LocalDrafter(sources, TreeConfig(self._speculation.acceptance, branches))
 

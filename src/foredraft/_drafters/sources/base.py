@@ -77,6 +77,7 @@ class SourceState(ABC):
 
 class DraftSource(ABC):
     prior: Features  # The starting weight of each feature. Calibration goes on to correct them.
+    second_opinion_prior: Features = (0.0, 0.3, -0.11)  # The same, for those that calibration adds.
 
     @abstractmethod
     def start(self, tokens: Sequence[int], info: SequenceInfo) -> SourceState:
