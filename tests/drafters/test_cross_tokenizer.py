@@ -1,6 +1,7 @@
 """A draft model with another tokenizer drafts through text."""
 
 import json
+import math
 import random
 import shutil
 from unittest import mock
@@ -9,6 +10,7 @@ import pytest
 from support.checkpoints import (
     EOS,
     MERGES,
+    edit_json,
     ids,
     make_tokenizer,
     random_checkpoint,
@@ -19,21 +21,36 @@ from support.engines import (
     assert_accepted_and_rejected,
     draft_model_of,
     drafted_tokens,
+    drafter_of,
     engine_of,
     essence,
     holds_no_pages,
 )
 
-from foredraft import LLM, ForedraftError, SamplingParams, Speculation
+from foredraft import LLM, SamplingParams, Speculation
 from foredraft._checkpoint.source import open_source
-from foredraft._runtime.config import resolve_config
+from foredraft._core.noise import gumbel_noise
+from foredraft._drafters.translation import ranking
 from foredraft._text.token_bytes import TokenBytes
 from foredraft._text.tokenizer import Tokenizer
-from foredraft._types.options import EngineOptions
 
 pytestmark = pytest.mark.usefixtures("simulated_clock")
 
 OTHER = make_tokenizer([("a", "b"), ("c", "d")])
+TARGET_CHAT = (
+    "{% for message in messages %}<s>{{ message.role }}:{{ message.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
+DRAFT_CHAT = (
+    "<s>{% for message in messages %}[{{ message.role }}]{{ message.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def with_template(folder, tokenizer, template):
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    return folder
 
 
 def noise(length):
@@ -81,7 +98,7 @@ def test_suggestions_are_encoded_afresh_in_the_targets_tokens(tmp_path):
     OTHER.save(str(draft / "tokenizer.json"))
     with LLM(target, draft=draft, speculation=Speculation("chain", draft_tokens=5)) as llm:
         [answer] = llm.generate(">")
-    assert (answer.text, answer.stats.rejections, answer.stats.rounds) == (text[1:], 0, 4)
+    assert (answer.text, answer.stats.rejections, answer.stats.rounds) == (text[1:], 0, 3)
 
 
 @pytest.mark.parametrize("length", [240, 300, 900])
@@ -162,14 +179,64 @@ def test_its_drafts_keep_to_a_grammar(target, other):
         assert llm._service.tokenizer.decode(list(drafted)).isalpha()
 
 
-def test_ssd_says_that_it_cannot(target, other):
-    with pytest.raises(ForedraftError, match="another tokenizer"):
-        LLM(target, draft=other, speculation="ssd")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_k": 3},
+        {"top_p": 0.6, "min_p": 0.1},
+        {"repetition_penalty": 1.5, "presence_penalty": 1, "frequency_penalty": 0.5},
+        {"logit_bias": {70: 8, 71: -math.inf}, "min_tokens": 30},
+        {"regex": "[a-z ]{40}"},
+    ],
+)
+def test_sampling_settings_change_nothing(target, other, settings):
+    params = SamplingParams(seed=3, temperature=0.8, max_tokens=40, logprobs=0, **settings)
+    prompts = ["abcd", noise(30)]
+    with LLM(target, speculation="off") as plain, LLM(target, draft=other) as llm:
+        answers = llm.generate(prompts, params)
+        assert list(map(essence, answers)) == list(map(essence, plain.generate(prompts, params)))
+    assert_accepted_and_rejected(answers)
 
 
-def test_auto_builds_trees_even_where_it_would_choose_ssd(target, other):
-    options = EngineOptions(draft=str(other), draft_threads=1)
-    assert resolve_config(str(target), Speculation(), options).method == "tree"
+def test_the_shared_noise_makes_sampled_drafts_better(target, other):
+    def acceptance():
+        params = [
+            SamplingParams(seed=seed, temperature=1, max_tokens=100, ignore_eos=True)
+            for seed in range(4)
+        ]
+        with LLM(target, draft=other, speculation=Speculation("chain", draft_tokens=2)) as llm:
+            return sum(each.stats.acceptance_rate for each in llm.generate(["x"] * 4, params)) / 4
+
+    shared = acceptance()
+    with mock.patch.object(ranking, "gumbel_noise", lambda s, at, x: gumbel_noise(s, at + 1, x)):
+        assert shared > acceptance() + 0.2
+
+
+def test_under_the_ratio_rule_its_drafts_are_point_masses(target, other):
+    speculation = Speculation("chain", draft_tokens=3, acceptance="ratio")
+    with LLM(target, draft=other, speculation=speculation) as llm:
+        drafter, drafts = drafter_of(llm), []
+        propose = drafter.propose
+        drafter.propose = lambda *args: drafts.extend(made := propose(*args)) or made
+        answers = llm.generate("x", SamplingParams(seed=0, temperature=1, max_tokens=60))
+    assert not any(draft.proposals for draft in drafts)
+    assert_accepted_and_rejected(answers)
+
+
+def test_a_chat_is_unchanged_with_chunks_and_prefix_hits(tmp_path):
+    target = with_template(random_checkpoint(tmp_path / "target"), make_tokenizer(), TARGET_CHAT)
+    draft = with_template(random_checkpoint(tmp_path / "draft", noise=0.05), OTHER, DRAFT_CHAT)
+    chat = [{"role": "user", "content": noise(300)}]
+    params = SamplingParams(max_tokens=30, ignore_eos=True, logprobs=0)
+    with LLM(target, speculation="off") as plain, LLM(target, draft=draft) as llm:
+        [expected], batches = plain.chat(chat, params), draft_batches(llm)
+        [first] = llm.chat(chat, params)
+        read = [token for [segment] in batches for token in segment.tokens]
+        batches.clear()
+        [second] = llm.chat(chat, params)
+    assert essence(first) == essence(second) == essence(expected)
+    assert OTHER.decode(read, False).startswith(f"<s>[user]{noise(300)}</s>[assistant]")
+    assert second.stats.cached_prompt_tokens > 256 < batches[0][0].start
 
 
 def test_tokenizers_are_compared_by_what_their_ids_spell(target, other, copy):

@@ -14,6 +14,14 @@ class TokenBytes:
         # The model may have fewer token ids than its tokenizer.
         self.size = min(self._table.vocab_size, vocabulary)
 
+    def pieces(self) -> list[bytes]:
+        """The bytes of each token."""
+        table = self._table
+        return [
+            b"" if table.is_special_token(token) else table.decode_bytes([token])
+            for token in range(self.size)
+        ]
+
     def decode(self, tokens: Sequence[int]) -> bytes:
         table = self._table
         return table.decode_bytes(

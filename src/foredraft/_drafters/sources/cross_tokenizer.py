@@ -1,18 +1,19 @@
 """Suggests tokens from a draft model that has another tokenizer than the target.
 
-The two models have only bytes in common. The draft model reads the sequence's bytes in its own
-tokens, and continues them greedily. That continuation is encoded with the target's tokenizer, and
-the first of those tokens is the suggestion. One target token may span several draft tokens, or end
-inside one.
+The draft model reads the sequence's bytes in its own tokens, and its tree is in those tokens too.
+For each path of target tokens, a forecast turns that tree into probabilities of the target's next
+token, and a ranker applies the request's sampling settings and the shared noise to them.
+
+No suggestion is sampled, so under the ratio rule each is a point mass.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import Any
 
-from foredraft._checkpoint.checkpoint import Checkpoint
-from foredraft._core.records import Sampling
+from foredraft._core.interfaces import Logits
+from foredraft._core.records import Mask, MaskAfter, Sampling, Verification
 from foredraft._drafters.draft_model import DEFAULT_TOP_K, DraftModel
 from foredraft._drafters.sources.base import (
     Features,
@@ -27,164 +28,165 @@ from foredraft._drafters.sources.model import (
     DraftModelState,
     confidence_features,
 )
+from foredraft._drafters.translation.forecast import Forecast
+from foredraft._drafters.translation.guesses import FollowerTable
+from foredraft._drafters.translation.pair import TokenizerPair
+from foredraft._drafters.translation.prompt import PromptReader
+from foredraft._drafters.translation.ranking import NoiseWeight, Ranker
 from foredraft._drafters.tree import DraftTree, Node
-from foredraft._text.token_bytes import TokenBytes
-from foredraft._text.tokenizer import Tokenizer
-from foredraft._text.tokenizer_description import TokenizerDescription
+from foredraft._types.options import Acceptance
+
+__all__ = ["CrossTokenizerSource", "TokenizerPair"]
 
 # The text that follows can change how the last few tokens are split, so they are not committed.
 _TAIL_TOKENS = 2
-# This many draft tokens decide the next target token, which hardly ever spans more.
-_LOOKAHEAD = 6
-
-
-class _LongestMatch:
-    """Splits bytes into the longest tokens that match."""
-
-    def __init__(self, pieces: list[bytes]) -> None:
-        self._pieces = pieces
-        self._ids = {piece: token for token, piece in enumerate(pieces)}
-
-    def decode(self, tokens: Sequence[int]) -> bytes:
-        return b"".join(self._pieces[token] for token in tokens if token < len(self._pieces))
-
-    def encode(self, text: bytes) -> list[int]:
-        """Gives the first token only."""
-        ends = (end for end in range(len(text), 0, -1) if text[:end] in self._ids)
-        return [self._ids[text[:end]] for end in islice(ends, 1)]
-
-
-class TokenizerPair(NamedTuple):
-    target: _LongestMatch
-    draft: TokenBytes
-    first_token: int  # The token with which the draft model's texts begin.
-
-    @classmethod
-    def of(
-        cls, target: TokenizerDescription, draft_tokenizer: Tokenizer, draft_checkpoint: Checkpoint
-    ) -> "TokenizerPair":
-        return cls(
-            _LongestMatch(target.pieces()),
-            TokenBytes(draft_tokenizer, draft_checkpoint.config.vocabulary),
-            draft_tokenizer.bos_token or min(draft_checkpoint.end_tokens, default=0),
-        )
+_LONGEST_TEXT = 1024  # In bytes. This bounds the work for a path, however long its tokens are.
+_CHEAP_ROWS = 8  # Guesses fill a pass up to this many rows, beyond which rows cost more.
+# In a smaller context or KV cache, the examples of reasoning would crowd out the text.
+_ROOM_FOR_EXAMPLES = 2048
 
 
 class CrossTokenizerSource(DraftModelSource):
-    prior = (-0.3, 0.8)
-    prior_agreement = 0.5
+    prior = (-0.22, 0.88)
+    prior_agreement = 0.62
 
-    def __init__(self, model: DraftModel, pair: TokenizerPair, top_k: int = DEFAULT_TOP_K) -> None:
-        super().__init__(model, top_k=top_k)
-        self._tokenizers = pair
+    def __init__(
+        self,
+        model: DraftModel,
+        pair: TokenizerPair,
+        top_k: int = DEFAULT_TOP_K,
+        *,
+        rule: Acceptance = "shared-noise",
+    ) -> None:
+        super().__init__(model, rule, top_k)
+        self._pair = pair
+        self._noise_weight = None if rule == "ratio" else NoiseWeight()
+        pages = model.model.page_count * model.pools.pages.page_size
+        has_room = min(pages, model.model.max_context) >= _ROOM_FOR_EXAMPLES
+        self._turns = pair.turns_with_examples if has_room else pair.turns
 
     def start(self, tokens: Sequence[int], info: SequenceInfo) -> DraftModelState:
-        # The request's noise, penalties and masks are all by the target's ids, so none applies.
-        greedy = Sampling(vocabulary=self._tokenizers.draft.size, prompt_length=1)
-        tree = self.model.new_tree([self._tokenizers.first_token], greedy)
-        state = _CrossTokenizerState(tree, self._tokenizers)
+        # The request's noise, penalties and masks are by the target's ids, so the ranker has them.
+        plain = Sampling(vocabulary=self._pair.encoder.size, prompt_length=1)
+        tree = self.model.new_tree([self._pair.first_token], plain)
+        ranker = Ranker(info.sampling, self._noise_weight)
+        reader = PromptReader(self._turns, info.sampling.prompt_length)
+        state = _CrossTokenizerState(tree, self._pair, reader, ranker, info.mask_after)
         state.commit(tokens)
         return state
 
     def run(self, paths: Mapping[DraftModelState, Sequence[TokenPath]]) -> Work:
+        nodes = {}
+        room = max(0, _CHEAP_ROWS - sum(map(len, paths.values()))) // max(1, len(paths))
         for state, some in paths.items():
             assert isinstance(state, _CrossTokenizerState)
-            for path in some:
-                state.revise_above(path)
-        return super().run(paths)
+            nodes[state.tree] = state.nodes_for(some, room)
+        return self.model.score(nodes, self._top_k)
+
+    def observe(self, observed: Sequence[tuple[Any, Verification]], logits: Logits) -> None:
+        """The target's runners-up are not ids of the draft model, so they cannot join its own."""
 
 
-class _Alignment(NamedTuple):
-    """Where a path of target tokens ends in the draft model's tree."""
+@dataclass(slots=True)
+class _PathMemo:
+    """What is known of the token after one path, until the next commit."""
 
-    node: Node
-    surplus: bytes = b""  # The end of that node's token, if the path ends inside it.
-
-
-class _DraftPiece(NamedTuple):
-    """The bytes of one of the draft model's tokens, or the end of them."""
-
-    text: bytes
-    confidence: float
-    node: Node
+    forecast: Forecast
+    revision: int = 0
+    allowed: Mask | None = None
+    ranking: dict[int, float] | None = None
 
 
 class _CrossTokenizerState(DraftModelState):
-    def __init__(self, tree: DraftTree, tokenizers: TokenizerPair) -> None:
+    def __init__(
+        self,
+        tree: DraftTree,
+        pair: TokenizerPair,
+        reader: PromptReader,
+        ranker: Ranker,
+        mask_after: MaskAfter | None,
+    ) -> None:
         super().__init__(tree)
-        self._target, self._draft = tokenizers.target, tokenizers.draft
+        self._pair = pair
+        self._ranker = ranker
+        self._reader = reader
+        self._mask_after = mask_after
         self._tail = b""  # The committed text after the tree's root.
-        self._alignments: dict[TokenPath, _Alignment] = {}
-        self._revisions: Counter[Node] = Counter()
+        self._last_token = 0
+        self._followers = FollowerTable()
+        self._memos: dict[TokenPath, _PathMemo] = {}
 
     def commit(self, tokens: Sequence[int]) -> None:
-        self._tail += self._target.decode(tokens)
-        encoded = self._draft.encode(self._tail)
-        if settled := encoded[:-_TAIL_TOKENS]:
-            self.tree.commit(settled)
-            self._tail = self._draft.decode(encoded[-_TAIL_TOKENS:])
-        self._alignments, self._revisions = {}, Counter()
+        self._memos = {}
+        if not (tokens and self.is_live):
+            return
+        self._ranker.commit(tokens)
+        self._last_token = tokens[-1]
+        settled: list[int] = []
+        for text, marker in self._reader.read(tokens):
+            self._tail += self._pair.target_text(text)
+            encoded = self._pair.encoder.encode(self._tail)
+            if marker:
+                settled += *encoded, *marker
+                self._tail = b""
+            elif len(encoded) > _TAIL_TOKENS:
+                settled += encoded[:-_TAIL_TOKENS]
+                self._tail = self._pair.draft_text(encoded[-_TAIL_TOKENS:])
+        if self.tree.tokens == settled[:1]:  # A template may write the first token itself.
+            del settled[0]
+        if settled:
+            super().commit(settled)
 
-    def node(self, path: TokenPath) -> Node:
-        return self._align(path).node
+    def nodes_for(self, paths: Sequence[TokenPath], room: int) -> list[Node]:
+        """The nodes that a pass must run for these paths, and up to `room` that it may as well."""
+        nodes = [node for path in paths for node in self._memo(path).forecast.ends]
+        return self._followers.with_guesses(nodes, room)
 
     def suggest(self, query: SourceQuery) -> list[Suggestion]:
-        node, surplus = self._align(query.path)
-        firsts = [_DraftPiece(surplus, 1.0, node)] if surplus else self._next_pieces(node)
-        confidences: dict[int, float] = {}
-        for first in islice(firsts, query.branches):
-            if found := self._first_target_token(first):
-                token, confidence, alignment = found
-                confidences[token] = confidences.get(token, 0) + confidence
-                self._alignments.setdefault((*query.path, token), alignment)
-        return [Suggestion(token, confidence_features(c)) for token, c in confidences.items()]
+        best = islice((self._ranking(query.path, query.allowed) or {}).items(), query.branches)
+        return [Suggestion(token, confidence_features(each)) for token, each in best]
 
     def features_of(self, path: TokenPath, token: int) -> Features | None:
-        """The model's confidences are in its own tokens, so it cannot rate one of the target's."""
-        return None
+        ranking = self._ranking(path, None)
+        return None if ranking is None else confidence_features(ranking.get(token, 0))
+
+    def needs_pass(self, path: TokenPath) -> bool:
+        return self.is_live and self._memo(path).forecast.needs_pass
+
+    def next_tokens(self, path: TokenPath) -> Mapping[int, float] | None:
+        return self._ranking(path, self._mask_after(path) if self._mask_after else None)
 
     def revision(self, path: TokenPath) -> int:
-        return self._revisions[self.node(path)]
+        return self._memo(path).revision
 
-    def revise_above(self, path: TokenPath) -> None:
-        """Marks the nodes whose continuations get longer when the model runs `path`.
+    def _ranking(self, path: TokenPath, allowed: Mask | None) -> dict[int, float] | None:
+        """Without a mask it keeps the last one, so that calibration rates what was drafted."""
+        memo = self._memo(path)
+        if allowed is not None and allowed is not memo.allowed:
+            memo.allowed, memo.ranking = allowed, None
+        if memo.ranking is None and not memo.forecast.needs_pass:
+            memo.ranking = self._ranker.rank(memo.forecast.probabilities, path, memo.allowed)
+        return memo.ranking
 
-        A longer continuation can begin with another target token.
-        """
-        nodes = [self.tree.root, *self.node(path).path()]
-        scored = sum(node.is_scored for node in nodes)
-        self._revisions.update(nodes[max(0, scored - _LOOKAHEAD) :])
+    def _memo(self, path: TokenPath) -> _PathMemo:
+        memo = self._memos.get(path)
+        if memo and not memo.forecast.is_stale():
+            return memo
+        ends = memo.forecast.ends if memo else self._spell(path)
+        forecast = Forecast(self._pair, ends, path[-1] if path else self._last_token)
+        memo = _PathMemo(forecast, memo.revision + 1, memo.allowed) if memo else _PathMemo(forecast)
+        self._memos[path] = memo
+        return memo
 
-    def _next_pieces(self, node: Node) -> Iterator[_DraftPiece]:
-        """The draft tokens that may follow a node, best first."""
-        if node.is_scored:
-            for token, confidence in node.confidences.items():
-                yield _DraftPiece(self._draft.decode([token]), confidence, node.child(token))
-
-    def _first_target_token(self, first: _DraftPiece) -> tuple[int, float, _Alignment] | None:
-        """Continues `first` with the model's best tokens, and returns the first target token.
-
-        The token's confidence is the product of those of the pieces that it overlaps.
-        """
-        pieces = [first]
-        while len(pieces) < _LOOKAHEAD and pieces[-1].text:
-            if not (best := next(self._next_pieces(pieces[-1].node), None)):
-                break
-            pieces.append(best)
-        tokens = self._target.encode(b"".join(piece.text for piece in pieces))
-        if not tokens:
-            return None
-        size, covered, confidence = len(self._target.decode(tokens[:1])), b"", 1.0
-        for piece in pieces:
-            covered += piece.text
-            confidence *= piece.confidence
-            if len(covered) >= size:
-                return tokens[0], confidence, _Alignment(piece.node, covered[size:])
-        return None
-
-    def _align(self, path: TokenPath) -> _Alignment:
-        """`suggest` records the paths that it leads to. Any other is encoded from its bytes."""
-        if path not in self._alignments:
-            tokens = self._draft.encode(self._tail + self._target.decode(path))
-            self._alignments[path] = _Alignment(self.tree.root.descendant(tokens))
-        return self._alignments[path]
+    def _spell(self, path: TokenPath) -> list[Node]:
+        """The nodes whose tokens spell the text up to the end of `path`, if it is in reach."""
+        text, encode = self._tail + self._pair.target_text(path), self._pair.encoder.encode
+        if not self.is_live or len(text) > _LONGEST_TEXT:
+            return []
+        ends = [self.tree.root.descendant(encode(text))]
+        # Many tokenizers split the last character off a run of whitespace, but only before a word.
+        if len(text) > 1 and text[-2:].isspace():
+            split = self.tree.root.descendant(encode(text[:-1]) + encode(text[-1:]))
+            if split is not ends[0]:
+                ends.append(split)
+        return ends

@@ -1,0 +1,1 @@
+"""Translates text and probabilities between a target and a draft model with another tokenizer."""
