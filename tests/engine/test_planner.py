@@ -137,7 +137,10 @@ def test_the_cost_of_new_experts_is_learnt_from_rare_drafts(share):
 
 
 class Rig:
-    """An engine whose two models tick a clock, and nothing else does."""
+    """An engine whose two models tick a clock, and nothing else does.
+
+    Its requests repeat, so it needs the prefix cache off, or it would draft from earlier answers.
+    """
 
     def __init__(self, monkeypatch, llm, target_seconds, draft_seconds):
         self.llm, self.now, self.draft_passes, self.garbled = llm, 0.0, 0, False
@@ -174,7 +177,7 @@ class Rig:
 @pytest.fixture
 def rig(target, draft, monkeypatch):
     def make(free_rows=8, draft_share=0.08, draft=draft, **options):
-        llm = LLM(target, draft=draft, threads=1, **options)
+        llm = LLM(target, draft=draft, threads=1, prefix_cache_tokens=0, **options)
         return Rig(monkeypatch, llm, roofline(free_rows), roofline(free_rows, draft_share))
 
     return make
@@ -189,7 +192,7 @@ def experts_rig(target, monkeypatch):
             return GRANITE if checkpoint.location == target else None
 
         monkeypatch.setattr(build, "expert_routing", routing)
-        llm = LLM(target, draft=draft, threads=1, **options)
+        llm = LLM(target, draft=draft, threads=1, prefix_cache_tokens=0, **options)
         return Rig(monkeypatch, llm, with_experts(), roofline(8, draft_share))
 
     return make

@@ -6,7 +6,7 @@ three more that describe the second opinions, which are the suggestions of the l
     1 if any is the same token, the greatest strength of those, and the greatest of the others
 
 So a draft model's token becomes likelier when a long lookup match agrees with it. A token that
-several sources can rate gets the chance of the first.
+several sources can rate gets the chance of the first. benchmarks/calibration.py fits the priors.
 """
 
 import math
@@ -23,9 +23,6 @@ from foredraft._drafters.sources.base import (
     SourceState,
     Suggestion,
 )
-
-# benchmarks/calibration.py fits these, and the priors of the draft model and of lookup.
-_SECOND_OPINION_PRIOR = (0.0, 0.3, -0.11)
 
 
 class Candidate(NamedTuple):
@@ -62,10 +59,7 @@ class Calibration:
 
     def __init__(self, sources: Sequence[DraftSource]) -> None:
         self.regressions = [
-            OnlineLogistic(
-                each.prior + getattr(each, "second_opinion_prior", _SECOND_OPINION_PRIOR)
-            )
-            for each in sources
+            OnlineLogistic(each.prior + each.second_opinion_prior) for each in sources
         ]
 
     def candidates(self, states: Sequence[SourceState], query: SourceQuery) -> list[Candidate]:
