@@ -17,8 +17,6 @@ from foredraft._api.prompt_files import read_prompts, select
 from foredraft._bench.clients import LocalClient
 from foredraft._bench.compare import Summary, compare
 
-_ALL_PROMPTS_TOKENS = 16000  # Only decoding is timed, so later runs may skip the prefill.
-
 
 def speeds(summary: Summary) -> dict[str, float]:
     figures = {"overall": summary.tokens_per_second, **summary.tokens_per_second_by_category}
@@ -47,7 +45,8 @@ def main() -> None:
     for name in args.fixed:
         method, length = name.split(":")
         methods[name] = Speculation(method, draft_tokens=int(length))
-    open_llm = partial(LLM, TARGET, quantize="int8", prefix_cache_tokens=_ALL_PROMPTS_TOKENS)
+    # With a prefix cache, later runs would be drafted from the first run's answers.
+    open_llm = partial(LLM, TARGET, quantize="int8", prefix_cache_tokens=0)
     with ExitStack() as stack:
         clients = {
             name: LocalClient(stack.enter_context(open_llm(speculation=speculation)), raw=False)

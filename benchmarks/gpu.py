@@ -99,7 +99,9 @@ def compare_methods(target: Path, draft: Path, prompts: int) -> None:
         clients = {}
         for name, options in settings.items():
             options |= {"draft": None if name.startswith("off") else draft, "device": "cuda"}
-            llm = stack.enter_context(LLM(target, kv_cache_tokens=4096, **options))
+            llm = stack.enter_context(
+                LLM(target, kv_cache_tokens=4096, prefix_cache_tokens=0, **options)
+            )
             clients[name] = LocalClient(llm, raw=True)
         *_, summaries = compare(clients, [PromptRecord("", text) for text in texts], params)
     for each in summaries:

@@ -91,10 +91,8 @@ def long_question(tokens: int) -> list[Message]:
 
 
 def compare(name: str, drafts: dict[str, str | Path | None], workload: Workload, runs: int) -> None:
-    # Only decoding is timed, so a later run may skip the prefill. A batch's time includes it.
-    open_llm = partial(
-        LLM, TARGET, quantize="int8", prefix_cache_tokens=0 if name == "batch" else None
-    )
+    # With a prefix cache, later runs would be drafted from the first run's answers.
+    open_llm = partial(LLM, TARGET, quantize="int8", prefix_cache_tokens=0)
     with ExitStack() as stack:
         off = stack.enter_context(open_llm(speculation="off"))
         autos = {
