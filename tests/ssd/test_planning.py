@@ -7,10 +7,12 @@ import pytest
 from support.engines import count_rows, draft_model_of, drafter_of, essence, lockstep_llm
 
 from foredraft import LLM, SamplingParams, Speculation
+from foredraft._core.cache import CachePools
 from foredraft._core.costs import CostModel
-from foredraft._core.records import Prices
+from foredraft._core.records import ROOT, Prices
 from foredraft._drafters.ssd import ahead, wire
 from foredraft._drafters.ssd.window import DraftWindow
+from foredraft._drafters.state import TREE_BRANCHES
 from foredraft._runtime import build
 
 pytestmark = pytest.mark.usefixtures("simulated_clock")
@@ -96,6 +98,14 @@ def test_a_hit_waits_only_if_a_deeper_draft_is_worth_it(run, second, waits):
     assert (asked > stats.outcome_misses) == waits
 
 
+@pytest.mark.parametrize("shape", ["auto", "chain"])
+def test_spare_rows_go_to_lesser_choices_unless_chains_are_asked_for(run, shape):
+    drafts = [draft for each in entries(run(150, shape=shape)[1]) for _, draft in each if draft]
+    most_children = max(draft.parents.count(ROOT) for draft in drafts)
+    assert most_children > TREE_BRANCHES if shape == "auto" else most_children == 1
+    assert all(len(set(zip(d.parents, d.tokens, strict=True))) == len(d.tokens) for d in drafts)
+
+
 def test_drafts_are_pushed_as_they_grow(run):
     sizes = {}
     for cache in run(150)[1]:
@@ -113,6 +123,13 @@ def test_a_given_number_of_outcomes_is_kept(run, fan_out):
 def test_a_round_runs_no_more_nodes_than_the_cache_was_sized_for(run, monkeypatch):
     monkeypatch.setattr(ahead, "MOST_NODES", 6)
     assert max(map(len, entries(run(150)[1]))) in range(1, 7)
+
+
+def test_a_pass_shrinks_to_the_free_log_rows_of_a_recurrent_model(run, monkeypatch):
+    monkeypatch.setattr(CachePools, "limit_nodes", lambda self, count: min(count, 3))
+    stats, _, rows = run(150)
+    assert stats.outcome_hits > 0
+    assert sorted(rows)[len(rows) // 2] == 3
 
 
 def test_a_prediction_reaches_the_worker(target, draft):

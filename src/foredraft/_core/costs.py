@@ -27,11 +27,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from foredraft._core.records import Segment
 
-_KNEES = np.array([1, 2, 4, 6, 8, 12, 16, 24, 32])
+_KNEES = np.array([1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64])
 
 # The coefficients (w0, w1, w2, v_1, v_2, v_4, ...) of a typical CPU, in units of a one-row pass.
 _PRIOR_MEAN = np.array(
-    [1, 1e-4, 1e-5, 0.008, 0.008, 0.02, 0.03, 0.03, 0.02, 0.006, 0.005, 0.004],
+    [1, 1e-4, 1e-5, 0.008, 0.008, 0.02, 0.03, 0.03, 0.02, 0.006, 0.005, 0.003, 0.0005, 0.0005],
 )
 # A processor differs from the prior in each coefficient alone, and along two shared directions.
 # The first is a processor so slow that no row overlaps the wait for memory. The second is one on

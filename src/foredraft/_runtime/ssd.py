@@ -59,7 +59,8 @@ def build_drafter(
     hello = wire.Hello(config.tokenizer.fingerprint, settings)
     connection = _connection(config, speculation, options, budget, hello)
     longest, backup = speculation.draft_tokens or LONGEST_DRAFT, BackupChooser(speculation.backup)
-    return SsdDrafter(connection, settings, longest, instant, backup, timeline)
+    remembers = budget.prefix_cache_tokens > 0
+    return SsdDrafter(connection, settings, longest, instant, backup, timeline, remembers=remembers)
 
 
 def _connection(

@@ -11,7 +11,9 @@ from foredraft._drafters.ssd.cache import LEAST_GAIN, CacheRow, SpeculationCache
 from foredraft._drafters.ssd.window import MOST_ROWS, DraftWindow
 
 MOST_NODES = 1024  # The rows that one round may run ahead, for all its sequences together.
-_LEAST_AWAITED_GAIN = 0.02
+_LEAST_AWAITED_GAIN = 0.02  # No row that gains fewer tokens is waited for, however cheap it is.
+# The tree builder's gains are for a model that runs only between verifications. Here the next
+# window makes up for much of what a shallow draft leaves undone, so a wait must gain more.
 _WAIT_FACTOR = 2.0
 
 
@@ -24,6 +26,10 @@ class WaitPrices:
         self._pools = pools
         self._second = _WAIT_FACTOR * second
         self._prices: list[float] = (self._second * window.pass_seconds(states, MOST_ROWS)).tolist()
+
+    @property
+    def one_pass(self) -> float:
+        return self._prices[0]
 
     def choose(self, frontier: Sequence[FrontierNode], delay: float = 0.0) -> list[FrontierNode]:
         """The nodes whose pass gains most beyond its price and that of `delay` seconds, if any."""

@@ -23,6 +23,7 @@ from foredraft._drafters.state import DraftCursor, DraftState, TreeConfig
 from foredraft._types.options import MAX_OUTCOMES
 
 LEAST_GAIN = 0.001  # A row that gains fewer tokens is not worth the worker's bookkeeping.
+_LEAST_PASS_PRICE = 0.3  # Even where passes are cheap, a hit saves a round trip.
 _ROOT_GAIN = 1.4  # What the tree builder usually expects from running the root of a draft.
 
 
@@ -52,8 +53,13 @@ class SpeculationCache:
         draft: Draft,
         config: TreeConfig,
         new_builder: Callable[[wire.Outcome, float], TreeBuilder],
+        pass_price: float,
     ) -> None:
-        """`new_builder` takes an outcome and its chance."""
+        """`new_builder` takes an outcome and its chance.
+
+        One pass just in time could run an entry's whole frontier. So running that ahead gains at
+        most `pass_price`, the price of waiting for such a pass.
+        """
         assert state.model
         self.model: ModelState = state.model
         self.paths = [tuple(draft.path_to(node)) for node in range(ROOT, len(draft.tokens))]
@@ -61,6 +67,7 @@ class SpeculationCache:
         self.entries: dict[wire.Outcome, CacheEntry] = {}
         self._state, self._draft, self._config = state, draft, config
         self._new_builder = new_builder
+        self._largest_gain = max(pass_price, _LEAST_PASS_PRICE)
         self._known: dict[TokenPath, Mapping[int, float]] = {}
         self._guesses: list[CacheRow] = []  # Unscored nodes and unopened outcomes, best first.
         self._chances: dict[wire.Outcome, float] = {}
@@ -78,7 +85,7 @@ class SpeculationCache:
         reached = [end.chance for end in self.ends]
         for node, parent in reversed(list(enumerate(self._draft.parents))):
             reached[parent + 1] += reached[node + 1]
-        gain = _ROOT_GAIN
+        gain = min(_ROOT_GAIN, self._largest_gain)
         self._guesses = []
         for end, chance in zip(self.ends, reached, strict=True):
             if self.model.needs_pass(end.path):
@@ -117,10 +124,12 @@ class SpeculationCache:
         entry = self.entries[outcome]
         entry.chance = self._chances.get(outcome, entry.chance)
         entry.frontier, entry.is_sent = entry.builder.frontier(), False
+        total = sum(node.gain for node in entry.frontier if node.gain > 0)
+        weight = entry.chance / max(total / self._largest_gain, 1)
         entry.rows = [
             CacheRow(gain, self, node.path, outcome)
             for node in entry.frontier
-            if (gain := entry.chance * node.gain) > LEAST_GAIN
+            if (gain := weight * node.gain) > LEAST_GAIN
         ]
 
     def _next_tokens(self, path: TokenPath, drafted: list[int]) -> Mapping[int, float]:

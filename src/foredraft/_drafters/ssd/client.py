@@ -76,10 +76,13 @@ class SsdDrafter(Drafter):
         instant: Drafter,
         backup: BackupChooser,
         timeline: SsdTimeline,
+        *,
+        remembers: bool = False,
     ) -> None:
         """`longest_draft` may exceed the settings' limit, for a worker that speaks version 2."""
         self.connection = connection
         self._longest_draft = longest_draft
+        self._remembers = remembers
         self._settings = settings
         self._instant = instant
         self._backup = backup
@@ -104,7 +107,9 @@ class SsdDrafter(Drafter):
         if self.connection.version < 2:
             most = self._settings.draft_tokens
             requests = [each._replace(budget=min(each.budget, most)) for each in requests]
-        batch = list(map(self._begin, requests, self._instant.propose(requests, prices)))
+        # The instant backup must read every sequence's tokens, but need not draft for a hit.
+        unmet = [each._replace(budget=0) if self._has_draft(each) else each for each in requests]
+        batch = list(map(self._begin, requests, self._instant.propose(unmet, prices)))
         self._choose_drafts(batch)
         self._send_round(batch, prices)
         if asked := [pending for pending in batch if pending.draft is None]:
@@ -139,6 +144,12 @@ class SsdDrafter(Drafter):
         self._receive()  # The worker's last spans may still be waiting.
         self.connection.close()
         self._instant.close()
+
+    def _has_draft(self, request: DraftRequest) -> bool:
+        if not (sequence := self._sequences.get(request.sequence_id)):
+            return False
+        cached = sequence.cache.get(tuple(request.tokens[sequence.length :]))
+        return bool(cached and cached.tokens)
 
     def _begin(self, request: DraftRequest, instant: Draft) -> _PendingDraft:
         sequence = self._sequences.setdefault(request.sequence_id, _ClientSequence())
@@ -197,6 +208,7 @@ class SsdDrafter(Drafter):
                 self._round_trip if self._round_trip < math.inf else 0.0,
                 self._longest_draft,
                 predictions,
+                self._remembers,
             )
         self._sent_at = perf_counter()
         self.connection.send(round_)

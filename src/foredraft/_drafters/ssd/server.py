@@ -1,5 +1,6 @@
 """The worker's loop: one socket, one draft model, and any number of engines taking turns."""
 
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +42,7 @@ class WorkerServer:
         self._next_heartbeat = 0.0
 
     def serve_forever(self) -> None:
+        gc.freeze()  # Drafts cause many collections, which need not scan what is loaded.
         while True:
             self.step()
 

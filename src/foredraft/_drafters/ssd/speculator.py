@@ -10,7 +10,6 @@ drafts are pushed as they grow. With `draft_tokens`, all outcomes are guessed fi
 are pushed once they are complete.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -26,6 +25,7 @@ from foredraft._drafters.sources.model import DraftModelSource
 from foredraft._drafters.ssd import outcomes, wire
 from foredraft._drafters.ssd.ahead import WaitPrices, draft_ahead
 from foredraft._drafters.ssd.cache import CacheEntry, SpeculationCache
+from foredraft._drafters.ssd.widening import widened
 from foredraft._drafters.ssd.window import DraftWindow
 from foredraft._drafters.state import TREE_BRANCHES, DraftCursor, DraftState, SourceSet, TreeConfig
 from foredraft._text.grammar.matcher import GrammarMatcher, WaitBudget, wait_for_any
@@ -37,6 +37,7 @@ _choose_unpriced = partial(worth_a_pass, pass_price=0, row_price=0.1)
 # Keeping a node in an entry's draft takes the worker's time too. So the node's chance, times the
 # outcome's, must exceed this.
 _LEAST_CHANCE = 0.002
+_HIGHEST_FLOOR = 0.1  # But a node with this chance is kept after any outcome.
 _USUAL_SPEED_UP = 2.5  # It gives the price of a second, if an engine does not send one.
 _TOKENS_PER_DRAFT_TOKEN = 4  # The most that are assumed, where the two tokenizers differ.
 _MASK_WAIT_SECONDS = 0.02  # For each step. Other sequences and engines wait for that long too.
@@ -80,11 +81,7 @@ class Speculator:
         self._model: AnyModelSource = DraftModelSource(model, settings.acceptance, top_k)
         if pair:
             self._model = CrossTokenizerSource(model, pair, top_k)
-        self._sources = SourceSet(self._model, model_free=settings.lookup)
-        # A request that brings a prediction wants it used, even if lookup is not.
-        self._predicting_sources = self._sources
-        if not settings.lookup and settings.acceptance != "ratio":
-            self._predicting_sources = SourceSet(self._model, model_free=True)
+        self._source_sets: dict[bool, SourceSet] = {}  # By whether they follow a prediction alone.
         self._grammars = grammars
         self._window = DraftWindow(self._model)
         self._wait_budget = WaitBudget()
@@ -145,7 +142,7 @@ class Speculator:
         number, updates, window = round_.number, round_.updates, round_.window
         second = _USUAL_SPEED_UP * len(updates) / max(window, 1e-6) if window else 0.0
         longest = self._settings.draft_tokens
-        return wire.PricedRound(number, updates, window, round_.row_prices, second, 0, longest, {})
+        return wire.PricedRound(number, updates, window, round_.row_prices, second, 0, longest)
 
     @property
     def _is_planned(self) -> bool:
@@ -189,10 +186,21 @@ class Speculator:
             matcher = GrammarMatcher(self._grammars, sampling.grammar)
             matcher.wait_budget = self._wait_budget
         info = SequenceInfo(sampling, matcher.allowed if matcher else None, prediction)
-        state = DraftState(self._predicting_sources if prediction else self._sources, tokens, info)
+        state = DraftState(self._sources(has_prediction=bool(prediction)), tokens, info)
         assert state.model
         self.sequences[id_] = _WorkerSequence(id_, state, state.model, matcher, self.backup_rates)
         return self.sequences[id_]
+
+    def _sources(self, *, has_prediction: bool) -> SourceSet:
+        """A request that brings a prediction wants it used, even if lookup is not."""
+        settings = self._settings
+        predicts = has_prediction and not settings.lookup and settings.acceptance != "ratio"
+        if predicts not in self._source_sets:
+            remembers = self._round.remembers and self._pools.pages.keeps_prefixes
+            self._source_sets[predicts] = SourceSet(
+                self._model, model_free=settings.lookup, remembers=remembers, predicts=predicts
+            )
+        return self._source_sets[predicts]
 
     def _learn(self, sequence: _WorkerSequence, outcome: wire.Outcome) -> bool:
         """Updates the rates, and returns whether the outcome was among the guesses."""
@@ -296,7 +304,7 @@ class Speculator:
 
         yield from grow(self._model, builders, choose)
         for sequence, builder in zip(budgets, builders, strict=True):
-            [sequence.draft] = builder.drafts
+            sequence.draft = self._draft_of(builder, sequence, (), budgets[sequence])
         drafts = [wire.WireDraft.of(sequence.draft) for sequence in budgets]
         self._send(wire.Drafts(self._round.number, drafts, perf_counter() - self._received_at))
         self.is_awaited = False
@@ -306,11 +314,12 @@ class Speculator:
         return WaitPrices(self._window, self._pools, states, self._round.second)
 
     def _new_caches(self, sequences: list[_WorkerSequence], size: int) -> list[SpeculationCache]:
+        price = self._wait_prices(sequences).one_pass
         config = self._config(size, self.primary_rates)
         for each in sequences:
             if not each.is_prefilling and each.id in self.sequences:
                 new_builder = partial(self._builder, each, self._round.longest_draft, config)
-                each.cache = SpeculationCache(each.state, each.draft, config, new_builder)
+                each.cache = SpeculationCache(each.state, each.draft, config, new_builder, price)
         return [each.cache for each in sequences if each.cache]
 
     def _score(self, sequences: list[_WorkerSequence]) -> Work:
@@ -344,16 +353,24 @@ class Speculator:
         budget: int,
         config: TreeConfig,
         outcome: wire.Outcome,
-        chance: float = math.inf,
+        chance: float = 1.0,
     ) -> TreeBuilder:
-        """`chance` is the outcome's, unless that is known."""
+        """The draft follows `outcome`, which has this chance, or else the committed tokens."""
         if sequence.state.length > self._longest_text or not sequence.model.is_live:
             budget = 0
-        prices = self._round.row_prices
-        if self._is_planned:
-            least = min(_LEAST_CHANCE / max(chance, _LEAST_CHANCE), 0.1)
+        root, prices = DraftCursor(sequence.state, outcome), self._round.row_prices
+        if outcome and self._is_planned:
+            least = _LEAST_CHANCE / max(chance, _LEAST_CHANCE / _HIGHEST_FLOOR)
             prices = [max(price, least) for price in prices]
-        return TreeBuilder([DraftCursor(sequence.state, outcome)], [budget], prices, config)
+        return TreeBuilder([root], [budget], prices, config)
+
+    def _draft_of(
+        self, builder: TreeBuilder, sequence: _WorkerSequence, outcome: wire.Outcome, budget: int
+    ) -> Draft:
+        [draft] = builder.drafts
+        if self._is_planned and self._settings.shape != "chain":
+            return widened(draft, sequence.state, outcome, self._round.row_prices[:budget])
+        return draft
 
     @property
     def _plain_config(self) -> TreeConfig:
@@ -374,13 +391,15 @@ class Speculator:
     def _send_caches(
         self, sequences: Sequence[_WorkerSequence], is_ready: Callable[[CacheEntry], bool]
     ) -> None:
+        longest = self._round.longest_draft
         for sequence in sequences:
             entries = sequence.cache.entries if sequence.cache else {}
-            for entry in entries.values():
+            for outcome, entry in entries.items():
                 if not entry.is_sent:
                     entry.is_sent, entry.sent = True, None
                     if is_ready(entry):
-                        entry.sent = wire.WireDraft.of(entry.builder.drafts[0])
+                        draft = self._draft_of(entry.builder, sequence, outcome, longest)
+                        entry.sent = wire.WireDraft.of(draft)
             drafts = [(outcome, entry.sent) for outcome, entry in entries.items()]
             self._send(wire.Speculations(self._round.number, sequence.id, drafts))
 

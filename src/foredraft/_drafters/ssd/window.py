@@ -23,9 +23,8 @@ from foredraft._core.ema import Ema
 from foredraft._drafters.sources.base import AnyModelSource, ModelState
 
 MOST_ROWS = 128  # In one pass.
-_AIM = 0.97  # The share of the window to fill. Verifications vary in length.
-_RATE_FACTOR = 1.0
-_LATE = 1.0
+_AIM = 0.98  # The share of the window to fill. Verifications vary in length.
+_QUIET_SHARE = 0.6  # The engine is not expected to read anything in this share of the window.
 
 
 class DraftWindow:
@@ -50,8 +49,8 @@ class DraftWindow:
 
     @property
     def is_early(self) -> bool:
-        """Whether the engine is unlikely to read anything before the next pass has ended."""
-        return self._seconds / 2 < self._deadline - self.now() < math.inf
+        """Whether drafts that are sent now would be replaced before the engine reads them."""
+        return (1 - _QUIET_SHARE) * self._seconds < self._deadline - self.now() < math.inf
 
     def pass_seconds(self, states: Sequence[ModelState], rows: int) -> NDArray[np.float64]:
         """T(1) to T(rows), for a pass over these sequences."""
@@ -73,11 +72,14 @@ class DraftWindow:
             return 0
         tokens, seconds = np.cumsum(gains), self.pass_seconds(states, len(gains))
         self._last_rate = float(np.max(tokens / seconds))
-        rate = min(_RATE_FACTOR * self._rate.value, self._last_rate)
-        late = np.clip(seconds - (self._deadline - self.now()), 0, seconds)
-        surplus = tokens - _LATE * self._second * late
+        rate = min(self._rate.value, self._last_rate)
+        left = self._deadline - self.now()
+        late = np.clip(seconds - left, 0, seconds)
+        surplus = tokens - self._second * late
         surplus[surplus <= 0] = -math.inf
         best = int(np.argmax(surplus - rate * seconds))
+        if left < seconds[best] + seconds[0]:  # No other pass could use the time that remains.
+            best = max(best, int(np.searchsorted(seconds, left)) - 1)
         # Without a first pass, the model would not read the text, nor its cost be measured again.
         return best + 1 if surplus[best] > 0 or is_first else 0
 

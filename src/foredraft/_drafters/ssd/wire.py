@@ -145,7 +145,8 @@ class PricedRound(Round, frozen=True):
     predictions: Annotated[
         dict[Number, Annotated[list[Count], Meta(max_length=MAX_PREDICTION_TOKENS)]],
         Meta(max_length=MAX_BATCH),
-    ]
+    ] = {}
+    remembers: bool = False  # Whether one request's answer may be drafted for another.
 
 
 class Release(_Message, frozen=True):
