@@ -88,8 +88,8 @@ Make these five edits to the file above:
 5. Rename the function report to format_report.
 
 Reply with the whole edited file, and nothing else."""
-# Code in the same style, so that short matches keep turning up and lead nowhere.
-USELESS = '''\
+# Two useless predictions. In the first, short matches keep turning up and lead nowhere.
+OTHER_CODE = '''\
 """Finds the shortest paths in a graph."""
 
 import heapq
@@ -115,7 +115,11 @@ class Graph:
                     heapq.heappush(queue, (distance + length, neighbour))
         return found
 '''
-PREDICTIONS = {"no prediction": None, "the file": FILE, "a useless one": USELESS}
+PROSE = 4 * (
+    "The river rises in the hills and reaches the sea two days' walk to the south. In spring it "
+    "floods the meadows, and the farmers move their sheep to higher ground until the water falls. "
+)
+PREDICTIONS = {"no prediction": None, "the file": FILE, "other code": OTHER_CODE, "prose": PROSE}
 ENGINES: dict[str, dict[str, Any]] = {
     "off": {"speculation": "off"},
     "auto": {},

@@ -24,6 +24,12 @@ def test_text_goes_to_stdout_and_statistics_to_stderr(reciter):
     assert "100% accepted" in done.stderr
 
 
+def test_a_prediction_is_drafted_from_and_counted(reciter):
+    done = invoke("generate", reciter, "hello", "--prediction", "[b]é😀?")
+    assert (done.returncode, done.stdout) == (0, "[b]é😀!\n")
+    assert "% accepted, 9 of 10 predicted tokens used" in done.stderr
+
+
 def test_the_prompt_may_come_raw_from_standard_input(reciter):
     done = invoke("generate", reciter, "--raw", "--json", stdin=b"\xef\xbb\xbfab\r\n")
     completion = json.loads(done.stdout)

@@ -42,7 +42,9 @@ def test_it_drafts_beside_lookup(tmp_path, sources, rule):
 
 @pytest.mark.usefixtures("simulated_clock")
 @pytest.mark.parametrize("draft_threads", [None, 1], ids=["tree", "ssd"])
-def test_it_drafts_beside_a_model(tmp_path, draft, sources, draft_threads):
+def test_it_drafts_beside_a_model(tmp_path, draft, sources, draft_threads, monkeypatch):
+    # SSD's backup could otherwise recycle a right token from the row of a rejected one.
+    monkeypatch.setattr(state.RecyclingSource, "observe", lambda *arguments: None)
     reciter = reciting_checkpoint(tmp_path, SCRIPT)
 
     def accepted_without_the_model():

@@ -20,6 +20,9 @@ from foredraft._drafters.sources.base import (
 
 _MOST_EVIDENCE = 32  # A longer run is no more reliable.
 _LONGEST_GAP = 8  # After this many tokens without a copy, a weak match is just chance.
+# By this length, lookup has the same match in the prompt. A second opinion would count its evidence
+# twice, and short quotations would get drafts that are far too long.
+_RESUMED_RUN = 8
 _HIGHEST_HIT_RATE = 0.998
 _TYPICAL_LOG_ODDS = 3
 # Without a match, the last token may have been inserted, or have replaced one or two.
@@ -41,8 +44,8 @@ class PredictionSource(DraftSource):
 class PromptCopySource(DraftSource):
     """Resumes a quotation from the prompt after an edit."""
 
-    prior = (-0.04, 2.89, 1.22, 2.26, -0.46, -2.28)
-    second_opinion_prior = (-0.18, 1.8, -0.36)
+    prior = (-0.13, 2.83, 1.15, 2.29, -0.49, -2.23)
+    second_opinion_prior = (0.06, 1.74, -0.24)
 
     def start(self, tokens: Sequence[int], info: SequenceInfo) -> SourceState:
         return _CopyState(tokens, info.sampling.prompt_length, None)
@@ -82,7 +85,7 @@ class _CopyState(SourceState):
         if self._alignments[()].gap > _LONGEST_GAP:
             return []
         alignment = self._alignment(query.path)
-        if alignment.gap > _LONGEST_GAP:
+        if alignment.gap > _LONGEST_GAP or (self._follows_prompt and alignment.run > _RESUMED_RUN):
             return []
         strength = math.log(min(1 + max(alignment.evidence, 0), _MOST_EVIDENCE))
         is_guess = alignment.gap > 0 and not alignment.run

@@ -62,6 +62,7 @@ class LookupSource(DraftSource):
     # The features are 1, the log of the match's length, the log of the number of different tokens
     # that have followed it, and how often lookup has recently been right in this sequence.
     prior = (-0.98, 0.68, -1.25, 1.65)
+    # These were chosen by speed in replays, with the weights above kept as they are.
     second_opinion_prior = (0.0, 0.3, -0.6)
 
     def start(self, tokens: Sequence[int], info: SequenceInfo) -> SourceState:
