@@ -196,7 +196,8 @@ class _EngineBuilder:
         source: AnyModelSource = DraftModelSource(model, self._speculation.acceptance)
         if draft.is_cross_tokenizer:
             _log.info("%s has another tokenizer, so it drafts through text", draft.checkpoint.name)
-            source = CrossTokenizerSource(model, tokenizer_pair(self._config, draft))
+            pair = tokenizer_pair(self._config, draft)
+            source = CrossTokenizerSource(model, pair, rule=self._speculation.acceptance)
         return self._drafter_with(source)
 
     def _head_drafter(self, head: HeadSpec, target: Model, timeline: Timeline) -> Drafter:
