@@ -11,6 +11,7 @@ from foredraft._core.cache import CachePools
 from foredraft._core.costs import CostModel
 from foredraft._core.records import ROOT, Prices
 from foredraft._drafters.ssd import ahead, wire
+from foredraft._drafters.ssd.outcomes import CacheSizer
 from foredraft._drafters.ssd.window import DraftWindow
 from foredraft._drafters.state import TREE_BRANCHES
 from foredraft._runtime import build
@@ -122,7 +123,7 @@ def test_a_given_number_of_outcomes_is_kept(run, fan_out):
 
 def test_a_round_runs_no_more_nodes_than_the_cache_was_sized_for(run, monkeypatch):
     monkeypatch.setattr(ahead, "MOST_NODES", 6)
-    assert max(map(len, entries(run(150)[1]))) in range(1, 7)
+    assert 0 < max(map(len, entries(run(150)[1]))) <= 6 + CacheSizer.FEWEST
 
 
 def test_a_pass_shrinks_to_the_free_log_rows_of_a_recurrent_model(run, monkeypatch):

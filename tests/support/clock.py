@@ -12,13 +12,16 @@ from unittest import mock
 from foredraft._core.costs import CostEstimator
 from foredraft._drafters import draft_model
 from foredraft._drafters.ssd import speculator
+from foredraft._drafters.ssd.client import SsdDrafter
+from foredraft._drafters.ssd.link import ProcessLink, SocketLink
 from foredraft._drafters.ssd.window import DraftWindow
 from foredraft._engine import loop
 from foredraft._engine.planner import AdaptivePlanner
-from foredraft._runtime import build
+from foredraft._runtime import build, ssd
 from foredraft._text.grammar.matcher import WaitBudget
 
-_WINDOW_PASSES = 4
+_REAL_SECONDS = 0.03  # What a simulated second stands for.
+_WINDOW_PASSES, _PASS_ROWS = 4, 24  # More would only make tests slower.
 
 
 def _target_seconds(shape):
@@ -47,13 +50,22 @@ class _CountedWindow(DraftWindow):
         super().open(_WINDOW_PASSES * self.pass_seconds([], 1)[0], second)
 
     def rows_to_run(self, gains, states):
-        if rows := super().rows_to_run(gains if self._passes_left else [], states):
+        if rows := super().rows_to_run(gains[:_PASS_ROWS] if self._passes_left else [], states):
             self._now += self.pass_seconds(states, rows)[-1]
             self._passes_left -= 1
         return rows
 
     def observe_overhead(self, seconds, rows):
         pass
+
+
+class _RealSecondsDrafter(SsdDrafter):
+    """A worker behind a socket keeps real time, so it gets the price of a real second."""
+
+    def _send_round(self, batch, prices):
+        if isinstance(self.connection.link, SocketLink | ProcessLink):
+            prices = prices._replace(second=prices.second / _REAL_SECONDS)
+        super()._send_round(batch, prices)
 
 
 class _AmpleWait(WaitBudget):
@@ -75,5 +87,6 @@ def simulated_timings(draft_cost=0.005):
         mock.patch.object(loop, "WaitBudget", _AmpleWait),
         mock.patch.object(speculator, "WaitBudget", _AmpleWait),
         mock.patch.object(speculator, "DraftWindow", _CountedWindow),
+        mock.patch.object(ssd, "SsdDrafter", _RealSecondsDrafter),
     ):
         yield

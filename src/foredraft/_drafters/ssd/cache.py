@@ -9,6 +9,7 @@ The draft model can run three kinds of path, and all three compete for the rows 
 A row's gain is in tokens, times the chance that the round ends where the row is of use.
 """
 
+import heapq
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -102,6 +103,12 @@ class SpeculationCache:
         self.entries[outcome] = CacheEntry(chance, self._new_builder(outcome, chance))
         self._refresh(outcome)
 
+    def open_likeliest(self, count: int) -> None:
+        """Opens entries without waiting for a pass, so that even a short window has some."""
+        for outcome in heapq.nlargest(count, self._chances, key=self._chances.__getitem__):
+            self.open(outcome, self._chances[outcome])
+        self._drop_opened_guesses()
+
     def rows(self) -> list[CacheRow]:
         guesses = self._guesses[: MAX_OUTCOMES - len(self.entries)]
         return guesses + [row for entry in self.entries.values() for row in entry.rows]
@@ -118,7 +125,10 @@ class SpeculationCache:
         if None in outcomes:
             self.guess()
         else:
-            self._guesses = [row for row in self._guesses if row.outcome not in self.entries]
+            self._drop_opened_guesses()
+
+    def _drop_opened_guesses(self) -> None:
+        self._guesses = [row for row in self._guesses if row.outcome not in self.entries]
 
     def _refresh(self, outcome: wire.Outcome) -> None:
         entry = self.entries[outcome]

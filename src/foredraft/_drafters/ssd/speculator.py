@@ -261,6 +261,7 @@ class Speculator:
             yield from self._score([each for each in sequences if each.is_prefilling])
             for cache in caches:
                 cache.guess()
+                cache.open_likeliest(self._sizer.FEWEST)
 
         def is_ready(entry: CacheEntry) -> bool:
             return not prices.choose(entry.frontier, self._round.round_trip)
