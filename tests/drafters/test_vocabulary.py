@@ -6,14 +6,16 @@ from unittest import mock
 import numpy as np
 import pytest
 from support.checkpoints import VOCABULARY, random_checkpoint
-from support.engines import draft_model_of, essence
+from support.engines import draft_model_of, drafted_tokens, essence
 
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._backends.backend import Placement, open_backend
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
 from foredraft._core.records import Segment
+from foredraft._drafters import vocabulary
 from foredraft._drafters.vocabulary import TrimmedVocabulary
+from foredraft._runtime import trimming
 from foredraft._runtime.trimming import TRIMMED_TOKENS, trimmed
 
 SIZE = 41  # It ends inside a panel.
@@ -52,12 +54,12 @@ def test_it_gives_the_whole_layers_logits_under_the_same_ids(tmp_path, dtype, pl
 
 def test_the_least_recently_used_token_makes_way():
     network = mock.Mock(vocabulary=100)
-    vocabulary = TrimmedVocabulary(network, 4)
-    vocabulary.add([3, 50, 1, 60, 100])
-    assert [token for token in range(101) if token in vocabulary] == [1, 3, 50, 60]
-    vocabulary.add([70, 80])
+    held = TrimmedVocabulary(network, 4)
+    held.add([3, 50, 1, 60, 100])
+    assert [token for token in range(101) if token in held] == [1, 3, 50, 60]
+    held.add([70, 80])
     for _ in range(2):
-        vocabulary.apply()
+        held.apply()
     network.swap_tokens.assert_called_once_with([2, 0, 3], [80, 60, 70])
 
 
@@ -76,10 +78,33 @@ def test_drafts_follow_a_language_whose_tokens_have_high_ids(modern, modern_draf
         [expected] = llm.generate([[5, 6, 7]], params)
     chain = Speculation("chain", draft_tokens=2)
     with LLM(modern, draft=modern_draft, speculation=chain, threads=1) as llm:
-        vocabulary = draft_model_of(llm).trimmed
-        assert not any(token in vocabulary for token in language)
+        held = draft_model_of(llm).trimmed
+        assert not any(token in held for token in language)
         [answer] = llm.generate([[5, 6, 7]], params)
-        assert all(token in vocabulary for token in language)
+        assert all(token in held for token in language)
     assert essence(answer) == essence(expected)
     assert set(answer.token_ids) <= set(language)
     assert answer.stats.accepted > 15
+
+
+@pytest.mark.parametrize(
+    ("rule", "prefix_cache_tokens", "remembers"),
+    [("shared-noise", 256, True), ("shared-noise", 0, False), ("ratio", 256, False)],
+)
+def test_a_finished_request_leaves_its_tokens_only_where_requests_share(
+    target, draft, monkeypatch, rule, prefix_cache_tokens, remembers
+):
+    monkeypatch.setattr(trimming, "TRIMMED_TOKENS", 32)
+    monkeypatch.setattr(trimming, "_LEAST_SAVING", 0)
+    monkeypatch.setattr(vocabulary, "RUNNERS_UP", 1)
+    chain = Speculation("chain", draft_tokens=1, acceptance=rule)
+    params = SamplingParams(temperature=0, max_tokens=3, logit_bias={200: 50.0, 5: 25.0})
+    options = {"draft": draft, "speculation": chain, "prefix_cache_tokens": prefix_cache_tokens}
+    with LLM(target, threads=1, **options) as llm:
+        llm.generate([[201, 4]], params)
+        drafted = drafted_tokens(llm)
+        llm.generate([[4]], replace(params, logit_bias={201: 50.0, 5: 25.0}))
+        assert (200 in draft_model_of(llm).trimmed) == remembers
+        rows = draft_model_of(llm).model.run([Segment([7], 0, [4])]).rows
+    assert np.isfinite(rows[0, 200]) == remembers
+    assert drafted == {201}

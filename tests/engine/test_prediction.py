@@ -59,11 +59,14 @@ def test_no_prediction_changes_a_text_in_a_batch_that_is_preempted(target, draft
     assert completions[0].stats.accepted_prediction_tokens == len(a)
 
 
-def test_the_ratio_rule_keeps_it_out_of_a_models_draft(target, draft):
-    speculation = Speculation("chain", draft_tokens=4, acceptance="ratio")
+@pytest.mark.parametrize("method", ["lookup", "chain", "ssd"])
+def test_the_ratio_rule_drafts_nothing_from_it(target, draft, method):
+    backup = {"backup": "lookup", "outcomes": 2} if method == "ssd" else {}
+    speculation = Speculation(method, draft_tokens=4, acceptance="ratio", **backup)
     params = SamplingParams(temperature=1, seed=0, max_tokens=40, ignore_eos=True)
-    with LLM(target, draft=draft, speculation=speculation, threads=1) as llm:
+    with lockstep_llm(target, draft=draft, speculation=speculation, threads=1) as llm:
         [plain] = llm.generate("x", params)
+    with lockstep_llm(target, draft=draft, speculation=speculation, threads=1) as llm:
         [predicted] = llm.generate("x", replace(params, prediction=plain.text))
     assert (predicted.text, predicted.stats.rounds) == (plain.text, plain.stats.rounds)
 

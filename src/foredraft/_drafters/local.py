@@ -51,9 +51,10 @@ class LocalDrafter(Drafter):
                 self._sit_out.count_tokens(len(new_tokens))
             state.commit(new_tokens, self._config)
         else:
-            info = SequenceInfo(
-                request.sampling, request.mask_after, request.prediction, request.cache
-            )
+            # A prediction may be an earlier answer with the same seed. The ratio rule would then
+            # test the draft with the very random numbers that produced it, which is not exact.
+            prediction = () if self._config.rule == "ratio" else request.prediction
+            info = SequenceInfo(request.sampling, request.mask_after, prediction, request.cache)
             state = DraftState(self.sources, request.tokens, info)
             self._states[request.sequence_id] = state
         return state

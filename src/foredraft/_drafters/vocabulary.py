@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from foredraft._core.interfaces import Logits, Network
 from foredraft._core.records import ROOT, Verification
+from foredraft._drafters.tree import TokenTree
 
 RUNNERS_UP = 128  # For each token that the target commits. benchmarks/vocabulary.py shows the gain.
 
@@ -18,7 +19,8 @@ class TrimmedVocabulary:
 
     def __init__(self, network: Network, size: int) -> None:
         self._network = network
-        self._places = OrderedDict((token, token) for token in reversed(range(size)))
+        self._places = _lowest_ids(size)
+        self._private: list[TokenTree] = []
         self._swaps: dict[int, int] = {}  # The new token for each place, until the next pass.
 
     def __contains__(self, token: int) -> bool:
@@ -38,8 +40,27 @@ class TrimmedVocabulary:
         for top_k in logits.top_k(rows, RUNNERS_UP, noisy=False):
             self.add(top_k.tokens)
 
+    def forget_after(self, tree: TokenTree) -> None:
+        """Once this tree is freed, nothing that it brought in may show in a later draft."""
+        self._restart_if_needed()
+        self._private.append(tree)
+
     def apply(self) -> None:
         """Call it before each pass."""
+        self._restart_if_needed()
         if self._swaps:
             self._network.swap_tokens(list(self._swaps), list(self._swaps.values()))
             self._swaps = {}
+
+    def _restart_if_needed(self) -> None:
+        if any(tree.is_freed for tree in self._private):
+            self._swaps |= {place: place for token, place in self._places.items() if token != place}
+            self._places = _lowest_ids(len(self._places))
+            self._private = [tree for tree in self._private if not tree.is_freed]
+            for tree in self._private:
+                self.add(dict.fromkeys(tree.tokens))
+
+
+def _lowest_ids(size: int) -> OrderedDict[int, int]:
+    """Each token's place, with the token that should make way first at the front."""
+    return OrderedDict((token, token) for token in reversed(range(size)))

@@ -217,13 +217,10 @@ class _EngineBuilder:
 
     def _drafter_with(self, model: AnyModelSource | None) -> Drafter:
         model_free = model is None or adds_model_free_sources(self._speculation)
-        shares_noise = self._speculation.acceptance != "ratio"
         # Under the ratio rule, a request that repeats a seed must not be drafted from its earlier
         # answer, since that came from the very random numbers that would test the draft.
-        remembers = shares_noise and self._prefix_cache_tokens > 0
-        sources = SourceSet(
-            model, model_free=model_free, remembers=remembers, predicts=shares_noise
-        )
+        remembers = self._speculation.acceptance != "ratio" and self._prefix_cache_tokens > 0
+        sources = SourceSet(model, model_free=model_free, remembers=remembers, predicts=True)
         branches = TREE_BRANCHES if self._config.method == "tree" else 1
         return LocalDrafter(sources, TreeConfig(self._speculation.acceptance, branches))
 

@@ -17,6 +17,7 @@ from foredraft._drafters.sources.base import (
     Suggestion,
     TokenPath,
 )
+from foredraft._types.options import MAX_DRAFT_TOKENS
 
 _MOST_EVIDENCE = 32  # A longer run is no more reliable.
 _LONGEST_GAP = 8  # After this many tokens without a copy, a weak match is just chance.
@@ -103,7 +104,8 @@ class _CopyState(SourceState):
         if self._follows_prompt and self._prompt_left:
             self._aligner.extend(tokens[: self._prompt_left])
         alignment = self._alignments[()]
-        for token in tokens[self._prompt_left :]:
+        # A preempted sequence brings its whole answer again, and only the end decides its place.
+        for token in tokens[self._prompt_left :][-MAX_DRAFT_TOKENS - 1 :]:
             if not alignment.gap:
                 self._hit_rate.add(token == self._aligner.token_at(alignment.position))
             alignment = self._aligner.after(alignment, token)

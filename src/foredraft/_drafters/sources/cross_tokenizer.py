@@ -69,6 +69,7 @@ class CrossTokenizerSource(DraftModelSource):
         # The request's noise, penalties and masks are by the target's ids, so the ranker has them.
         plain = Sampling(vocabulary=self._pair.encoder.size, prompt_length=1)
         tree = self.model.new_tree([self._pair.first_token], plain)
+        self._track(tree)
         ranker = Ranker(info.sampling, self._noise_weight)
         reader = PromptReader(self._turns, info.sampling.prompt_length)
         state = _CrossTokenizerState(tree, self._pair, reader, ranker, info.mask_after)

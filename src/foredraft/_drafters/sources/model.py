@@ -119,6 +119,12 @@ class NetworkSource(ModelSource[StateT], Generic[_RunnerT, StateT]):
         if self.model.trimmed:
             self.model.trimmed.add_runners_up([each for _, each in observed], logits)
 
+    def _track(self, tree: TokenTree) -> None:
+        """Call it for each new tree. SourceSet explains when requests must be kept apart."""
+        remembers = self._rule != "ratio" and self.model.pools.pages.keeps_prefixes
+        if self.model.trimmed and not remembers:
+            self.model.trimmed.forget_after(tree)
+
     def _is_sampled(self, info: SequenceInfo) -> bool:
         return self._rule == "ratio" and info.sampling.temperature > 0
 
@@ -133,6 +139,7 @@ class DraftModelSource(NetworkSource[DraftModel, DraftModelState]):
     def start(self, tokens: Sequence[int], info: SequenceInfo) -> DraftModelState:
         is_sampled = self._is_sampled(info)
         tree = self.model.new_tree(tokens, info.sampling, info.mask_after, is_sampled=is_sampled)
+        self._track(tree)
         return DraftModelState(tree)
 
     def run(self, paths: Mapping[DraftModelState, Sequence[TokenPath]]) -> Work:

@@ -81,6 +81,7 @@ class HeadSource(NetworkSource[HeadRunner, _StateT]):
         """The arguments of a new HeadState."""
         assert info.cache, "a head runs only beside its target"
         tree = TokenTree(tokens, info.sampling, info.mask_after, is_sampled=self._is_sampled(info))
+        self._track(tree)
         cache, kind = None, self._config.kind
         if kind in ("cached", "block"):
             pools, prompt_length = self.model.pools, info.sampling.prompt_length
