@@ -7,6 +7,7 @@ head's own probabilities after each text, which on the native back end keep thei
 import random
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 from scipy.stats import chi2_contingency
@@ -129,6 +130,30 @@ def test_a_cached_page_is_shared_only_by_the_texts_that_it_depends_on(start):
         for prompt in (first, *others):
             llm.generate([prompt], PARAMS[0])
     assert_same_guesses(guesses, expected)
+
+
+@pytest.mark.parametrize("start", ["eagle3", "dspark"], indirect=True)
+def test_choices_of_one_prompt_share_the_heads_pages_as_they_do_the_targets(start):
+    prompt = random.Random(2).choices(range(3, 90), k=400)
+    params = [SamplingParams(seed=seed, max_tokens=8, ignore_eos=True) for seed in range(8)]
+    chain = Speculation("chain", draft_tokens=2)
+    with start(chain, kv_cache_tokens=768, prefix_cache_tokens=768) as llm, guesses_of(llm):
+        answers = llm.generate([prompt] * len(params), params)
+    assert all(answer.stats.drafted for answer in answers)
+
+
+@pytest.mark.parametrize("start", ["assistant", "medusa"], indirect=True)
+def test_no_feature_is_read_that_the_target_did_not_store(start):
+    """After the prefix hit, one token is left to prefill, and the row before it had no logits."""
+    with start(prefix_cache_tokens=256) as llm:
+        head, read = engine_of(llm).model.head, []
+        read_features = head.read_features
+        head.read_features = lambda *where: read.append(read_features(*where)) or read[-1]
+        for length in (38, 33):
+            [answer] = llm.generate([PROMPTS[2][:length]], replace(PARAMS[0], max_tokens=3))
+    assert answer.stats.cached_prompt_tokens == 32
+    assert read
+    assert all(rows.any() for rows in read)
 
 
 def test_a_prompt_of_several_chunks_is_read_whole(start):

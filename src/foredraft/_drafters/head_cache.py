@@ -43,9 +43,7 @@ class HeadCache:
             self._ids[0] = hash((tokens[0], tokens[1])) % 2**31
         self._parents = []
         self._cache.reserve(self._cache.length)
-        if not self._skipped:
-            # The last feature's row must run, since it may be the one that gives the logits.
-            self._cache.reuse(self._ids, self._target.length - 1)
+        self._reuse_prefix()
 
     def trim_backlog(self) -> None:
         unread = self.unread
@@ -58,6 +56,7 @@ class HeadCache:
 
         The segment has no logit rows. The caller must run it, and then call `end_pass`.
         """
+        self._reuse_prefix()  # A sequence with the same prompt may have read it since the commit.
         features = self.unread[:PREFILL_ROWS]
         known = self._cache.length + len(features)
         if not features or self._cache.room(known) < 0:
@@ -82,3 +81,8 @@ class HeadCache:
     def clear(self) -> None:
         self._cache.clear()
         self._parents = []
+
+    def _reuse_prefix(self) -> None:
+        """The last feature's row must run, since it may be the one that gives the logits."""
+        if self.unread and not self._skipped:
+            self._cache.reuse(self._ids, self._target.length - 1)

@@ -179,7 +179,7 @@ class EngineOptions:
     """The keyword arguments of LLM, apart from `speculation`."""
 
     draft: Annotated[
-        str | None, _doc("The draft model: a model, a worker's tcp://host:port, auto or none.")
+        str | None, _doc("The draft: a model, a head, a worker's tcp://host:port, auto or none.")
     ] = "auto"
     quantize: Annotated[
         Quantization | None,

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from foredraft._core.interfaces import DeviceRows, Head
-from foredraft._core.records import CacheView
+from foredraft._core.interfaces import DeviceRows, Head, Logits
+from foredraft._core.records import CacheView, Verification
 from foredraft._drafters.draft_model import DraftRunner
 from foredraft._drafters.head_cache import HeadCache
 from foredraft._drafters.sources.base import SequenceInfo
@@ -26,12 +26,15 @@ class HeadState(NodeState[TokenTree]):
         self.cache = cache
         self._runner = runner
         self._target = target
+        # For a head with no cache, the target stores features only in the rows that it samples.
+        self.has_features = cache is not None
         self._read(tree.tokens)
 
     @property
     def can_draft(self) -> bool:
         """False during prefill, while the target has yet to run the tokens before the root."""
-        return self.is_live and 0 < self._target.length == len(self.tree.tokens) - 1
+        is_at_root = 0 < self._target.length == len(self.tree.tokens) - 1
+        return self.is_live and self.has_features and is_at_root
 
     def features(self, entries: range) -> DeviceRows:
         return self._runner.model.read_features(self._target.pages, entries)
@@ -74,6 +77,11 @@ class HeadSource(NetworkSource[HeadRunner, _StateT]):
     def __init__(self, runner: HeadRunner, config: HeadConfig, rule: Acceptance) -> None:
         super().__init__(runner, rule)
         self._config = config
+
+    def observe(self, observed: Sequence[tuple[_StateT, Verification]], logits: Logits) -> None:
+        super().observe(observed, logits)
+        for state, _ in observed:
+            state.has_features = True
 
     def _parts(
         self, tokens: Sequence[int], info: SequenceInfo
