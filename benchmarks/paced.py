@@ -11,8 +11,8 @@ The contenders of `methods` take turns, prompt by prompt:
 
 chain         Speculation("chain"), with the draft model in the engine
 auto          Speculation("auto"), with the draft model in the engine: a tree, with lookup
-ssd           Speculation("ssd"), with a worker's address
-ssd+lookup    Speculation("auto"), with a worker's address: SSD, with lookup in the worker
+ssd           Speculation("ssd"), with a worker's address. Like auto, it adds lookup
+ssd-alone     As ssd, with the worker's lookup switched off, so that it has the sources of chain
 ssd-delayed   As ssd, with a round trip of a quarter of a target pass
 chain-5       Speculation("chain", draft_tokens=5)
 ssd-5         Speculation("ssd", draft_tokens=5, outcomes=32, backup="draft")
@@ -25,10 +25,11 @@ import argparse
 import multiprocessing
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import numpy as np
 from proxy import Proxy
@@ -45,6 +46,7 @@ from foredraft._drafters.local import LocalDrafter
 from foredraft._drafters.sources.model import DraftModelSource
 from foredraft._drafters.ssd.listener import Listener
 from foredraft._drafters.ssd.theory import speed_up
+from foredraft._runtime import ssd
 from foredraft._runtime.worker import build_worker
 from foredraft._types.options import MAX_DRAFT_TOKENS, Backup
 
@@ -52,7 +54,7 @@ TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGET_SECONDS, DRAFT_SECONDS = 0.4, 0.04
 DRAFT_TOKENS, OUTCOMES = 5, 32
-METHODS = ["chain", "auto", "ssd", "ssd+lookup", "ssd-delayed", "chain-5", "ssd-5"]
+METHODS = ["chain", "auto", "ssd", "ssd-alone", "ssd-delayed", "chain-5", "ssd-5"]
 
 _processes = multiprocessing.get_context("spawn")
 
@@ -64,6 +66,7 @@ class Pacer:
         """A decoding pass has at most `unread_rows` rows without logits for each sequence."""
         self.seconds = seconds
         self.was_prefill = False  # Of the latest pass in this process.
+        self.excess = 0.0  # By how many seconds that pass overran.
         self._unread_rows = unread_rows
         self.counts = _processes.Array("d", 3)  # Passes, overruns, and their excess in seconds.
 
@@ -83,9 +86,10 @@ class Pacer:
                 not each.start or len(each.tokens) - each.num_logits > self._unread_rows
                 for each in batch
             )
+            self.excess = max(0, ended - due)
             if not self.was_prefill:
                 work_seconds = max(ended - began, 0.9 * work_seconds)
-                for index, amount in enumerate((1, ended > due, max(0, ended - due))):
+                for index, amount in enumerate((1, ended > due, self.excess)):
                     self.counts[index] += amount
             time.sleep(max(0, due - time.perf_counter()))
             return logits
@@ -128,9 +132,9 @@ class Contender:
         observe_pass = engine.planner.observe_pass
 
         def observe_decoding(shape: PassShape, seconds: float) -> None:
-            """A real prefill is far over the pace, and would teach a planner that rows cost."""
+            """A real prefill, or an overrun, would teach a planner that rows cost."""
             if not target.was_prefill:
-                observe_pass(shape, seconds)
+                observe_pass(shape, seconds - target.excess)
 
         engine.planner.observe_pass = observe_decoding  # type: ignore[method-assign]
 
@@ -186,7 +190,7 @@ def settings_of(
         "auto": (DRAFT, Speculation("auto")),
         "chain-5": (DRAFT, Speculation("chain", draft_tokens=DRAFT_TOKENS)),
         "ssd": (address, Speculation("ssd")),
-        "ssd+lookup": (address, Speculation("auto")),
+        "ssd-alone": (address, Speculation("ssd")),
         "ssd-delayed": (delayed, Speculation("ssd")),
         "ssd-5": (address, fixed_ssd("draft", args.batch_size)),
     }
@@ -255,9 +259,10 @@ def main() -> None:
         proxy = stack.enter_context(closing(Proxy(port, round_trip=target.seconds / 4)))
         contenders: dict[str, Contender] = {}
         for name, (model, speculation) in settings_of(args, address, proxy.address).items():
-            llm = LLM(
-                TARGET, quantize="int8", draft=model, speculation=speculation, threads=args.threads
-            )
+            options: dict[str, Any] = {"draft": model, "speculation": speculation}
+            no_lookup = mock.patch.object(ssd, "adds_model_free_sources", return_value=False)
+            with no_lookup if name == "ssd-alone" else nullcontext():
+                llm = LLM(TARGET, quantize="int8", threads=args.threads, **options)
             replays = not args.real_target and any(c.is_synchronous for c in contenders.values())
             contenders[name] = Contender(
                 stack.enter_context(llm), target, draft, recording if replays else None

@@ -152,7 +152,7 @@ def test_the_modern_model_keeps_most_of_its_context_in_900_megabytes(modern, set
 def test_the_draft_model_gets_the_budgets_rows(target, draft, set_free):
     set_free(100 * MB)
     with LLM(target, draft=draft, speculation="tree") as llm:
-        assert draft_model_of(llm)._logit_rows == llm._service.budget.logit_rows == 72
+        assert draft_model_of(llm).logit_rows == llm._service.budget.logit_rows == 72
 
 
 def test_a_local_worker_keeps_to_its_engines_budget(target, draft, set_free):
@@ -164,7 +164,7 @@ def test_a_local_worker_keeps_to_its_engines_budget(target, draft, set_free):
     INDEX_POOL.capacity = 0
     with Listener("tcp://127.0.0.1:0", keys=None) as listener:
         server, own = build_worker(listener, str(draft), Placement(), 1, 4096, 0, sent)
-    assert (own.grammar_bytes, server.model._logit_rows) == (96 << 20, 72)
+    assert (own.grammar_bytes, server.model.logit_rows) == (96 << 20, 72)
     assert INDEX_POOL.capacity == budget.lookup_tokens > 0
 
 

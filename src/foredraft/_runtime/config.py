@@ -36,7 +36,8 @@ def resolve_config(model: str, speculation: Speculation, options: EngineOptions)
 
 def adds_model_free_sources(speculation: Speculation) -> bool:
     """Whether lookup and its like draft beside the model."""
-    return speculation.method == "auto" and speculation.acceptance != "ratio"
+    is_planned_ssd = speculation.method == "ssd" and not speculation.draft_tokens
+    return (speculation.method == "auto" or is_planned_ssd) and speculation.acceptance != "ratio"
 
 
 class _Resolver:

@@ -80,7 +80,7 @@ class Speculator:
         top_k = max(DEFAULT_TOP_K, (settings.outcomes or 0) + 1)
         self._model: AnyModelSource = DraftModelSource(model, settings.acceptance, top_k)
         if pair:
-            self._model = CrossTokenizerSource(model, pair, top_k)
+            self._model = CrossTokenizerSource(model, pair, top_k, rule=settings.acceptance)
         self._source_sets: dict[bool, SourceSet] = {}  # By whether they follow a prediction alone.
         self._grammars = grammars
         self._window = DraftWindow(self._model)
@@ -218,7 +218,7 @@ class Speculator:
                 yield from self._draft_just_in_time(budgets, size)
         # A pass with prefill in it takes longer than the window says.
         has_prefill = not all(update.budget for update in self._round.updates)
-        self._window.open(0 if has_prefill else self._round.window, self._round.second)
+        self._window.open(0 if has_prefill else self._round.window, self._round.second_price)
         yield from self._await_any_mask(sequences)
         if self._is_planned:
             yield from self._fill_planned(sequences, size)
@@ -312,7 +312,7 @@ class Speculator:
 
     def _wait_prices(self, sequences: list[_WorkerSequence]) -> WaitPrices:
         states = [sequence.model for sequence in sequences]
-        return WaitPrices(self._window, self._pools, states, self._round.second)
+        return WaitPrices(self._window, self._pools, states, self._round.second_price)
 
     def _new_caches(self, sequences: list[_WorkerSequence], size: int) -> list[SpeculationCache]:
         price = self._wait_prices(sequences).one_pass

@@ -138,7 +138,7 @@ class Round(_Message, frozen=True):
 class PricedRound(Round, frozen=True):
     """Version 2. With these prices the worker chooses each draft's depth itself."""
 
-    second: Annotated[float, Meta(ge=0, le=1e12)]  # What a second of waiting costs in tokens.
+    second_price: Annotated[float, Meta(ge=0, le=1e12)]  # What a second's wait costs in tokens.
     round_trip: Seconds
     longest_draft: DraftTokens  # It replaces the settings' `draft_tokens` and `depth`.
     # By sequence, for those that have their first update here.
