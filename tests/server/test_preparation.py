@@ -33,9 +33,9 @@ def compiling(monkeypatch):
     """Makes SLOW's grammar compile until it is abandoned, and lists those calls' events."""
     events, make = [], InputProcessor.make
 
-    def make_slowly(self, prompt, params, tool_set=None, abandoned=None):
+    def make_slowly(self, prompt, params, tool_set=None, abandoned=None, prediction=()):
         if params.seed != SLOW["seed"]:
-            return make(self, prompt, params, tool_set, abandoned)
+            return make(self, prompt, params, tool_set, abandoned, prediction)
         events.append(abandoned)
         abandoned.wait(60)
         raise ForedraftError("the request was abandoned")

@@ -50,7 +50,8 @@ def test_a_worker_that_starts_late_is_picked_up(target, draft, caplog, monkeypat
     monkeypatch.setattr(runtime_ssd, "REMOTE_TIMEOUTS", Timeouts(0.3, last_retry=0.1))
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         address = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
-    with LLM(target, draft=address, speculation=WAITING) as llm:
+    # With a prefix cache, the repeated request would be drafted from its earlier answer.
+    with LLM(target, draft=address, speculation=WAITING, prefix_cache_tokens=0) as llm:
         assert llm.generate("hello", PARAMS)[0].stats.outcome_hits == 0
         with draft_worker(draft, listen=address):
             eventually(lambda: llm.generate("hello", PARAMS)[0].stats.outcome_hits)

@@ -74,6 +74,8 @@ def test_trees_are_drafted_ahead_and_beat_chains_of_their_size(run, fan_out, pas
 @pytest.mark.parametrize(("price", "branches"), [(0.02, True), (0.55, False), (-1.0, False)])
 def test_the_automatic_shape_is_a_tree_where_rows_are_cheap(run, monkeypatch, price, branches):
     prices = Prices(0.0, [price] * 16, 1)
+    # Lookup's tokens would be branches too, and this is about the draft model's.
+    monkeypatch.setattr(runtime_ssd, "adds_model_free_sources", lambda speculation: False)
     monkeypatch.setattr(build.AdaptivePlanner, "prices", lambda *arguments: prices)
     drafts = [update.draft for update in updates(run(draft_tokens=None)[1]) if update.draft]
     assert any(len(set(draft.parents)) < len(draft.parents) for draft in drafts) == branches

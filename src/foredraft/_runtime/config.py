@@ -36,7 +36,8 @@ def resolve_config(model: str, speculation: Speculation, options: EngineOptions)
 
 def adds_model_free_sources(speculation: Speculation) -> bool:
     """Whether lookup and its like draft beside the model."""
-    is_planned_ssd = speculation.method == "ssd" and not speculation.draft_tokens
+    is_fixed = speculation.draft_tokens or speculation.shape == "chain"
+    is_planned_ssd = speculation.method == "ssd" and not is_fixed
     return (speculation.method == "auto" or is_planned_ssd) and speculation.acceptance != "ratio"
 
 
