@@ -16,7 +16,9 @@ from foredraft._core.records import Segment
 from foredraft._drafters import vocabulary
 from foredraft._drafters.vocabulary import TrimmedVocabulary
 from foredraft._runtime import trimming
+from foredraft._runtime.config import resolve_config
 from foredraft._runtime.trimming import TRIMMED_TOKENS, trimmed
+from foredraft._types.options import EngineOptions
 
 SIZE = 41  # It ends inside a panel.
 
@@ -108,3 +110,14 @@ def test_a_finished_request_leaves_its_tokens_only_where_requests_share(
         rows = draft_model_of(llm).model.run([Segment([7], 0, [4])]).rows
     assert np.isfinite(rows[0, 200]) == remembers
     assert drafted == {201}
+
+
+def test_a_draft_that_never_sees_the_runners_up_is_not_trimmed(target, modern, modern_draft):
+    for model, method, size in (
+        (modern, "tree", TRIMMED_TOKENS),
+        (modern, "ssd", None),
+        (target, "tree", None),  # It has another tokenizer.
+    ):
+        options = EngineOptions(draft=str(modern_draft))
+        config = resolve_config(str(model), Speculation(method), options)
+        assert config.draft.checkpoint.config.trimmed_vocabulary == size

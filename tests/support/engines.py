@@ -22,7 +22,6 @@ from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.speculator import Speculator
 from foredraft._runtime import build
 from foredraft._runtime import ssd as runtime_ssd
-from foredraft._runtime.trimming import trimmed
 from foredraft._runtime.worker import WorkerArguments, target_tokenizers
 from foredraft._text.grammar.pool import GrammarPool
 from foredraft._text.tokenizer import Tokenizer
@@ -168,11 +167,9 @@ class LockstepLink:
             arguments[-1], type=WorkerArguments
         )
         source = open_source(folder)
-        checkpoint, tokenizer = trimmed(read_checkpoint(source), place), Tokenizer(source)
+        checkpoint, tokenizer = read_checkpoint(source), Tokenizer(source)
         self.model = DraftModel(
-            open_backend(place, 1).load(checkpoint, cache_tokens),
-            prefix_cache_tokens,
-            trimmed_vocabulary=checkpoint.config.trimmed_vocabulary,
+            open_backend(place, 1).load(checkpoint, cache_tokens), prefix_cache_tokens
         )
         self.grammars = GrammarPool(tokenizer, 1 << 30)
         self._tokenizers = target_tokenizers("lockstep", tokenizer, checkpoint)

@@ -1,7 +1,7 @@
 """Resolves the options against the models and the machine, before the target is downloaded."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from foredraft._backends.backend import Placement
 from foredraft._backends.placement import HeadSpec
@@ -10,6 +10,7 @@ from foredraft._checkpoint.source import open_source
 from foredraft._runtime.drafts import DraftChoice, DraftConfig, DraftFinder, TargetModel
 from foredraft._runtime.layout import DeviceLayout, draft_has_own_hardware
 from foredraft._runtime.placement import PlacementPolicy
+from foredraft._runtime.trimming import trimmed
 from foredraft._system import machine
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._types.errors import OptionError
@@ -61,6 +62,7 @@ class _Resolver:
             if self._speculation.method == "auto":
                 _log.warning("Continuing without the draft model")
                 self._draft, self._method = None, "lookup"
+        self._trim_draft_model()
         cores = machine.usable_cores()
         threads, draft_threads = self._layout().thread_counts(cores, self._options)
         if (total := threads + draft_threads) > cores:
@@ -75,6 +77,19 @@ class _Resolver:
             draft_threads=draft_threads,
             is_draft_too_large=is_too_large,
         )
+
+    def _trim_draft_model(self) -> None:
+        """Without the target's runners-up, a trimmed vocabulary misses too many tokens.
+
+        Neither a worker nor a model with another tokenizer can be shown those.
+        """
+        draft = self._draft
+        if (
+            isinstance(draft, DraftConfig)
+            and self._method != "ssd"
+            and not draft.is_cross_tokenizer
+        ):
+            self._draft = replace(draft, checkpoint=trimmed(draft.checkpoint, draft.placement))
 
     def _choose_method(self) -> Method:
         method, is_remote = self._speculation.method, isinstance(self._draft, str)

@@ -164,7 +164,7 @@ class DraftFinder:
             checkpoint, prefers_own_gpu=self._method in ("auto", "ssd")
         )
         is_cross_tokenizer = tokenizer.fingerprint != self._target.tokenizer.fingerprint
-        return DraftConfig(trimmed(checkpoint, placement), placement, tokenizer, is_cross_tokenizer)
+        return DraftConfig(checkpoint, placement, tokenizer, is_cross_tokenizer)
 
     def _place_head(self, checkpoint: Checkpoint) -> HeadSpec:
         target = self._target

@@ -6,7 +6,7 @@ from foredraft._backends.backend import Placement, active_sizes
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._models.heads.base import HeadConfig
 
-TRIMMED_TOKENS = 32768
+TRIMMED_TOKENS = 24576
 _LEAST_SAVING = 0.2  # Of a pass's bytes. A smaller saving would not pay for the tokens missed.
 
 

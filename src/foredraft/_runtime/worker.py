@@ -18,7 +18,6 @@ from foredraft._drafters.ssd.listener import Listener
 from foredraft._drafters.ssd.server import WorkerServer
 from foredraft._runtime import resources
 from foredraft._runtime.budget import MemoryBudget, Workload, plan_memory
-from foredraft._runtime.trimming import trimmed
 from foredraft._system import machine
 from foredraft._system.process import exit_with_parent
 from foredraft._text.grammar.pool import GrammarPool
@@ -44,7 +43,7 @@ def build_worker(
 ) -> WorkerParts:
     """A local worker is counted in its engine's budget, and keeps to that one's limits."""
     source = open_source(model)
-    checkpoint, tokenizer = trimmed(read_checkpoint(source), place), Tokenizer(source)
+    checkpoint, tokenizer = read_checkpoint(source), Tokenizer(source)
     backend = open_backend(place, threads or machine.usable_cores())
     config, footprints = checkpoint.config, backend.footprints(checkpoint)
     if engine_budget:
@@ -59,13 +58,7 @@ def build_worker(
     INDEX_POOL.capacity = budget.lookup_tokens
     loaded = backend.load(checkpoint, budget.cache_tokens)
     rows, routing = budget.draft_logit_rows, expert_routing(checkpoint, place)
-    draft = DraftModel(
-        loaded,
-        budget.prefix_cache_tokens,
-        logit_rows=rows,
-        routing=routing,
-        trimmed_vocabulary=config.trimmed_vocabulary,
-    )
+    draft = DraftModel(loaded, budget.prefix_cache_tokens, logit_rows=rows, routing=routing)
     tokenizers = target_tokenizers(model, tokenizer, checkpoint)
     grammars = GrammarPool(tokenizer, budget.grammar_bytes)
     return WorkerParts(WorkerServer(listener.socket, draft, model, tokenizers, grammars), budget)

@@ -10,10 +10,8 @@ No suggestion is sampled, so under the ratio rule each is a point mass.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
-from foredraft._core.interfaces import Logits
-from foredraft._core.records import Mask, MaskAfter, Sampling, Verification
+from foredraft._core.records import Mask, MaskAfter, Sampling
 from foredraft._drafters.draft_model import DEFAULT_TOP_K, DraftModel
 from foredraft._drafters.sources.base import (
     Features,
@@ -69,7 +67,6 @@ class CrossTokenizerSource(DraftModelSource):
         # The request's noise, penalties and masks are by the target's ids, so the ranker has them.
         plain = Sampling(vocabulary=self._pair.encoder.size, prompt_length=1)
         tree = self.model.new_tree([self._pair.first_token], plain)
-        self._track(tree)
         ranker = Ranker(info.sampling, self._noise_weight)
         reader = PromptReader(self._turns, info.sampling.prompt_length)
         state = _CrossTokenizerState(tree, self._pair, reader, ranker, info.mask_after)
@@ -83,9 +80,6 @@ class CrossTokenizerSource(DraftModelSource):
             assert isinstance(state, _CrossTokenizerState)
             nodes[state.tree] = state.nodes_for(some, room)
         return self.model.score(nodes, self._top_k)
-
-    def observe(self, observed: Sequence[tuple[Any, Verification]], logits: Logits) -> None:
-        """The target's runners-up are not ids of the draft model, so they cannot join its own."""
 
 
 @dataclass(slots=True)
