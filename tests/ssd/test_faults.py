@@ -88,9 +88,11 @@ def test_faults_at_random_points_change_no_token(
     me, addresses = psutil.Process(), set()
     children = set(me.children())
 
+    # With a prefix cache, the repeated warm-up would be drafted whole from its earlier answer.
+    options = {"threads": 1, "prefix_cache_tokens": 0}
     with ExitStack() as stack:
         plain, local, distant = (
-            stack.enter_context(LLM(target, draft=drafter, speculation=speculation, threads=1))
+            stack.enter_context(LLM(target, draft=drafter, speculation=speculation, **options))
             for drafter, speculation in ((None, "off"), (draft, WAITING), (proxy.address, WAITING))
         )
         connection = drafter_of(local).connection
