@@ -1,5 +1,6 @@
 """Hub names, against a stand-in hub on loopback."""
 
+import gc
 import hashlib
 import logging
 import os
@@ -23,6 +24,7 @@ from support.heads import HEADS, make_target
 
 from foredraft import LLM, ForedraftError
 from foredraft._backends.backend import Placement, open_backend
+from foredraft._backends.native import weights as native_weights
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.heads import read_head
 from foredraft._checkpoint.siblings import automatic_drafts
@@ -446,3 +448,17 @@ def test_a_gguf_repositorys_own_mtp_file_is_the_first_draft(hub, families, tmp_p
         hub.requests.clear()
         assert read_head(open_source(next(automatic_drafts(file, target))), target)
     assert (hub.downloads, hub.requests) == (["mtp-tiny-Q8_0.gguf"], [])
+
+
+def test_a_failed_request_does_not_keep_a_closed_models_weights(hub):
+    """The hub lacks the automatic draft. Offline, the target's optional files fail too."""
+    gc.collect()
+    loaded = len(native_weights._loaded)
+    gc.disable()
+    try:
+        for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
+            with hub.client(**variables):
+                LLM("someone/mirrored", threads=1).close()
+            assert len(native_weights._loaded) == loaded
+    finally:
+        gc.enable()

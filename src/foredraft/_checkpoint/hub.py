@@ -41,6 +41,17 @@ class HubName(NamedTuple):
         return cls(repository, marked.get("@"), marked.get(":"))
 
 
+class _HubFailure(NamedTuple):
+    """Why a request failed. The exception's traceback would keep a closed model in memory."""
+
+    kind: type[Exception]
+    status: int | None
+
+    @classmethod
+    def of(cls, error: Exception) -> "_HubFailure":
+        return cls(type(error), getattr(getattr(error, "response", None), "status_code", None))
+
+
 class Repository(CheckpointFiles):
     """Prefers what is cached, so that a downloaded model starts at once and works offline."""
 
@@ -49,7 +60,7 @@ class Repository(CheckpointFiles):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._repository, self._revision, _ = HubName.of(name)
-        self._hub_error: Exception | None = None
+        self._failure: _HubFailure | None = None
         self._has_warned = False
         self._weight_files: list[HubFile] = []
         self._paths: dict[str, Path] = {}  # Of the files that have been found.
@@ -84,7 +95,7 @@ class Repository(CheckpointFiles):
 
     def read_text(self, filename: str) -> str | None:
         text = super().read_text(filename)
-        if text is None and self._hub_error and not self._has_warned and self._may_exist(filename):
+        if text is None and self._failure and not self._has_warned and self._may_exist(filename):
             _log.warning("Cannot ask the hub for %s of %s; going on without", filename, self.name)
             self._has_warned = True
         return text
@@ -107,7 +118,7 @@ class Repository(CheckpointFiles):
             try:
                 served = self._served_files()
             except Exception as error:
-                self._hub_error = error
+                self._failure = _HubFailure.of(error)
                 raise self._absent("the file") from None
             if not (filename := _match_tag(tag, served, is_wanted)):
                 raise ForedraftError(
@@ -177,7 +188,7 @@ class Repository(CheckpointFiles):
         import huggingface_hub as hub
         from huggingface_hub import errors
 
-        if self._hub_error or not self._may_exist(filename):
+        if self._failure or not self._may_exist(filename):
             return None
         try:
             url = hub.hf_hub_url(self._repository, filename, revision=self._revision)
@@ -189,28 +200,28 @@ class Repository(CheckpointFiles):
         except Exception as error:
             # A mirror's 404 does not say whether the file or the repository is missing. If another
             # file has been found, it must be the file. Mirrors on object stores answer 403 instead.
-            is_absent = _status(error) in (403, 404) and type(error) is not errors.GatedRepoError
+            failure = _HubFailure.of(error)
+            is_absent = failure.status in (403, 404) and failure.kind is not errors.GatedRepoError
             if not (self._paths and is_absent):
-                self._hub_error = error  # It is raised only if the file proves to be required.
+                self._failure = failure  # It is reported only if the file proves to be required.
         return None
 
     def _absent(self, filename: str) -> ForedraftError:
         from huggingface_hub import errors
 
         # After a mirror's 404, only a list of files shows that the repository exists.
-        if self._hub_error is None or (_status(self._hub_error) == 404 and self.filenames()):
+        if self._failure is None or (self._failure.status == 404 and self.filenames()):
             return super()._absent(filename)
-        if isinstance(self._hub_error, errors.GatedRepoError):
+        kind, status = self._failure
+        if issubclass(kind, errors.GatedRepoError):
             return ForedraftError(
                 f"{self.name} is gated: accept its terms at "
                 f"https://huggingface.co/{self._repository}, "
                 "then run `hf auth login` or set HF_TOKEN"
             )
-        if isinstance(self._hub_error, errors.RevisionNotFoundError):
+        if issubclass(kind, errors.RevisionNotFoundError):
             return ForedraftError(f"{self._repository} has no revision {self._revision!r}")
-        if _status(self._hub_error) in (401, 403, 404) or isinstance(
-            self._hub_error, errors.HFValidationError
-        ):
+        if status in (401, 403, 404) or issubclass(kind, errors.HFValidationError):
             return self._unknown()
         return ForedraftError(
             f"{filename} of {self.name} is not downloaded, and the Hugging Face Hub cannot be "
@@ -270,10 +281,6 @@ class HubFile:
 
 def _commit_of(cached: Path, filename: str) -> str:
     return cached.parents[filename.count("/")].name
-
-
-def _status(error: Exception) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _match_tag(

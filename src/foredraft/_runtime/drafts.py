@@ -80,16 +80,16 @@ class DraftFinder:
         )
 
     def _first_available(self) -> LocalDraft | None:
-        failures: list[ForedraftError] = []
+        failures: list[str] = []  # An exception's traceback would keep a closed model in memory.
         for candidate in self._candidates():
             try:
                 if draft := candidate():
                     self._download(draft)
-                    for error in failures:
-                        _log.warning("Passing over a better draft: %s", error)
+                    for failure in failures:
+                        _log.warning("Passing over a better draft: %s", failure)
                     return draft
             except ForedraftError as error:
-                failures.append(error)
+                failures.append(str(error))
         reason = None if failures or self._method == "auto" else self._reason_against_heads()
         if reason and (head := self._built_in_head()):
             name = self._target.checkpoint.name
