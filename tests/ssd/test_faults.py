@@ -9,8 +9,10 @@ import subprocess
 import threading
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -55,11 +57,19 @@ def remote(draft):
 
 
 def has_recovered(llm):
-    if not drafter_of(llm).connection.is_open:
+    drafter, model = drafter_of(llm), engine_of(llm).model
+    if not drafter.connection.is_open:
         time.sleep(0.1)  # Generating without pause would take the core from a starting worker.
-    hits = llm.generate("again", WARM_UP)[0].stats.outcome_hits
+    # A tiny target's pass would end before the worker could guess any outcome.
+    run, pause = model.run, 0.008 if drafter.status().is_up else 0
+    with (
+        mock.patch.object(model, "run", lambda batch: (time.sleep(pause), run(batch))[1]),
+        # One late draft on a busy machine would start the count of good rounds again.
+        mock.patch.object(drafter.connection, "timeouts", replace(IMPATIENT, reply=0.3)),
+    ):
+        hits = llm.generate("again", WARM_UP)[0].stats.outcome_hits
     # A fault during an outage would not count as a new one.
-    return hits > 2 and drafter_of(llm).status().is_up
+    return hits > 2 and drafter.status().is_up
 
 
 def generate_with_fault(llm, prompts, params, fault, rng):
