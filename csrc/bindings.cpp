@@ -19,6 +19,7 @@ namespace {
 
 using Ids = std::vector<int>;
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using PackedBytes = nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>>;
 using Ints = nb::ndarray<const int, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using LogitRows = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using FloatArray = nb::ndarray<nb::numpy, float>;
@@ -125,6 +126,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
 
   module.attr("PAGE_SIZE") = kPageSize;
+  module.attr("LAYOUT_VERSION") = kLayoutVersion;
   module.def("instruction_sets", &instruction_sets);
 
   nb::enum_<Format> formats(module, "Format");
@@ -161,6 +163,18 @@ NB_MODULE(_native, module) {
 
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<Format, int, int, int>(), "format"_a, "outputs"_a, "inputs"_a, "count"_a = 1)
+      .def(
+          "__init__",
+          [](Matrix* matrix, Format format, int outputs, int inputs, int count,
+             const Bytes& packed) {
+            new (matrix) Matrix(format, outputs, inputs, count, packed.data(), packed.size());
+          },
+          "format"_a, "outputs"_a, "inputs"_a, "count"_a, "packed"_a.noconvert(),
+          nb::keep_alive<1, 6>(), "Reads another matrix's `packed` bytes in place.")
+      .def_prop_ro(
+          "packed",
+          [](const Matrix& matrix) { return PackedBytes(matrix.data(), {matrix.size()}); },
+          nb::rv_policy::reference_internal)
       .def_static("bytes", &Matrix::bytes, "format"_a, "outputs"_a, "inputs"_a, "count"_a = 1)
       .def_ro("format", &Matrix::format)
       .def_ro("outputs", &Matrix::outputs)

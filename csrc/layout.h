@@ -31,6 +31,9 @@ static constexpr int round_up(int value, int unit) { return ceil_div(value, unit
 constexpr int kPanelWidth = 32;
 constexpr int kPlanes = 4;
 
+// Packed weights are kept on disk. Raise this when a change gives any matrix other bytes.
+constexpr int kLayoutVersion = 1;
+
 // The bytes that one block of a panel has in each plane.
 static constexpr int bytes_per_plane(Format format) {
   return kPanelWidth * weight_bytes(format) / kPlanes;

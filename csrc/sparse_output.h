@@ -26,6 +26,7 @@ class SparseOutput {
     require(whole.format == matrix->format && whole.inputs == matrix->inputs &&
                 whole.outputs == vocabulary && matrix->count == 1,
             "the matrices do not match");
+    require(matrix->is_writable(), "the matrix is read-only");
     require(rows.size() == tokens.size(), "each row needs a token");
     for (const int row : rows) require(0 <= row && row < matrix->outputs, "row out of range");
     check_tokens(tokens);

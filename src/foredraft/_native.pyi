@@ -1,11 +1,13 @@
 import enum
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, overload
 
 import numpy
 from numpy.typing import NDArray
 
 PAGE_SIZE: int = 32
+
+LAYOUT_VERSION: int = 1
 
 def instruction_sets() -> list[str]: ...
 
@@ -135,7 +137,23 @@ class Device:
     ) -> list[tuple[float, list[int], list[float]]]: ...
 
 class Matrix:
+    @overload
     def __init__(self, format: Format, outputs: int, inputs: int, count: int = 1) -> None: ...
+    @overload
+    def __init__(
+        self,
+        format: Format,
+        outputs: int,
+        inputs: int,
+        count: int,
+        packed: Annotated[
+            NDArray[numpy.uint8], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ],
+    ) -> None:
+        """Reads another matrix's `packed` bytes in place."""
+
+    @property
+    def packed(self) -> Annotated[NDArray[numpy.uint8], dict(shape=(None,), writable=False)]: ...
     @staticmethod
     def bytes(format: Format, outputs: int, inputs: int, count: int = 1) -> int: ...
     @property

@@ -8,7 +8,7 @@ from support.gguf_files import random_blocks
 from support.kernels import read_out
 
 from foredraft import _native
-from foredraft._backends.native.weights import _KEPT, _for_packing
+from foredraft._backends.native.packing import _KEPT, _for_packing
 from foredraft._native import Format
 
 FORMATS = [each for each in Format if Format.f32.can_fill(each)]
