@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -37,6 +38,19 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if not config.getoption("--gpu"):  # Or device="auto" would take it, here and in commands.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    move_the_weight_cache(config)
+
+
+def move_the_weight_cache(config):
+    """It goes to a temporary folder, for commands too. The caches of other programs stay."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(home / "huggingface"))
+    folder = tempfile.TemporaryDirectory(prefix="foredraft-cache-", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    for name in ("ccache", "matplotlib", "pip"):
+        if (home / name).is_dir():
+            Path(folder.name, name).symlink_to(home / name)
+    os.environ["XDG_CACHE_HOME"] = folder.name
 
 
 def pytest_collection_finish():

@@ -97,6 +97,15 @@ def one_by_one(llm):
     return [llm.generate([prompt], each)[0] for prompt, each in zip(PROMPTS, PARAMS, strict=True)]
 
 
+def test_mapped_weights_give_the_same_guesses(start, tmp_path):
+    with start(weight_cache=None) as llm, guesses_of(llm) as expected:
+        answers = list(map(essence, llm.generate(PROMPTS[:2], PARAMS[:2])))
+    with start(weight_cache=tmp_path) as llm, guesses_of(llm) as guesses:
+        assert list(map(essence, llm.generate(PROMPTS[:2], PARAMS[:2]))) == answers
+    assert len(list(tmp_path.iterdir())) == 2
+    assert_same_guesses(guesses, expected)
+
+
 def test_it_survives_trees_batches_preemption_and_prefix_hits(start):
     with start("off") as llm:
         plain = list(map(essence, one_by_one(llm)))

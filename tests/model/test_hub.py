@@ -297,7 +297,7 @@ def test_weights_that_changed_after_their_header_was_read_are_not_used(hub, copy
 
 
 def test_engines_share_the_weights_that_the_first_one_downloaded(hub):
-    with hub.client(), LLM("someone/tiny", threads=1):
+    with hub.client(), LLM("someone/tiny", threads=1, weight_cache=None):
         again = read_checkpoint(open_source("someone/tiny"))
         assert open_backend(Placement(), 1).footprints(again)[0].weight_bytes == 0
 

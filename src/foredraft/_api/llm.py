@@ -61,6 +61,7 @@ class LLM:
         prefix_cache_tokens: int | None = EngineOptions.prefix_cache_tokens,
         draft_key: NameOrPath | None = EngineOptions.draft_key,
         trace: NameOrPath | None = EngineOptions.trace,
+        weight_cache: NameOrPath | None = EngineOptions.weight_cache,
     ) -> None:
         if not isinstance(speculation, Speculation):
             speculation = Speculation(checked("speculation", speculation, Method))
@@ -81,6 +82,7 @@ class LLM:
             prefix_cache_tokens=prefix_cache_tokens,
             draft_key=checked("draft_key", draft_key, str | None),
             trace=checked("trace", trace, str | None),
+            weight_cache=checked("weight_cache", weight_cache, str | None),
         )
         self._service = Service(checked("model", model, str), speculation, options)
         # The finalizer also runs at garbage collection and when the interpreter exits.

@@ -36,6 +36,7 @@ class Footprint:
     sampler_bytes: int = 0  # For the sampler's temporary arrays.
     host_bytes: int = 0  # For the libraries that drive a GPU.
     group_bytes: GroupBytes = field(default_factory=GroupBytes)
+    pageable_bytes: int = 0  # The part of weight_bytes that can stay on disk until it is read.
 
     def cache_bytes(self, tokens: int) -> int:
         """The size of the whole cache of a model that was loaded with `cache_tokens=tokens`."""

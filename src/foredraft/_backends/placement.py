@@ -14,6 +14,7 @@ class Placement(Struct, frozen=True):
     devices: tuple[str, ...] = ("cpu",)  # One device for each rank.
     quantize: Quantization | None = None  # Only the native back end quantizes.
     cuda_graphs: bool = True
+    weight_cache: str | None = None  # The folder where the native back end keeps packed weights.
 
     @property
     def is_cpu(self) -> bool:

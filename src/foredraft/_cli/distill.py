@@ -15,7 +15,15 @@ from foredraft._types.options import EngineOptions
 if TYPE_CHECKING:
     from foredraft._distill.folder import DistillReport
 
-_TARGET_OPTIONS = ["quantize", "device", "backend", "tensor_parallel", "threads", "kv_cache_tokens"]
+_TARGET_OPTIONS = [
+    "quantize",
+    "device",
+    "backend",
+    "tensor_parallel",
+    "threads",
+    "kv_cache_tokens",
+    "weight_cache",
+]
 
 
 @flags.with_flags(_TARGET_OPTIONS)

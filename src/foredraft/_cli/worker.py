@@ -51,6 +51,9 @@ def draft_worker(
     prefix_cache_tokens: Annotated[
         int | None, typer.Option(help=flags.help_of("prefix_cache_tokens"))
     ] = EngineOptions.prefix_cache_tokens,
+    weight_cache: Annotated[
+        str | None, typer.Option(help=flags.help_of("weight_cache"))
+    ] = EngineOptions.weight_cache,
 ) -> None:
     """Run a draft model for engines on other hosts. The worker sees their prompts and answers."""
     from foredraft._checkpoint.checkpoint import read_checkpoint
@@ -61,8 +64,9 @@ def draft_worker(
     from foredraft._runtime.placement import PlacementPolicy
     from foredraft._runtime.worker import build_worker
 
+    words = {"draft_quantize": quantize, "draft_backend": backend, "weight_cache": weight_cache}
     options = EngineOptions(
-        **flags.given({"draft_quantize": quantize, "draft_backend": backend}),
+        **flags.given(words),
         draft_device=device,
         cuda_graphs=cuda_graphs,
         threads=threads,
@@ -81,6 +85,8 @@ def draft_worker(
         )
         _log.info("Listening on %s", listener.address)  # Scripts read this as the first line.
         budget.log()
+        if placement.backend != "native" and options.weight_cache not in ("auto", None):
+            _log.warning("The option weight_cache has no effect on the torch back end")
         server.serve_forever()
 
 

@@ -94,6 +94,7 @@ class MemoryBudget:
     prefix_cache_tokens: int = 0
     parts: Mapping[str, int] = field(default_factory=dict)  # The most bytes of the host, by use.
     limit: int = 0  # The host's bytes that were resident or available at the start.
+    bytes_on_disk: int = 0  # Of mapped experts that memory has no room for.
 
     @property
     def draft_logit_rows(self) -> int:
@@ -118,6 +119,12 @@ class MemoryBudget:
             self.prefix_cache_tokens,
             self.logit_rows,
         )
+        if self.bytes_on_disk:
+            _log.warning(
+                "%d MB of experts do not fit in memory, so they are read from disk when they are "
+                "needed, which is slower",
+                _megabytes(self.bytes_on_disk),
+            )
         if self.total > self.limit:
             _log.warning(
                 "Memory may run out under heavy load; quantize the model, lower kv_cache_tokens "
@@ -133,7 +140,12 @@ def plan_memory(
     keeps_context: bool = False,
 ) -> MemoryBudget:
     """Call it before loading weights. With `keeps_context`, reserves never shorten the context."""
-    planner, context = _MemoryPlanner(workload), workload.context
+    context, footprints = workload.context, [*workload.models, *workload.drafts]
+    wanted = context if keeps_context else min(context, resources.USEFUL_CACHE_TOKENS)
+    counted = resources.with_experts_on_disk(footprints, kv_cache_tokens or wanted)
+    on_disk = sum(a.weight_bytes - b.weight_bytes for a, b in zip(footprints, counted, strict=True))
+    split = len(workload.models)
+    planner = _MemoryPlanner(replace(workload, models=counted[:split], drafts=counted[split:]))
     most = resources.size_cache(planner.footprints, context, kv_cache_tokens)
     if kv_cache_tokens:
         fewest = most
@@ -153,7 +165,7 @@ def plan_memory(
     budget = replace(budget, cache_tokens=tokens, prefix_cache_tokens=prefix_cache_tokens)
     resident = machine.resident_memory()
     parts = {"resident": resident, **planner.parts(budget, _HOST)}
-    return replace(budget, parts=parts, limit=resident + planner.free[_HOST])
+    return replace(budget, parts=parts, limit=resident + planner.free[_HOST], bytes_on_disk=on_disk)
 
 
 class _MemoryPlanner:

@@ -121,6 +121,9 @@ class _Resolver:
         layout = self._layout()
         has_draft = layout.draft is not None
         has_native_head = isinstance(self._draft, HeadSpec) and self._placement.backend == "native"
+        has_native_model = self._placement.backend == "native" or (
+            isinstance(self._draft, DraftConfig) and self._draft.placement.backend == "native"
+        )
         for name, is_used in (
             ("draft", self._draft is not None or self._options.draft is None),
             ("draft_quantize", has_draft or has_native_head),
@@ -130,6 +133,7 @@ class _Resolver:
             ("draft_threads", layout.worker_uses_cpu),
             ("cuda_graphs", any(device.startswith("cuda") for device in layout.devices)),
             ("draft_key", isinstance(self._draft, str)),
+            ("weight_cache", has_native_model or self._options.weight_cache is None),
         ):
             if not is_used and getattr(self._options, name) != getattr(EngineOptions, name):
                 _log.warning("The option %s has no effect on this %r engine", name, self._method)

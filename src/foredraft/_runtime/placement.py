@@ -1,6 +1,7 @@
 """Chooses a device and a back end for the target and for its draft model."""
 
 import logging
+import os
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -10,9 +11,11 @@ from foredraft._backends.footprint import Footprint
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._runtime.resources import USEFUL_CACHE_TOKENS, fitting_tokens, group_by_device
 from foredraft._system import machine
+from foredraft._system.cache_folder import user_cache_folder
 from foredraft._system.extras import has_extra, require_extra
 from foredraft._types.errors import OptionError
 from foredraft._types.options import BackendName, EngineOptions, Quantization
+from foredraft._types.validation import user_path
 
 _log = logging.getLogger("foredraft")
 
@@ -156,7 +159,20 @@ class PlacementPolicy:
     ) -> Placement:
         if backend == "torch" or devices[0] != "cpu":
             return Placement("torch", devices, cuda_graphs=self._options.cuda_graphs)
-        return Placement("native", devices, quantize)
+        return Placement(
+            "native", devices, quantize, weight_cache=weight_cache_folder(self._options)
+        )
+
+
+def weight_cache_folder(options: EngineOptions) -> str | None:
+    if options.weight_cache is None:
+        return None
+    if options.weight_cache == "auto":
+        return str(user_cache_folder() / "weights")
+    folder = user_path(options.weight_cache).absolute()
+    if os.path.isfile(folder):  # noqa: PTH113
+        raise OptionError(f"weight_cache must be a folder, but {folder} is a file")
+    return str(folder)
 
 
 def draft_format(options: EngineOptions) -> Quantization | None:

@@ -2,6 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Sequence
+from dataclasses import replace
 
 from foredraft._backends.backend import free_memory
 from foredraft._backends.footprint import Footprint
@@ -11,6 +12,7 @@ from foredraft._types.errors import ForedraftError, OptionError
 SHORTEST_CONTEXT = 256  # A model that leaves room for fewer tokens of KV cache is refused.
 USEFUL_CACHE_TOKENS = 4096  # A smaller KV cache would refuse many ordinary prompts.
 OBJECT_BYTES_PER_TOKEN = 48  # A cached token's int, and its part of its page's bookkeeping.
+_PAGED_EXPERTS_SHARE = 3 / 4
 
 
 def spare_bytes(models: list[Footprint], available_bytes: int) -> int:
@@ -65,6 +67,29 @@ def cache_tokens(
     return min(asked, fitting)
 
 
+def with_experts_on_disk(footprints: Sequence[Footprint], tokens: int) -> list[Footprint]:
+    """Counts only some of the pageable weights, if all would leave no room for `tokens`.
+
+    Those that are counted take most of the memory that is left, since every miss reads the disk.
+    """
+    host = [each for each in footprints if each.device == "cpu"]
+    if not (pageable := sum(each.pageable_bytes for each in host)):
+        return list(footprints)
+    tokens_bytes = _cache_bytes(host, tokens) - _cache_bytes(host, 0)
+    spare = spare_bytes(host, free_memory("cpu")) - tokens_bytes
+    if spare >= 0:
+        return list(footprints)
+    share_on_disk = 1 - _PAGED_EXPERTS_SHARE * max(0, spare + pageable) / pageable
+    return [
+        replace(
+            each,
+            weight_bytes=each.weight_bytes - int(share_on_disk * each.pageable_bytes),
+            pageable_bytes=0,
+        )
+        for each in footprints
+    ]
+
+
 def group_by_device(footprints: Sequence[Footprint]) -> list[tuple[list[Footprint], int]]:
     """Groups the footprints by device, each group with that device's free bytes."""
     devices = dict.fromkeys(each.device for each in footprints)
@@ -75,6 +100,7 @@ def size_cache(
     footprints: Sequence[Footprint], context: int, asked: int | None, *, may_shrink: bool = False
 ) -> int:
     """Returns one KV cache size for all the models: the smallest that any device allows."""
+    footprints = with_experts_on_disk(footprints, asked or min(context, USEFUL_CACHE_TOKENS))
     return min(
         cache_tokens(group, context, asked, free, may_shrink=may_shrink)
         for group, free in group_by_device(footprints)

@@ -14,7 +14,7 @@ from foredraft._types.validation import checked, json_object
 MAX_DRAFT_TOKENS = 64
 MAX_OUTCOMES = 256
 # On a command line, the word "none" sets these options to None.
-OPTIONS_ACCEPTING_NONE = ("draft", "quantize", "draft_quantize")
+OPTIONS_ACCEPTING_NONE = ("draft", "quantize", "draft_quantize", "weight_cache")
 METHODS_WITH_A_MODEL = ("auto", "chain", "tree", "ssd")  # These can use a draft model.
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -226,9 +226,17 @@ class EngineOptions:
         str | None, _doc("The engine's key file from draft-keys, for a worker that has keys.")
     ] = None
     trace: Annotated[str | None, _doc("Write a Perfetto timeline to this file.")] = None
+    weight_cache: Annotated[
+        str | None, _doc("Where packed weights are kept for a quick start: auto, a folder or none.")
+    ] = "auto"
 
     def __post_init__(self) -> None:
         _validate(self)
+        if self.weight_cache is not None and (not self.weight_cache or "\0" in self.weight_cache):
+            raise OptionError(
+                f"weight_cache cannot be {reprlib.repr(self.weight_cache)}: "
+                "expected auto, a folder or None"
+            )
         for name in ("device", "draft_device"):
             if not re.fullmatch(
                 r"auto|cpu|mps|cuda(:(0|[1-9][0-9]{0,3}))?", value := getattr(self, name)

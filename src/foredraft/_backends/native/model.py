@@ -11,8 +11,8 @@ from foredraft._backends.native.features import BYTES_PER_NUMBER
 from foredraft._backends.native.head import NativeHead
 from foredraft._backends.native.logits import NativeLogits
 from foredraft._backends.native.recorder import Recorder
-from foredraft._backends.native.weights import NativeWeights, WeightLoader, packed_sizes
-from foredraft._backends.placement import HeadSpec
+from foredraft._backends.native.weights import NativeWeights, WeightLoader
+from foredraft._backends.placement import HeadSpec, Placement
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.cache_groups import CacheGroups
 from foredraft._core.records import PREFILL_ROWS, Batch
@@ -90,33 +90,35 @@ class NativeModel:
 
 
 class NativeBackend:
-    def __init__(self, threads: int, quantize: Quantization | None, device: _native.Device) -> None:
+    def __init__(self, threads: int, placement: Placement, device: _native.Device) -> None:
         self._threads = threads
-        self._quantize = quantize
+        self._placement = placement
         self._device = device
 
     @classmethod
-    def start(cls, threads: int, quantize: Quantization | None) -> "NativeBackend":
+    def start(
+        cls, threads: int, quantize: Quantization | None, weight_cache: str | None = None
+    ) -> "NativeBackend":
+        placement = Placement(quantize=quantize, weight_cache=weight_cache)
         try:
-            return cls(threads, quantize, _native.Device(instruction_set(), threads))
+            return cls(threads, placement, _native.Device(instruction_set(), threads))
         except RuntimeError as error:
             raise ForedraftError(f"cannot start {threads} threads: {error}") from None
 
-    def beside(self, quantize: Quantization | None) -> "NativeBackend":
+    def beside(self, placement: Placement) -> "NativeBackend":
         """Returns a back end that shares this one's thread pool.
 
         Idle threads spin, so two pools would slow each other down.
         """
-        return NativeBackend(self._threads, quantize, self._device)
+        return NativeBackend(self._threads, placement, self._device)
 
     def footprints(self, checkpoint: Checkpoint) -> list[Footprint]:
-        loader = WeightLoader(checkpoint, self._quantize, instruction_set())
+        loader = WeightLoader(checkpoint, self._placement, instruction_set())
         config = checkpoint.config
-        sizes = packed_sizes(checkpoint, self._quantize)
         activations = activation_bytes(config)
         footprint = Footprint(
             checkpoint.name,
-            (0 if loader.is_loaded else sum(sizes.values())) + drafting_bytes(config, sizes),
+            loader.needed_bytes + drafting_bytes(config, loader.sizes),
             kv_bytes_per_token(config, has_window=False) + BYTES_PER_NUMBER * feature_size(config),
             working_bytes=PREFILL_ROWS * activations,
             # Capping the logits makes a second copy of them.
@@ -124,6 +126,7 @@ class NativeBackend:
             bytes_per_key=self._threads * _SCORE_BYTES_PER_KEY,
             sampler_bytes=self._threads * _SAMPLER_BYTES_PER_TOKEN * config.vocabulary,
             group_bytes=group_bytes(config),
+            pageable_bytes=loader.pageable_bytes,
         )
         return [footprint]
 
@@ -131,9 +134,9 @@ class NativeBackend:
         self, checkpoint: Checkpoint, cache_tokens: int, head: HeadSpec | None = None
     ) -> NativeModel:
         try:
-            weights, loaded_head = self._weights(checkpoint, self._quantize), None
+            weights, loaded_head = self._weights(checkpoint, self._placement), None
             if head:
-                loaded_head = head.config, self._weights(head.checkpoint, head.placement.quantize)
+                loaded_head = head.config, self._weights(head.checkpoint, head.placement)
             return NativeModel(self._device, checkpoint.config, weights, cache_tokens, loaded_head)
         except MemoryError:
             raise ForedraftError(
@@ -141,8 +144,8 @@ class NativeBackend:
                 "quantize it, or lower kv_cache_tokens"
             ) from None
 
-    def _weights(self, checkpoint: Checkpoint, quantize: Quantization | None) -> NativeWeights:
-        loader = WeightLoader(checkpoint, quantize, instruction_set())
+    def _weights(self, checkpoint: Checkpoint, placement: Placement) -> NativeWeights:
+        loader = WeightLoader(checkpoint, placement, instruction_set())
         return loader.load(self._device, self._threads)
 
 
