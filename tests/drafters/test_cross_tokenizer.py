@@ -240,9 +240,9 @@ def test_a_chat_is_unchanged_with_chunks_and_prefix_hits(tmp_path):
 
 
 def test_tokenizers_are_compared_by_what_their_ids_spell(target, other, copy):
-    def fingerprint(folder):
-        return Tokenizer(open_source(str(folder))).fingerprint
-
     renamed = json.dumps(json.loads(make_tokenizer(MERGES).to_str())).replace("<end>", "<stop>")
     (copy / "tokenizer.json").write_text(renamed)
-    assert fingerprint(copy) == fingerprint(target) != fingerprint(other)
+    same, own, different = (Tokenizer(open_source(str(each))) for each in (copy, target, other))
+    assert same.fingerprint == own.fingerprint != different.fingerprint
+    assert own.has_same_tokens(same)
+    assert not own.has_same_tokens(different)

@@ -16,7 +16,9 @@ from transformers import AutoModelForCausalLM
 
 from foredraft import LLM, ForedraftError, SamplingParams
 from foredraft._checkpoint.source import open_source
+from foredraft._runtime.config import resolve_config
 from foredraft._text.tokenizer import Tokenizer
+from foredraft._types.options import EngineOptions, Speculation
 
 HELLO = [{"role": "user", "content": "XYZ é😀"}]
 PARAMS = SamplingParams(temperature=1, seed=0, max_tokens=40, logprobs=1)
@@ -248,3 +250,29 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(tmp_path):
     encoded = tokenizer.encode("abc abé")
     assert [tokens[each] for each in encoded] == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
     assert tokenizer.decode(encoded) == "abc abé"
+
+
+def test_a_header_of_many_strings_is_read_across_its_reads_ahead(tmp_path):
+    texts = [f"é{at}" * (at % 7) for at in range(1, 30_000) if at % 7] + ["x" * 300_000, "end"]
+    path = write(tmp_path / "m.gguf", "llama", {"texts": texts, "after": 5})
+    metadata = open_source(str(path)).metadata
+    assert (metadata["texts"], metadata["after"]) == (texts, 5)
+    path.write_bytes(path.read_bytes()[:200_001])
+    with pytest.raises(ForedraftError, match="truncated or damaged"):
+        open_source(str(path))
+
+
+def test_a_draft_shares_the_targets_tokenizer_only_if_its_metadata_is_the_same(tmp_path):
+    folder = random_checkpoint(tmp_path / "model")
+    target = convert(folder, tmp_path / "target.gguf")
+    tokens = list(open_source(str(target)).tokens)
+    tokens[10], tokens[11] = tokens[11], tokens[10]
+    for metadata, is_shared, is_cross_tokenizer in (
+        ({"tokenizer.chat_template": "{{ 1 }}"}, True, False),
+        ({"tokenizer.ggml.pre": "smollm"}, False, False),
+        ({"tokenizer.ggml.tokens": tokens}, False, True),
+    ):
+        draft = convert(folder, tmp_path / "draft.gguf", metadata=metadata)
+        config = resolve_config(str(target), Speculation("tree"), EngineOptions(draft=str(draft)))
+        assert (config.draft.tokenizer is config.tokenizer) == is_shared
+        assert config.draft.is_cross_tokenizer == is_cross_tokenizer

@@ -126,10 +126,17 @@ class _HeaderParser:
 
     def _list(self, kind: int, count: int) -> list[Any]:
         if kind == _STRING:
-            return [self._string() for _ in range(count)]
+            return self._strings(count)
         if kind not in _SCALARS:
             raise ValueError(f"a value has the unknown type {kind}")
         return self._numbers(_SCALARS[kind], count)
+
+    def _strings(self, count: int) -> list[str]:
+        strings: list[str] = []
+        while len(strings) < count:
+            strings.append(self._string())  # This reads ahead, or raises.
+            strings += self._reader.read_held_strings(count - len(strings))
+        return strings
 
     def _string(self) -> str:
         return self._reader.read(self._count()).decode(errors="replace")

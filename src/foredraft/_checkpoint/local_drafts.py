@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from foredraft._checkpoint.checkpoint import Checkpoint, read_checkpoint
@@ -67,13 +68,9 @@ class LocalDrafts:
         A path is returned for a cached one too, so that opening it cannot ask the hub for anything.
         """
         wanted = _words(repositories[0].rpartition("/")[2])
-        paths = [path for path in self._neighbours if wanted in _spellings(path.name)]
-        for repository in repositories:
-            with suppress(ForedraftError):
-                if config := Repository(repository).find("config.json", download=False):
-                    paths.append(config.parent)
-        usable = (path for path in paths if self._is_head(path) or self._is_whole_model(path))
-        return next(map(str, usable), None)
+        beside = [path for path in self._neighbours if wanted in _spellings(path.name)]
+        paths = chain(beside, _cached_folders(repositories))
+        return next(map(str, filter(self._is_head_or_whole_model, paths)), None)
 
     @cached_property
     def _neighbours(self) -> list[Path]:
@@ -98,11 +95,21 @@ class LocalDrafts:
             return read_head(_open(path), self._target) is not None
         return False
 
-    def _is_whole_model(self, path: Path) -> bool:
+    def _is_head_or_whole_model(self, path: Path) -> bool:
         with suppress(ForedraftError):
-            read_checkpoint(source := _open(path))
+            if read_head(source := _open(path), self._target):
+                return True
+            read_checkpoint(source)
             return isinstance(source, GgufFile) or source.has("tokenizer.json")
         return False
+
+
+def _cached_folders(repositories: list[str]) -> Iterator[Path]:
+    """It is lazy, because the hub's client is slow to import."""
+    for repository in repositories:
+        with suppress(ForedraftError):
+            if config := Repository(repository).find("config.json", download=False):
+                yield config.parent
 
 
 def _open(path: Path) -> CheckpointSource:

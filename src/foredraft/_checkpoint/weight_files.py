@@ -4,6 +4,7 @@ The header tells whether a model is supported and whether it fits. So a download
 a tensor's values are first needed, after every check has passed.
 """
 
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,6 +12,7 @@ from typing import Protocol
 from foredraft._types.errors import ForedraftError
 
 _FIRST_READ_BYTES = 1 << 16  # Most safetensors headers are smaller than this.
+_LENGTH = struct.Struct("<Q")
 
 
 class WeightFile(Protocol):
@@ -78,6 +80,22 @@ class HeaderReader:
                 raise ValueError("the header runs past the end")
         self.offset = end
         return self._data[start:end]
+
+    def read_held_strings(self, most: int) -> list[str]:
+        """Reads strings that each follow a 64-bit length, as far as the bytes read ahead go.
+
+        A vocabulary has so many that two calls of `read` for each would slow the start.
+        """
+        data, offset, strings = self._data, self.offset, []
+        unpack, held = _LENGTH.unpack_from, len(data)
+        for _ in range(most):
+            start = offset + 8
+            if start > held or (end := start + unpack(data, offset)[0]) > held:
+                break
+            strings.append(data[start:end].decode("utf-8", "replace"))
+            offset = end
+        self.offset = offset
+        return strings
 
 
 def damaged(file: WeightFile, problem: Exception) -> ForedraftError:

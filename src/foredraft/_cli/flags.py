@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import Field, fields
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
@@ -113,6 +114,7 @@ def _flag(name: str) -> str:
     return "--speculation" if name == "method" else "--" + name.replace("_", "-")
 
 
+@cache
 def _parameter(field: Field[Any]) -> inspect.Parameter:
     flag = _flag(field.name)
     if field.default is True:

@@ -4,7 +4,8 @@ import gc
 import logging
 import signal
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -37,10 +38,11 @@ def serve(
     **option_flags: Any,
 ) -> None:
     """Serve a model through an OpenAI-compatible API."""
-    from foredraft._runtime.service import Service
-    from foredraft._server.api_key import read_key
-    from foredraft._server.async_engine import AsyncEngine
-    from foredraft._server.listening import DrainingServer, is_loopback, listen
+    with _frozen_imports():
+        from foredraft._runtime.service import Service
+        from foredraft._server.api_key import read_key
+        from foredraft._server.async_engine import AsyncEngine
+        from foredraft._server.listening import DrainingServer, is_loopback, listen
 
     given, key = flags.given(option_flags), read_key(api_key)
     speculation, options = flags.split_options(given)
@@ -54,3 +56,14 @@ def serve(
         # The event loop and the engine wait this long for the GIL whenever another thread has it.
         sys.setswitchinterval(0.001)
         server.run([listener])
+
+
+@contextmanager
+def _frozen_imports() -> Iterator[None]:
+    """Imports make many lasting objects, which the garbage collector would scan again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -11,6 +11,7 @@ from msgspec import structs
 from foredraft._backends.backend import active_sizes, active_weight_bytes, open_backend
 from foredraft._backends.placement import HeadSpec, Placement
 from foredraft._checkpoint.checkpoint import Checkpoint, read_checkpoint
+from foredraft._checkpoint.gguf_file import GgufFile
 from foredraft._checkpoint.heads import built_in_head, is_head, read_head
 from foredraft._checkpoint.siblings import automatic_drafts
 from foredraft._checkpoint.source import CheckpointSource, open_source
@@ -18,6 +19,7 @@ from foredraft._drafters.ssd import sockets
 from foredraft._runtime import resources
 from foredraft._runtime.placement import PlacementPolicy, draft_format
 from foredraft._runtime.trimming import trimmed
+from foredraft._text.gguf_tokenizer import have_same_tokenizer
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._types.errors import ForedraftError, OptionError
 from foredraft._types.options import EngineOptions, Method
@@ -158,13 +160,24 @@ class DraftFinder:
     def _open(self, source: CheckpointSource) -> LocalDraft:
         if head := read_head(source, self._target.checkpoint):
             return self._place_head(head)
-        checkpoint, tokenizer = read_checkpoint(source), Tokenizer(source)
+        checkpoint, tokenizer = read_checkpoint(source), self._tokenizer_of(source)
         # Only SSD gains from a second GPU.
         placement = self._policy.place_draft(
             checkpoint, prefers_own_gpu=self._method in ("auto", "ssd")
         )
-        is_cross_tokenizer = tokenizer.fingerprint != self._target.tokenizer.fingerprint
+        is_cross_tokenizer = not tokenizer.has_same_tokens(self._target.tokenizer)
         return DraftConfig(checkpoint, placement, tokenizer, is_cross_tokenizer)
+
+    def _tokenizer_of(self, source: CheckpointSource) -> Tokenizer:
+        """Building one is slow, and a draft's own template is unused if its tokens are the same."""
+        target = self._target.source
+        if (
+            isinstance(source, GgufFile)
+            and isinstance(target, GgufFile)
+            and have_same_tokenizer(source, target)
+        ):
+            return self._target.tokenizer
+        return Tokenizer(source)
 
     def _place_head(self, checkpoint: Checkpoint) -> HeadSpec:
         target = self._target

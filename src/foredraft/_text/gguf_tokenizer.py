@@ -122,6 +122,13 @@ def read_tokenizer(file: GgufFile) -> tuple[Tokenizer, dict[str, Any]]:
     return tokenizer, {**config, "chat_template": templates}
 
 
+def have_same_tokenizer(file: GgufFile, other: GgufFile) -> bool:
+    """Whether `read_tokenizer` would read the same from both, but for their chat templates."""
+    keys = {key for key in (*file.metadata, *other.metadata) if key.startswith("tokenizer.ggml.")}
+    keys.add("general.architecture")
+    return all(file.metadata.get(key) == other.metadata.get(key) for key in keys)
+
+
 def _templates(file: GgufFile) -> dict[str, str]:
     """Skips the bare name of a template that is built into llama.cpp, such as mistral-v7-tekken."""
     return {

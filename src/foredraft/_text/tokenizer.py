@@ -76,11 +76,12 @@ class Tokenizer:
 
         Added tokens are left out, because they differ between the models of one family.
         """
-        added = self.added_tokens
-        vocabulary = sorted(
-            each for each in self._tokenizer.get_vocab().items() if each[0] not in added
-        )
+        vocabulary = sorted(self._ordinary_tokens().items())
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
+
+    def has_same_tokens(self, other: "Tokenizer") -> bool:
+        """Whether the fingerprints are equal. This is much quicker than making them."""
+        return other is self or self._ordinary_tokens() == other._ordinary_tokens()
 
     def serialized(self) -> str:
         return str(self._tokenizer.to_str())
@@ -104,6 +105,12 @@ class Tokenizer:
             hidden = set(self.special_tokens.values()).difference(keep)
             tokens = [token for token in tokens if token not in hidden]
         return str(self._tokenizer.decode(tokens, skip_special_tokens=not keep))
+
+    def _ordinary_tokens(self) -> dict[str, int]:
+        vocabulary: dict[str, int] = self._tokenizer.get_vocab(with_added_tokens=False)
+        for text in self.added_tokens:
+            vocabulary.pop(text, None)
+        return vocabulary
 
     def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         try:

@@ -12,6 +12,8 @@ import msgspec
 
 from foredraft._types.errors import OptionError
 
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
 
 def checked(name: str, value: Any, annotation: Any, *, strict: bool = True) -> Any:
     """Returns a copy of `value` as the annotated type, or raises an error that names the option."""
@@ -51,6 +53,8 @@ def choices(annotation: Any) -> list[str]:
 
 def _plain(value: Any) -> Any:
     """Turns paths and NumPy's numbers and arrays into built-in values."""
+    if type(value) in _SCALARS or (type(value) is list and _SCALARS.issuperset(map(type, value))):
+        return value  # The tests below would be slow for a vocabulary, or for a long prompt.
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
