@@ -182,6 +182,7 @@ def test_the_keywords_of_llm_are_the_engines_options_and_each_is_passed_on():
         prefix_cache_tokens=7,
         draft_key="key",
         trace="trace",
+        weight_cache="weights",
     )
     assert not vars(chosen).items() & vars(EngineOptions()).items()
     for keywords, options in (({}, EngineOptions()), (vars(chosen), chosen)):
