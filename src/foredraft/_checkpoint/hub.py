@@ -157,20 +157,18 @@ class Repository(CheckpointFiles):
             raise self._unknown() from None
 
     def _cached_files(self) -> list[str]:
-        import huggingface_hub as hub
+        """The hub's own scan would look at every file of every cached repository."""
+        from huggingface_hub.constants import HF_HUB_CACHE
 
-        try:
-            repositories = hub.scan_cache_dir().repos
-        except hub.errors.CacheNotFound:
-            return []
-        return [
-            file.file_path.relative_to(revision.snapshot_path).as_posix()
-            for each in repositories
-            if (each.repo_type, each.repo_id) == ("model", self._repository)
-            for revision in each.revisions
-            if (self._revision or "main") in {revision.commit_hash, *revision.refs}
-            for file in revision.files
-        ]
+        folder = Path(HF_HUB_CACHE, "--".join(["models", *self._repository.split("/")]))
+        revision = self._revision or "main"
+        with suppress(OSError, ValueError):  # Otherwise it is a commit, or is not cached.
+            revision = (folder / "refs" / revision).read_text().strip()
+        snapshot = folder / "snapshots" / revision
+        with suppress(OSError, ValueError):
+            files = [path for path in snapshot.rglob("*") if path.is_file()]
+            return [path.relative_to(snapshot).as_posix() for path in files]
+        return []
 
     def _served_files(self) -> list[str]:
         import huggingface_hub as hub
