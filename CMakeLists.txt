@@ -31,13 +31,20 @@ set(common_options -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 nanobind_add_module(_native NOMINSIZE
   csrc/batch.cpp csrc/bindings.cpp csrc/dispatch.cpp csrc/program.cpp csrc/sampler.cpp
-  csrc/state_walk.cpp csrc/thread_pool.cpp
+  csrc/state_walk.cpp csrc/stored_blocks.cpp csrc/thread_pool.cpp
   csrc/ops/attention.cpp csrc/ops/drafting.cpp csrc/ops/experts.cpp csrc/ops/recurrent.cpp)
 target_compile_options(_native PRIVATE ${common_options})
 target_link_libraries(_native PRIVATE Threads::Threads)
 
+set(FOREDRAFT_ONLY "" CACHE STRING "The instruction sets to build besides portable. Empty means all.")
+
 # Compiles all the kernels for one instruction set. Further arguments are compiler options.
 function(add_instruction_set name source)
+  if(FOREDRAFT_ONLY AND NOT name IN_LIST FOREDRAFT_ONLY AND NOT name STREQUAL "portable")
+    return()
+  endif()
+  string(TOUPPER ${name} upper_name)
+  set_property(SOURCE csrc/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS BUILT_${upper_name})
   add_library(${name} OBJECT csrc/isa/${source})
   target_compile_definitions(${name} PRIVATE FOREDRAFT_ISA=${name})
   # GCC's own AVX-512 headers trip its warnings about uninitialised values.
@@ -48,11 +55,14 @@ endfunction()
 
 add_instruction_set(portable portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2_options -mavx2 -mfma -mf16c)
-  set(avx512_options ${avx2_options} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  set(avx2_options -mavx2 -mfma -mf16c -mprfchw)
+  set(avx512_options ${avx2_options} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx512_vnni_options ${avx512_options} -mavx512vnni -DFOREDRAFT_VNNI)
   add_instruction_set(avx2 avx2.cpp ${avx2_options})
-  add_instruction_set(avx512 avx512.cpp ${avx512_options})
-  add_instruction_set(avx512_bf16 avx512.cpp ${avx512_options} -mavx512bf16)
+  add_instruction_set(avx_vnni avx2.cpp ${avx2_options} -mavxvnni -DFOREDRAFT_VNNI)
+  add_instruction_set(avx512_bw avx512.cpp ${avx512_options})
+  add_instruction_set(avx512 avx512.cpp ${avx512_vnni_options})
+  add_instruction_set(avx512_bf16 avx512.cpp ${avx512_vnni_options} -mavx512bf16)
 else()
   add_instruction_set(neon neon.cpp -march=armv8.2-a+dotprod)
 endif()

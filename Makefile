@@ -7,7 +7,7 @@ STUB := src/foredraft/_native.pyi
 # Container images often set this. Every process that a test starts would then compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-install test-arm test-sanitized check format
+.PHONY: demo test test-gpu test-install test-arm test-emulated test-sanitized check format
 .DELETE_ON_ERROR:
 
 demo: .venv/installed
@@ -25,6 +25,9 @@ test-install: .venv/installed-dev
 
 test-arm: build/families/written
 	tests/builds/arm
+
+test-emulated: build/families/written
+	tests/builds/emulated
 
 test-sanitized: build/families/written
 	tests/builds/sanitized

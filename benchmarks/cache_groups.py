@@ -11,6 +11,7 @@ from time import perf_counter
 from foredraft import LLM, SamplingParams
 from foredraft._backends.native.cache import kv_bytes_per_token
 from foredraft._backends.native.model import NativeBackend
+from foredraft._backends.placement import Placement
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
 from foredraft._core.cache import CachePools, SequenceCache
@@ -29,7 +30,7 @@ def rollback(name: str, repeats: int = 100) -> None:
 
     Rolling back is the commit, plus the time that the next pass takes to replay those two nodes.
     """
-    model = NativeBackend.start(THREADS, None).load(read_checkpoint(open_source(name)), 2048)
+    model = NativeBackend.start(THREADS, Placement()).load(read_checkpoint(open_source(name)), 2048)
     cache = SequenceCache(CachePools(model), 0)
 
     def time_round(kept: list[int]) -> tuple[float, float]:
@@ -81,7 +82,7 @@ def window(name: str, length: int = 16000) -> None:
     The process's growth also counts buffers other than the cache, and what the heap retains.
     """
     checkpoint = read_checkpoint(open_source(name))
-    model = NativeBackend.start(THREADS, None).load(checkpoint, length)
+    model = NativeBackend.start(THREADS, Placement()).load(checkpoint, length)
     text, pools = random_tokens(length), CachePools(model, length)
     cache, before = SequenceCache(pools, length), 0
     pages: set[int] = set()
@@ -100,7 +101,8 @@ def window(name: str, length: int = 16000) -> None:
     needed = sum(4 * each.kv_heads * each.head_dim * (each.window or length) for each in shapes)
     per_token = sum(4 * each.kv_heads * each.head_dim for each in shapes)
     used = model.page_size * sum(
-        len(touched - {NO_PAGE}) * kv_bytes_per_token(checkpoint.config, has_window=has_window)
+        len(touched - {NO_PAGE})
+        * kv_bytes_per_token(checkpoint.config, None, has_window=has_window)
         for touched, has_window in ((pages, False), (window_pages, True))
     )
     process = grown + PREFILL_ROWS * per_token

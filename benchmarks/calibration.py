@@ -17,6 +17,7 @@ import numpy as np
 from foredraft import LLM, Completion, SamplingParams, TokenLogprob
 from foredraft._api.prompt_files import read_prompts
 from foredraft._backends.native.model import NativeBackend
+from foredraft._backends.placement import Placement
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
 from foredraft._core.records import Draft, SampleRequest, Sampling, TopK, Verification
@@ -141,7 +142,9 @@ def main() -> None:
         for seed, answer in enumerate(answers)
     ]
     for quantize in ("int8", "int4"):
-        draft = DraftModel(NativeBackend.start(2, quantize).load(checkpoint, 8192))
+        draft = DraftModel(
+            NativeBackend.start(2, Placement(quantize=quantize)).load(checkpoint, 8192)
+        )
         print(f"{quantize}: {replay(draft, texts)}")
 
 

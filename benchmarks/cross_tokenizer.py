@@ -17,6 +17,7 @@ import numpy as np
 from foredraft import LLM, SamplingParams
 from foredraft._api.prompt_files import read_prompts
 from foredraft._backends.native.model import NativeBackend
+from foredraft._backends.placement import Placement
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
 from foredraft._core.costs import CostEstimator, CostModel, PassShape
@@ -121,7 +122,9 @@ def main() -> None:
     vocabulary, checkpoint = read_checkpoint(target).config.vocabulary, read_checkpoint(draft)
     description = TokenizerDescription.of(Tokenizer(target), vocabulary)
     pair = TokenizerPair.of(description, Tokenizer(draft), checkpoint)
-    model = DraftModel(NativeBackend.start(1, "int8").load(checkpoint, 8192), 4096)
+    model = DraftModel(
+        NativeBackend.start(1, Placement(quantize="int8")).load(checkpoint, 8192), 4096
+    )
     answers = map(json.loads, args.answers.read_text().splitlines())
     for (think, temperature), some in groupby(answers, lambda x: (x["think"], x["temperature"])):
         result = replay(CrossTokenizerSource(model, pair), list(some), vocabulary)

@@ -6,6 +6,7 @@ python benchmarks/pass_cost.py HuggingFaceTB/SmolLM2-1.7B-Instruct --quantize in
 import argparse
 
 from foredraft._backends.native.model import NativeBackend
+from foredraft._backends.placement import Placement
 from foredraft._bench.probes import PassTimer
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
@@ -15,6 +16,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--quantize", choices=["int8", "int4"])
+    parser.add_argument("--kv-quantize", choices=["int8"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--context", type=int, default=128)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 12, 16])
@@ -22,9 +24,8 @@ def main() -> None:
     args = parser.parse_args()
 
     checkpoint = read_checkpoint(open_source(args.model))
-    model = NativeBackend.start(args.threads, args.quantize).load(
-        checkpoint, args.context + max(args.rows)
-    )
+    place = Placement(quantize=args.quantize, kv_quantize=args.kv_quantize)
+    model = NativeBackend.start(args.threads, place).load(checkpoint, args.context + max(args.rows))
     timer = PassTimer(model, args.context)
     print(f"prefill {args.context / timer.prefill_seconds:.0f} tokens/s")
     costs = timer.costs(args.rows, args.repeats)

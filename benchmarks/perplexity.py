@@ -20,12 +20,15 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("text", type=Path)
     parser.add_argument("--quantize", choices=["int8", "int4"])
+    parser.add_argument("--kv-quantize", choices=["int8"])
     parser.add_argument("--chunks", type=int, default=6)
     args = parser.parse_args()
 
     tokens = Tokenizer(open_source(args.model)).encode(args.text.read_text())
     chunks = [tokens[index * CHUNK : (index + 1) * CHUNK] for index in range(args.chunks)]
-    with LLM(args.model, quantize=args.quantize, speculation="off") as llm:
+    with LLM(
+        args.model, quantize=args.quantize, kv_quantize=args.kv_quantize, speculation="off"
+    ) as llm:
         scored = llm.generate(chunks, SamplingParams(max_tokens=1, prompt_logprobs=0))
     logprobs = [
         each.logprob

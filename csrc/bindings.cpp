@@ -137,7 +137,7 @@ NB_MODULE(_native, module) {
   formats.def_prop_ro(
       "bits", [](Format format) { return traits(format).bits; },
       "The size of one weight, without its block's scale and offset.");
-  formats.def_prop_ro("is_quantized", [](Format format) { return traits(format).is_quantized; });
+  formats.def_prop_ro("is_quantized", [](Format format) { return is_quantized(format); });
   formats.def("can_fill", &can_pack, "packed"_a,
               "Whether rows stored in this format can fill a matrix of the format `packed`.");
 
@@ -181,10 +181,13 @@ NB_MODULE(_native, module) {
       .def_ro("inputs", &Matrix::inputs)
       .def(
           "fill",
-          [](Matrix& matrix, const Device& device, int first, Format stored, const Bytes& rows) {
-            matrix.fill(device, first, stored, rows.data(), rows.size());
+          [](Matrix& matrix, const Device& device, int first, Format stored, const Bytes& rows,
+             const std::optional<Bytes>& codebook) {
+            matrix.fill(device, first, stored, rows.data(), rows.size(),
+                        codebook ? Codebook{codebook->data(), codebook->size()} : Codebook{});
           },
-          "device"_a, "first"_a, "stored"_a, "rows"_a, WithoutGil());
+          "device"_a, "first"_a, "stored"_a, "rows"_a, "codebook"_a.none() = nb::none(),
+          WithoutGil());
 
   using Weights = std::shared_ptr<Matrix>;
   using Vector = std::vector<float>;
@@ -215,7 +218,8 @@ NB_MODULE(_native, module) {
       .def(nb::init<StateFloats, int, int>(), "size"_a, "slots"_a, "log_rows"_a);
 
   nb::class_<KvShape>(module, "KvShape")
-      .def(nb::init<int, int, std::optional<int>>(), "kv_heads"_a, "head_dim"_a, "window"_a.none());
+      .def(nb::init<int, int, std::optional<int>, bool>(), "kv_heads"_a, "head_dim"_a,
+           "window"_a.none(), "is_int8"_a = false);
 
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<std::vector<KvShape>, int>(), "layers"_a, "pages"_a)

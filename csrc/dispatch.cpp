@@ -11,28 +11,59 @@
 namespace foredraft {
 
 namespace isa {
-extern const Kernels portable, avx2, avx512, avx512_bf16, neon;
+extern const Kernels portable, avx2, avx_vnni, avx512_bw, avx512, avx512_bf16, neon;
 }
 
 namespace {
 
-std::vector<const Kernels*> supported() {
-  std::vector<const Kernels*> tables;
 #ifdef __x86_64__
-  // Older compilers have no name for F16C in __builtin_cpu_supports.
+// Older compilers have no names for F16C and AVX-VNNI in __builtin_cpu_supports.
+[[maybe_unused]] bool has_avx2() {
   unsigned eax, ebx, ecx, edx;
   const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  const bool has_avx2 = has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512vnni") &&
-                          __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) tables.push_back(&isa::avx512_bf16);
-  if (has_avx512) tables.push_back(&isa::avx512);
-  if (has_avx2) tables.push_back(&isa::avx2);
+  return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+[[maybe_unused]] bool has_avx_vnni() {
+  [[maybe_unused]] unsigned eax, ebx, ecx, edx;
+  return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
+}
+
+[[maybe_unused]] bool has_avx512_bw() {
+  return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512vl");
+}
+
+[[maybe_unused]] bool has_avx512() {
+  return has_avx512_bw() && __builtin_cpu_supports("avx512vnni");
+}
 #elif defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) tables.push_back(&isa::neon);
-#elif defined(__APPLE__)
-  tables.push_back(&isa::neon);  // Every Apple silicon Mac has the dot product.
+[[maybe_unused]] bool has_neon() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#else
+// Every Apple silicon Mac has the dot product.
+[[maybe_unused]] bool has_neon() { return true; }
+#endif
+
+// The fastest comes first. CMake says which were built.
+std::vector<const Kernels*> supported() {
+  std::vector<const Kernels*> tables;
+#ifdef BUILT_AVX512_BF16
+  if (has_avx512() && __builtin_cpu_supports("avx512bf16")) tables.push_back(&isa::avx512_bf16);
+#endif
+#ifdef BUILT_AVX512
+  if (has_avx512()) tables.push_back(&isa::avx512);
+#endif
+#ifdef BUILT_AVX_VNNI
+  if (has_avx_vnni()) tables.push_back(&isa::avx_vnni);
+#endif
+#ifdef BUILT_AVX512_BW
+  if (has_avx512_bw()) tables.push_back(&isa::avx512_bw);
+#endif
+#ifdef BUILT_AVX2
+  if (has_avx2()) tables.push_back(&isa::avx2);
+#endif
+#ifdef BUILT_NEON
+  if (has_neon()) tables.push_back(&isa::neon);
 #endif
   tables.push_back(&isa::portable);
   return tables;

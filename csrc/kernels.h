@@ -25,10 +25,10 @@ struct MatmulArgs {
 
 // One layer's KV head in the cache, with the page table of one sequence.
 struct KvHead {
-  Half* first_page;
+  uint8_t* first_page;
   size_t page_stride;
   const int* page_table;
-  int head_dim;
+  KvLayout layout;
 };
 
 // One head of one row. Positions below `prefix_length` are cached in the entries with the same
@@ -75,14 +75,11 @@ static constexpr size_t attention_scratch_floats(int entries, int head_dim) {
 struct Kernels {
   const char* name;
 
-  // Write and read one output's weights in a panel, which must start as zeros. unpack_row writes
+  // Write and read one output's weights in a panel. `from` is a float format. unpack_row writes
   // whole blocks, so `row` needs room up to the next multiple of kBlockSize.
-  void (*pack_row)(Format from, const uint8_t* row, int inputs, Format to, BlockPtr panel,
-                   int output);
+  void (*pack_floats)(Format from, const uint8_t* row, int inputs, Format to, BlockPtr panel,
+                      int output);
   void (*unpack_row)(Format format, BlockPtr panel, int output, int inputs, float* row);
-  // Copies one output's packed weights to another matrix of the same format and inputs.
-  void (*copy_row)(Format format, BlockPtr from, int from_output, int blocks, BlockPtr to,
-                   int to_output);
 
   // prepare_inputs converts `count` floats to what a matmul with weights of this format reads. It
   // writes blocks of input_block_bytes each, `stride` bytes apart.
@@ -120,6 +117,8 @@ struct Kernels {
   float (*reduce_max)(const float* x, int count);
   // Writes exp((x - shift) * factor) and returns the sum.
   float (*exp_and_sum)(const float* x, int count, float shift, float factor, float* out);
+  // Sets x[i] to -infinity unless bit i is set.
+  void (*apply_mask)(const uint8_t* bits, int count, float* x);
   // Returns the first index from `start` on whose value exceeds `threshold`, or else `count`.
   int (*find_above)(const float* x, int start, int count, float threshold);
   // Writes an upper bound on x - shift + temperature * noise, with the Gumbel noise of `key`.

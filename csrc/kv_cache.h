@@ -1,6 +1,7 @@
 // The memory of the paged KV cache. The Python side allocates its pages to sequences.
 #pragma once
 
+#include <cstring>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -10,10 +11,13 @@
 
 namespace foredraft {
 
-// Mirrors KvShape in foredraft/_models/cache_shapes.py.
+// Adds the type of the numbers to KvShape in foredraft/_models/cache_shapes.py.
 struct KvShape {
   int kv_heads, head_dim;
   std::optional<int> window;
+  bool is_int8;
+
+  KvLayout layout() const { return {head_dim, is_int8}; }
 };
 
 // The layers that share one set of pages. All the layers and heads of a page are contiguous, so
@@ -26,9 +30,7 @@ class KvCache {
         pages_(pages),
         memory_(checked_bytes()) {}
 
-  static size_t page_bytes(const std::vector<KvShape>& layers) {
-    return offsets_of(layers).back() * sizeof(Half);
-  }
+  static size_t page_bytes(const std::vector<KvShape>& layers) { return offsets_of(layers).back(); }
 
   const KvShape& shape(int layer) const {
     require(0 <= layer && size_t(layer) < layers_.size(), "the cache has no such layer");
@@ -36,9 +38,9 @@ class KvCache {
   }
 
   KvHead head(int layer, int index, const int* page_table) const {
-    const int head_dim = layers_[layer].head_dim;
-    Half* start = reinterpret_cast<Half*>(memory_.data()) + offsets_[layer];
-    return {start + index * kv_halves_per_page(head_dim), offsets_.back(), page_table, head_dim};
+    const KvLayout layout = layers_[layer].layout();
+    return {memory_.data() + offsets_[layer] + index * layout.size(), offsets_.back(), page_table,
+            layout};
   }
 
   // Checks the pages that hold the entries [begin, end).
@@ -66,14 +68,14 @@ class KvCache {
   }
 
  private:
-  // Where each layer starts within a page, in 16-bit floats. The last number is the page's size.
+  // Where each layer starts within a page, in bytes. The last number is the page's size.
   static std::vector<size_t> offsets_of(const std::vector<KvShape>& layers) {
     std::vector<size_t> offsets{0};
-    for (const auto& [kv_heads, head_dim, window] : layers) {
+    for (const auto& [kv_heads, head_dim, window, is_int8] : layers) {
       require(kv_heads > 0 && head_dim > 0, "a cache cannot be empty");
       require(window.value_or(1) > 0, "a window cannot be empty");
       if (double(kv_heads) * head_dim > 0x1p30) throw std::bad_alloc();
-      offsets.push_back(offsets.back() + kv_halves_per_page(head_dim) * kv_heads);
+      offsets.push_back(offsets.back() + KvLayout{head_dim, is_int8}.size() * kv_heads);
     }
     return offsets;
   }
@@ -81,16 +83,29 @@ class KvCache {
   size_t checked_bytes() const {
     require(!layers_.empty() && pages_ > 0, "a cache cannot be empty");
     if (double(offsets_.back()) * pages_ > 0x1p54) throw std::bad_alloc();
-    return offsets_.back() * sizeof(Half) * pages_;
+    return offsets_.back() * pages_;
   }
 
   static void copy_entry(const KvHead& head, int from, int to) {
-    const Half* source = head.first_page + head.page_table[from / kPageSize] * head.page_stride;
-    Half* target = head.first_page + head.page_table[to / kPageSize] * head.page_stride;
-    for (int i = 0; i < head.head_dim; ++i) {
-      target[key_offset(to % kPageSize, i)] = source[key_offset(from % kPageSize, i)];
-      target[value_offset(head.head_dim, to % kPageSize, i)] =
-          source[value_offset(head.head_dim, from % kPageSize, i)];
+    const uint8_t* source = head.first_page + head.page_table[from / kPageSize] * head.page_stride;
+    uint8_t* target = head.first_page + head.page_table[to / kPageSize] * head.page_stride;
+    const KvLayout layout = head.layout;
+    from %= kPageSize, to %= kPageSize;
+    for (int i = 0; i < layout.head_dim; ++i) {
+      if (layout.is_int8) {
+        target[layout.key(to, i)] = source[layout.key(from, i)];
+      } else {
+        store(target + layout.key(to, i), load<Half>(source + layout.key(from, i)));
+      }
+    }
+    for (int block = 0; block < layout.blocks(); ++block) {
+      std::memmove(target + layout.value(to, block), source + layout.value(from, block),
+                   kBlockSize * layout.number_bytes());
+      if (!layout.is_int8) continue;
+      store(target + layout.key_scale(to, block),
+            load<Half>(source + layout.key_scale(from, block)));
+      store(target + layout.value_scale(to, block),
+            load<Half>(source + layout.value_scale(from, block)));
     }
   }
 

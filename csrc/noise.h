@@ -6,11 +6,24 @@
 
 namespace foredraft {
 
+constexpr uint64_t kNoiseStep = 0x9E3779B97F4A7C15ull;
+constexpr uint64_t kFirstMixer = 0xBF58476D1CE4E5B9ull, kSecondMixer = 0x94D049BB133111EBull;
+
+static constexpr uint64_t noise_state(uint64_t key, uint64_t counter) {
+  return key + (counter + 1) * kNoiseStep;
+}
+
+// All of SplitMix64's mixing but the last step, which leaves the top 31 bits as they are. `Words`
+// is a number or a vector of them.
+template <class Words>
+static constexpr Words mix_top_bits(Words bits, uint64_t first, uint64_t second) {
+  bits = (bits ^ (bits >> 30)) * first;
+  return (bits ^ (bits >> 27)) * second;
+}
+
 // Output number `counter` of SplitMix64 seeded with `key`, without computing the earlier outputs.
 static constexpr uint64_t random_bits(uint64_t key, uint64_t counter) {
-  uint64_t bits = key + (counter + 1) * 0x9E3779B97F4A7C15ull;
-  bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9ull;
-  bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EBull;
+  const uint64_t bits = mix_top_bits(noise_state(key, counter), kFirstMixer, kSecondMixer);
   return bits ^ (bits >> 31);
 }
 

@@ -141,8 +141,10 @@ class RowSampler {
     for (const auto& [token, bias] : sampling_.bias) {
       if (in_vocabulary(token)) row[token] = std::min(row[token] + bias, kMaxLogit);
     }
-    for (int token = 0; request.allowed && token < vocab_size_; ++token) {
-      if (!request.allowed->allows(token)) row[token] = kMasked;
+    if (request.allowed) {
+      const int covered = int(std::min(size_t(vocab_size_), 8 * request.allowed->bytes));
+      kernels_.apply_mask(request.allowed->bits, covered, row);
+      std::fill(row + covered, row + vocab_size_, kMasked);
     }
     if (withholds) mask_withheld(row);
     return row;

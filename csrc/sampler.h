@@ -29,10 +29,6 @@ struct Sampling {
 struct Mask {
   const uint8_t* bits;
   size_t bytes;
-
-  bool allows(unsigned token) const {
-    return token / 8 < bytes && (bits[token / 8] >> token % 8 & 1);
-  }
 };
 
 // Mirrors History in foredraft/_core/history.py. It borrows `tokens` and `counts`.

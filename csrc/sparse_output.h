@@ -34,10 +34,8 @@ class SparseOutput {
     device.pool.run(ceil_div(int(rows.size()), kPanelWidth), [&](int task, int) {
       const int end = std::min(int(rows.size()), (task + 1) * kPanelWidth);
       for (int i = task * kPanelWidth; i < end; ++i) {
-        const int row = rows[i], token = tokens_[row] = tokens[i];
-        device.kernels.copy_row(whole.format, whole.panel(token / kPanelWidth), token % kPanelWidth,
-                                whole.blocks(), matrix->panel(row / kPanelWidth),
-                                row % kPanelWidth);
+        tokens_[rows[i]] = tokens[i];
+        matrix->copy_row(whole, tokens[i], rows[i]);
       }
     });
   }

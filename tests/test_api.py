@@ -137,6 +137,7 @@ def test_speculation_that_makes_no_sense_is_refused(settings, problem):
     ("options", "problem"),
     [
         ({"quantize": "int3"}, "one of int8, int4"),
+        ({"kv_quantize": "int4"}, "kv_quantize.*int8"),
         ({"threads": 0}, "threads"),
         ({"speculation": 4}, "speculation"),
         ({"speculation": "chain"}, "needs a draft model"),
@@ -182,6 +183,7 @@ def test_the_keywords_of_llm_are_the_engines_options_and_each_is_passed_on():
         prefix_cache_tokens=7,
         draft_key="key",
         trace="trace",
+        kv_quantize="int8",
         weight_cache="weights",
     )
     assert not vars(chosen).items() & vars(EngineOptions()).items()

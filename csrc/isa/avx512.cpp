@@ -1,4 +1,4 @@
-// Primitives for AVX-512 with VNNI. This is compiled twice, with and without the BF16 extension.
+// Primitives for AVX-512. This is compiled three times: by itself, with VNNI, and with BF16 too.
 #include <immintrin.h>
 
 constexpr int kLanes = 16;
@@ -7,8 +7,8 @@ constexpr int kLanes = 16;
 namespace foredraft {
 namespace {
 
-constexpr int kRegisters = 32;
 constexpr RegisterTile kFloatTile{.rows = 4, .vectors = 2, .steps = 8};
+constexpr RegisterTile kQuantizedTile{.rows = 6, .vectors = 2, .steps = kBlockSteps};
 constexpr Prefetch kPrefetch{.level = 2, .bytes = 8192, .bytes_for_few_rows = 2048};
 constexpr int kAttentionRows = 12;
 
@@ -33,16 +33,46 @@ FOREDRAFT_INLINE void store_halves(void* to, Floats x) {
 
 FOREDRAFT_INLINE void store_bytes(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8(__m512i(x))); }
 
-struct Int8Dot : Int32Accumulation {
-  static constexpr RegisterTile kTile = kFloatTile;
-  using WeightVector = Ints;
-  static FOREDRAFT_INLINE WeightVector load_weights(Ints quants) { return quants; }
-  static FOREDRAFT_INLINE Ints step(Ints sums, WeightVector weights, Ints inputs) {
+FOREDRAFT_INLINE Ints load_bytes(const void* from) {
+  return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+}
+
+FOREDRAFT_INLINE Ints look_up(Bytes table, Ints indices) {
+  return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+
+}  // namespace
+}  // namespace foredraft
+
+#include "integer_dot.h"
+
+namespace foredraft {
+namespace {
+
+#ifdef FOREDRAFT_VNNI
+template <class Range>
+struct Dot : Int32Dot<Range> {
+  static FOREDRAFT_INLINE Ints step(Ints sums, Ints weights, Ints inputs) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
   }
 };
+#else
+struct Pairs {
+  static FOREDRAFT_INLINE Shorts multiply(Ints weights, Ints inputs) {
+    return Shorts(_mm512_maddubs_epi16(__m512i(weights), __m512i(inputs)));
+  }
+  static FOREDRAFT_INLINE Ints widen(Shorts sums, Ints factors) {
+    return Ints(_mm512_madd_epi16(__m512i(sums), __m512i(factors)));
+  }
+  // Repeats kLanes bytes across a vector.
+  static FOREDRAFT_INLINE Bytes load_table(const void* from) {
+    return Bytes(_mm512_broadcast_i32x4(load<__m128i>(from)));
+  }
+};
 
-using Int4Dot = Int8Dot;
+template <class Range>
+using Dot = Int16Dot<Range, Pairs>;
+#endif
 
 #ifdef __AVX512BF16__
 #define FOREDRAFT_HAS_BF16_DOT

@@ -7,8 +7,8 @@ constexpr int kLanes = 4;
 namespace foredraft {
 namespace {
 
-constexpr int kRegisters = 32;
 constexpr RegisterTile kFloatTile{.rows = 4, .vectors = 2, .steps = 8};
+constexpr RegisterTile kQuantizedTile{.rows = 6, .vectors = 4, .steps = kBlockSteps};
 constexpr Prefetch kPrefetch{.level = 1, .bytes = 4096, .bytes_for_few_rows = 2048};
 constexpr int kAttentionRows = 12;
 
@@ -30,24 +30,33 @@ FOREDRAFT_INLINE void store_bytes(void* to, Ints x) {
   store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
 
-// sdot multiplies signed bytes. Quants of four bits are below 128, so they need no conversion.
-struct Int4Dot : Int32Accumulation {
-  static constexpr RegisterTile kTile = kFloatTile;
-  using WeightVector = Ints;
-  static FOREDRAFT_INLINE WeightVector load_weights(Ints quants) { return quants; }
-  static FOREDRAFT_INLINE Ints step(Ints sums, WeightVector weights, Ints inputs) {
-    return vdotq_s32(sums, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(inputs));
-  }
-};
+FOREDRAFT_INLINE Ints load_bytes(const void* from) {
+  const int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(load<int32_t>(from)));
+  return vmovl_s16(vget_low_s16(vmovl_s8(bytes)));
+}
 
-// Flipping a quant's top bit subtracts the zero point of 128 and gives a signed byte. So the sums
-// need no correction.
-struct Int8Dot : Int4Dot {
-  static FOREDRAFT_INLINE WeightVector load_weights(Ints quants) {
-    return Ints(Uints(quants) ^ 0x80808080);
+FOREDRAFT_INLINE Ints look_up(Bytes table, Ints indices) {
+  return Ints(vqtbl1q_u8(table, Bytes(indices)));
+}
+
+}  // namespace
+}  // namespace foredraft
+
+#include "integer_dot.h"
+
+namespace foredraft {
+namespace {
+
+// sdot multiplies signed bytes. Quants below 128 are those already. The others have the zero point
+// 128, which flipping their top bit subtracts.
+template <class Range>
+struct Dot : Int32Dot<Range> {
+  static FOREDRAFT_INLINE Ints load_weights(Ints quants) {
+    static_assert(Range::kMaxQuant < 128 || Range::kZeroPoint == 128);
+    return Range::kMaxQuant < 128 ? quants : Ints(Uints(quants) ^ 0x80808080);
   }
-  static FOREDRAFT_INLINE void zero_point_corrections(const int8_t*, int, int32_t* corrections) {
-    *corrections = 0;
+  static FOREDRAFT_INLINE Ints step(Ints sums, Ints weights, Ints inputs) {
+    return vdotq_s32(sums, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(inputs));
   }
 };
 

@@ -5,13 +5,12 @@ constexpr int kLanes = 4;
 namespace foredraft {
 namespace {
 
-constexpr int kRegisters = 16;
 constexpr RegisterTile kFloatTile{.rows = 2, .vectors = 1, .steps = 8};
+constexpr RegisterTile kQuantizedTile{.rows = 1, .vectors = 1, .steps = kBlockSteps};
 constexpr Prefetch kPrefetch{.level = 1, .bytes = 4096, .bytes_for_few_rows = 2048};
 constexpr int kAttentionRows = 4;
 
 typedef Half Halves __attribute__((vector_size(kLanes * 2)));
-typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
 
 // This rounds twice, because a fused multiply-add is a slow library call on a processor without
 // one.
@@ -54,10 +53,30 @@ FOREDRAFT_INLINE void store_bytes(void* to, Ints x) {
   for (int lane = 0; lane < kLanes; ++lane) static_cast<int8_t*>(to)[lane] = int8_t(x[lane]);
 }
 
+FOREDRAFT_INLINE Ints load_bytes(const void* from) {
+  const auto* bytes = static_cast<const int8_t*>(from);
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+// Inlining this into every step of a matmul would take minutes to compile.
+__attribute__((noinline)) Ints look_up(Bytes table, Ints indices) {
+  Bytes found = Bytes(indices);
+  for (size_t i = 0; i < sizeof found; ++i) found[i] = table[found[i]];
+  return Ints(found);
+}
+
+}  // namespace
+}  // namespace foredraft
+
+#include "integer_dot.h"
+
+namespace foredraft {
+namespace {
+
 // Even and odd bytes are multiplied apart, in 16-bit lanes. One product fits in 16 bits but the sum
 // of two does not, so products are widened before they are added.
-struct Int8Dot : Int32Accumulation {
-  static constexpr RegisterTile kTile = kFloatTile;
+template <class Range>
+struct Dot : Int32Dot<Range> {
   struct WeightVector {
     Shorts even, odd;
   };
@@ -74,8 +93,6 @@ struct Int8Dot : Int32Accumulation {
     return (Ints(Uints(x) << 16) >> 16) + (Ints(x) >> 16);
   }
 };
-
-using Int4Dot = Int8Dot;
 
 }  // namespace
 }  // namespace foredraft

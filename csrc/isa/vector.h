@@ -5,6 +5,7 @@
 // copy of a shared template, and that copy might use instructions that the processor lacks.
 #pragma once
 
+#include "../bit_packing.h"
 #include "../kernels.h"
 
 namespace foredraft {
@@ -13,23 +14,10 @@ namespace {
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Uints __attribute__((vector_size(kLanes * 4)));
-
-#define FOREDRAFT_INLINE inline __attribute__((always_inline))
-#define FOREDRAFT_UNROLL _Pragma("GCC unroll 32")
+typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes * 4)));
 
 constexpr float kInfinity = __builtin_inff();
-
-template <class T>
-FOREDRAFT_INLINE T load(const void* from) {
-  T value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return value;
-}
-
-template <class T>
-FOREDRAFT_INLINE void store(void* to, T value) {
-  __builtin_memcpy(to, &value, sizeof value);
-}
 
 // Into which level of cache a matmul prefetches its weights, and how many bytes ahead.
 struct Prefetch {
@@ -86,60 +74,12 @@ struct RegisterTile {
   int rows, vectors, steps;
 };
 
-FOREDRAFT_INLINE int32_t sum_quants(const int8_t* quants) {
-  int32_t sum = 0;
-  for (int i = 0; i < kBlockSize; ++i) sum += quants[i];
-  return sum;
-}
-
-// Each instruction set defines two integer dot products, Int8Dot and Int4Dot. They provide:
-//   kTile                   The register tile that suits the dot product.
-//   load_weights            Converts a vector of unsigned quants to a WeightVector.
-//   step                    In each lane, adds four quants times four signed inputs to a sum.
-//   kAccumulators           The number of sums over which a block's steps are spread.
-//   widen                   Converts an accumulator to one 32-bit sum in each lane.
-//   min_amax                A floor on the magnitude that is quantized to 127 in a block of inputs.
-//                           Raising it shrinks the quants, so that narrow sums cannot overflow.
-//   zero_point_corrections  Each accumulator's starting value, which is -zero_point * sum(inputs).
-//
-// This base provides the last four for dot products that accumulate in 32 bits.
-struct Int32Accumulation {
-  static constexpr int kAccumulators = 1;
-
-  static FOREDRAFT_INLINE float min_amax(const Floats*) { return 0; }
-
-  static FOREDRAFT_INLINE void zero_point_corrections(const int8_t* quants, int zero_point,
-                                                      int32_t* corrections) {
-    *corrections = -zero_point * sum_quants(quants);
-  }
-
-  static FOREDRAFT_INLINE Ints widen(Ints sums) { return sums; }
-};
-
-template <auto Value>
-struct Constant {
-  static constexpr auto value = Value;
-};
-
-// Calls visit(Constant<format>{}), which turns a run-time format into a template argument. This
-// compiles `visit` for every format, so a format that lacks a kernel fails the build.
-template <int Index = 0, class Visit>
-FOREDRAFT_INLINE auto with_format(Format format, Visit visit) {
-  constexpr Format kFormat = Format(Index);
-  if (format == kFormat) return visit(Constant<kFormat>{});
-  if constexpr (Format(Index + 1) == Format::Count) {
-    __builtin_trap();
-  } else {
-    return with_format<Index + 1>(format, visit);
-  }
-}
-
-template <int MaxRows, class Visit>
-FOREDRAFT_INLINE void visit_remainder(int first, int count, Visit visit) {
-  if constexpr (MaxRows > 0) {
-    if (count == MaxRows) return visit(first, Constant<MaxRows>{});
-    visit_remainder<MaxRows - 1>(first, count, visit);
-  }
+// Calls visit(Constant<count>{}) if `count` is from 1 to Max.
+template <int Max, class Visit>
+FOREDRAFT_INLINE void with_count(int count, const Visit& visit) {
+  unrolled<Max>([&](auto index) FOREDRAFT_INLINE_LAMBDA {
+    if (count == index.value + 1) visit(Constant<index.value + 1>{});
+  });
 }
 
 // Splits `rows` into tiles, and calls visit(first row, Constant<rows in the tile>{}) for each. The
@@ -148,7 +88,8 @@ template <int TileRows, class Visit>
 FOREDRAFT_INLINE void for_each_tile(int rows, Visit visit) {
   int first = 0;
   for (; first + TileRows <= rows; first += TileRows) visit(first, Constant<TileRows>{});
-  visit_remainder<TileRows - 1>(first, rows - first, visit);
+  with_count<TileRows - 1>(rows - first,
+                           [&](auto count) FOREDRAFT_INLINE_LAMBDA { visit(first, count); });
 }
 
 }  // namespace

@@ -9,98 +9,11 @@
 //   summed in that order. Masked entries are left out, and not given a weight of zero.
 #pragma once
 
-#include "float_block.h"
+#include "kv_pages.h"
 #include "softmax.h"
 
 namespace foredraft {
 namespace {
-
-FOREDRAFT_INLINE Half* page_at(const KvHead& head, int page) {
-  return head.first_page + head.page_table[page] * head.page_stride;
-}
-
-void store_kv(const KvHead& head, int entry, const float* key, const float* value) {
-  Half* page = page_at(head, entry / kPageSize);
-  const int token = entry % kPageSize;
-  for (int first = 0; first < head.head_dim; first += kBlockSize) {
-    const int count = min_of(head.head_dim - first, kBlockSize);
-    Half halves[kBlockSize];
-    FloatBlock::read<Format::F32>(key + first, count).write<Format::F16>(halves);
-    for (int i = 0; i < count; ++i) page[key_offset(token, first + i)] = halves[i];
-    FloatBlock::read<Format::F32>(value + first, count)
-        .write<Format::F16>(page + value_offset(head.head_dim, token, first));
-  }
-}
-
-// A matrix of floats whose rows lie `stride` floats apart.
-struct StridedView {
-  float* data;
-  size_t stride;
-  FOREDRAFT_INLINE float* operator[](int row) const { return data + row * stride; }
-  FOREDRAFT_INLINE StridedView from(int row, int column) const {
-    return {(*this)[row] + column, stride};
-  }
-};
-
-// Computes out = a * b, or out += a * b. `a` is [rows][depth] and `b` is [depth][kPanelWidth].
-// The processor cannot predict which page comes next, so the caller passes `next_b` to prefetch.
-template <bool Accumulate>
-void matmul_halves(const Half* b, const Half* next_b, int depth, StridedView a, int rows,
-                   StridedView out) {
-  for_each_tile<kAttentionRows>(rows, [&](int first, auto count) __attribute__((always_inline)) {
-    for (int column = 0; column < kPanelWidth; column += 2 * kLanes) {
-      Floats tile[count.value][2];
-      FOREDRAFT_UNROLL
-      for (int i = 0; i < 2 * count.value; ++i) {
-        const float* sum = out[first + i / 2] + column + i % 2 * kLanes;
-        tile[i / 2][i % 2] = Accumulate ? load<Floats>(sum) : Floats{};
-      }
-      for (int k = 0; k < depth; ++k) {
-        prefetch<kPrefetch.level>(next_b + k * kPanelWidth);
-        const Floats low = load_halves(b + k * kPanelWidth + column);
-        const Floats high = load_halves(b + k * kPanelWidth + column + kLanes);
-        FOREDRAFT_UNROLL
-        for (int row = 0; row < count.value; ++row) {
-          const Floats a_value = splat(a[first + row][k]);
-          tile[row][0] = multiply_add(a_value, low, tile[row][0]);
-          tile[row][1] = multiply_add(a_value, high, tile[row][1]);
-        }
-      }
-      FOREDRAFT_UNROLL
-      for (int i = 0; i < 2 * count.value; ++i) {
-        store(out[first + i / 2] + column + i % 2 * kLanes, tile[i / 2][i % 2]);
-      }
-    }
-  });
-}
-
-// Writes scores[query][entry] for every page that holds one of the entries [begin, end).
-void compute_scores(const KvHead& head, int begin, int end, StridedView queries, int count,
-                    StridedView scores) {
-  const int pages = ceil_div(end, kPageSize);
-  const Half* first_values = page_at(head, begin / kPageSize) + key_halves_per_page(head.head_dim);
-  for (int page = begin / kPageSize; page < pages; ++page) {
-    const Half* next = page + 1 < pages ? page_at(head, page + 1) : first_values;
-    matmul_halves<false>(page_at(head, page), next, head.head_dim, queries, count,
-                         scores.from(0, page * kPageSize));
-  }
-}
-
-// Adds the values of entries [begin, end) to each row's sums, times weights[row][entry - begin].
-void accumulate_values(const KvHead& head, int begin, int end, StridedView weights, int count,
-                       StridedView sums) {
-  for (int entry = begin; entry < end;) {
-    const int page = entry / kPageSize, stop = min_of(end, (page + 1) * kPageSize);
-    const Half* values = page_at(head, page);
-    const Half* next = stop < end ? page_at(head, page + 1) : values;
-    for (int dimension = 0; dimension < head.head_dim; dimension += kPanelWidth) {
-      const size_t offset = value_offset(head.head_dim, entry % kPageSize, dimension);
-      matmul_halves<true>(values + offset, next + offset, stop - entry,
-                          weights.from(0, entry - begin), count, sums.from(0, dimension));
-    }
-    entry = stop;
-  }
-}
 
 // Adds the values of one query's positions [begin, end) to its sums, times weights[0][position].
 void accumulate_positions(const KvHead& head, const AttentionQuery& query, int begin, int end,
@@ -128,7 +41,7 @@ float softmax_by_position(const AttentionQuery& query, float* scores) {
 
 void attention(const KvHead& head, const AttentionQuery* queries, int count, int entries,
                float scale, float* scratch) {
-  const size_t width = round_up(head.head_dim, kPanelWidth);
+  const size_t width = round_up(head.layout.head_dim, kPanelWidth);
   const StridedView scaled{scratch, width};
   const StridedView sums{scaled[kQueryTile], width};
   const StridedView scores{sums[kQueryTile], score_stride(entries)};
@@ -138,7 +51,7 @@ void attention(const KvHead& head, const AttentionQuery* queries, int count, int
   // after.
   int earliest = entries, shared_begin = 0, shared_end = entries;
   for (int q = 0; q < count; ++q) {
-    for (int i = 0; i < head.head_dim; ++i) scaled[q][i] = queries[q].vector[i] * scale;
+    prepare_query(head.layout, queries[q].vector, scale, q, scaled);
     for (size_t i = 0; i < width; i += kLanes) store(sums[q] + i, Floats{});
     earliest = min_of(earliest, queries[q].window_start);
     shared_begin = max_of(shared_begin, queries[q].window_start);
@@ -161,7 +74,7 @@ void attention(const KvHead& head, const AttentionQuery* queries, int count, int
                          query.prefix_length + query.branch_length, scores.from(q, 0),
                          sums.from(q, 0));
     const float normaliser = 1 / totals[q];
-    for (int i = 0; i < head.head_dim; ++i) query.out[i] = sums[q][i] * normaliser;
+    for (int i = 0; i < head.layout.head_dim; ++i) query.out[i] = sums[q][i] * normaliser;
   }
 }
 

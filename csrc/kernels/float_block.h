@@ -99,16 +99,17 @@ struct FloatBlock {
     return amax / 127 + sum_lanes(zero_or_nan);
   }
 
-  // Writes quants in [-8, 7], where -8 stands for the number of largest magnitude. Returns the
-  // scale with the least squared error for those quants, which is sum(q * x) / sum(q * q).
-  FOREDRAFT_INLINE float quantize_int4(int8_t* quants) const {
+  // Writes quants in [-limit, limit), where -limit stands for the number of largest magnitude.
+  // Returns the scale with the least squared error for those quants, which is sum(q * x) / sum(q *
+  // q).
+  FOREDRAFT_INLINE float quantize_narrow(int8_t* quants, float limit) const {
     const float high = max_by([](Floats x) { return x; });
     const float low = -max_by([](Floats x) { return -x; });
     const float extreme = high > -low ? high : low;
-    const float inverse = max_of(high, -low) > 0x1p-100f ? -8 / extreme : 0;
+    const float inverse = max_of(high, -low) > 0x1p-100f ? -limit / extreme : 0;
     Floats sum_qx{}, sum_qq{};
     for (int v = 0; v < kBlockVectors; ++v) {
-      const Ints rounded = round_to_ints(min_of(vectors[v] * inverse, splat(7.0f)));
+      const Ints rounded = round_to_ints(min_of(vectors[v] * inverse, splat(limit - 1)));
       store_bytes(quants + v * kLanes, rounded);
       sum_qx += to_floats(rounded) * vectors[v];
       sum_qq += to_floats(rounded) * to_floats(rounded);

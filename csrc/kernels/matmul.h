@@ -1,85 +1,63 @@
 // Multiplies one panel of weights by up to kRowChunk rows of inputs.
 //
-// A tile of weights is loaded into registers once, and applied to every row before the next tile is
-// loaded. So the weights stream from memory at an even pace while the arithmetic runs. Each output
-// also sums over its inputs in the same order, however many rows there are.
+// Each block of weights is applied to every row before the next is read. So the weights stream from
+// memory at an even pace while the arithmetic runs. Each output also sums over its inputs in the
+// same order, however many rows there are.
+//
+// A format's Matmul provides:
+//   InputBlock  One row's block of inputs, converted to the form that it reads.
+//   accumulate  Adds the products to sums that are laid out as [row][kPanelWidth].
 #pragma once
 
-#include "microkernels.h"
+#include "float_matmul.h"
+#include "quantized_matmul.h"
 
 namespace foredraft {
 namespace {
 
-// Prefetches one of `Parts` equal parts of a block, taking cache lines from each plane in turn.
-// Each tile prefetches one part, which spreads the requests evenly over the arithmetic.
-template <Format kFormat, int Parts>
-FOREDRAFT_INLINE void prefetch_part(const BlockPtr& block, int part) {
-  constexpr int kLines = kPlanes * bytes_per_plane(kFormat) / kCacheLine / Parts;
-  for (int i = 0; i < scale_count(kFormat) && part == 0; ++i) {
-    prefetch<kPrefetch.level>(block.scales + i * kPanelWidth);
-  }
-  FOREDRAFT_UNROLL
-  for (int i = 0; i < kLines; ++i) {
-    const unsigned line = part * kLines + i;
-    prefetch<kPrefetch.level>(block.first_plane + line % kPlanes * block.plane_stride +
-                              line / kPlanes * kCacheLine);
-  }
-}
-
 template <Format kFormat>
-void matmul_for(const MatmulArgs& args) {
-  constexpr RegisterTile kTile = Microkernel<kFormat>::kTile;
-  constexpr int kTilesPerBlock = Microkernel<kFormat>::kTilesPerBlock;
-  constexpr int kTileOutputs = kTile.vectors * kLanes;
-  constexpr int kGroups = kPanelWidth / kTileOutputs;
+struct Matmul : QuantizedMatmul<kFormat> {};
 
-  const int rows = args.rows;
+template <>
+struct Matmul<Format::F32> : FloatMatmul<Format::F32, LineStep<Format::F32>> {};
+
+template <>
+struct Matmul<Format::F16> : FloatMatmul<Format::F16, LineStep<Format::F16>> {};
+
+template <>
+struct Matmul<Format::BF16> : FloatMatmul<Format::BF16, Bf16Step> {};
+
+void matmul(const MatmulArgs& args) {
   alignas(kCacheLine) float sums[kRowChunk * kPanelWidth];
-  for (int i = 0; i < rows * kPanelWidth; i += kLanes) store(sums + i, Floats{});
-
-  const int distance = ceil_div(rows <= 2 ? kPrefetch.bytes_for_few_rows : kPrefetch.bytes,
-                                kPlanes * bytes_per_plane(kFormat));
-  BlockPtr block = args.panel;
-  const auto* inputs =
-      reinterpret_cast<const typename Microkernel<kFormat>::InputBlock*>(args.inputs);
-  for (int left = args.blocks; left > 0; --left, inputs += rows) {
-    const BlockPtr ahead = advance(kFormat, block, distance);
-    FOREDRAFT_UNROLL
-    for (int tile_index = 0; tile_index < kTilesPerBlock; ++tile_index) {
-      for (int group = 0; group < kGroups; ++group) {
-        prefetch_part<kFormat, kTilesPerBlock * kGroups>(ahead, tile_index * kGroups + group);
-        const int output = group * kTileOutputs;
-        const Microkernel<kFormat> microkernel(block, tile_index, output);
-        for_each_tile<kTile.rows>(rows, [&](int row, auto count) __attribute__((always_inline)) {
-          microkernel.template apply<count.value>(inputs + row, sums + row * kPanelWidth + output);
-        });
-      }
+  for (int i = 0; i < args.rows * kPanelWidth; i += kLanes) store(sums + i, Floats{});
+  // Another thread has often used these lines last, so they take long to arrive.
+  for (int row = 0; row < args.rows; ++row) {
+    for (int output = 0; output < kPanelWidth; output += kCacheLine / sizeof(float)) {
+      __builtin_prefetch(args.out + row * args.out_stride + output, 1);
+      if (args.residual) __builtin_prefetch(args.residual + row * args.out_stride + output);
     }
-    block = advance(kFormat, block, 1);
   }
+  with_format(args.format, [&](auto format) { Matmul<format.value>::accumulate(args, sums); });
 
-  for (int row = 0; row < rows; ++row) {
+  const float unit = traits(args.format).unit;
+  for (int row = 0; row < args.rows; ++row) {
     for (int output = 0; output < kPanelWidth; output += kLanes) {
       const size_t at = row * args.out_stride + output;
-      Floats result = load<Floats>(sums + row * kPanelWidth + output);
+      Floats result = load<Floats>(sums + row * kPanelWidth + output) * unit;
       if (args.residual) result += load<Floats>(args.residual + at);
       store(args.out + at, result);
     }
   }
 }
 
-void matmul(const MatmulArgs& args) {
-  with_format(args.format, [&](auto format) { matmul_for<format.value>(args); });
-}
-
 size_t input_block_bytes(Format weights) {
-  return with_format(
-      weights, [](auto format) { return sizeof(typename Microkernel<format.value>::InputBlock); });
+  return with_format(weights,
+                     [](auto format) { return sizeof(typename Matmul<format.value>::InputBlock); });
 }
 
 void prepare_inputs(Format weights, const float* x, int count, uint8_t* out, size_t stride) {
   with_format(weights, [&](auto format) {
-    using InputBlock = typename Microkernel<format.value>::InputBlock;
+    using InputBlock = typename Matmul<format.value>::InputBlock;
     for (int first = 0; first < count; first += kBlockSize, out += stride) {
       reinterpret_cast<InputBlock*>(out)->set(
           FloatBlock::read<Format::F32>(x + first, count - first));

@@ -25,21 +25,48 @@ FOREDRAFT_INLINE Floats exp_lanes(Floats x) {
 }
 
 float reduce_max(const float* x, int count) {
-  Floats top = splat(-kInfinity);
-  for (int i = 0; i < count; i += kLanes) {
-    top = max_of(min_of(load_partial(x + i, count - i, -kInfinity), splat(kInfinity)), top);
+  const auto top_of = [](Floats lanes, Floats top) {
+    return max_of(min_of(lanes, splat(kInfinity)), top);
+  };
+  // Two maxima are kept, so that neither waits for the other.
+  Floats top = splat(-kInfinity), other = top;
+  int i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    top = top_of(load<Floats>(x + i), top);
+    other = top_of(load<Floats>(x + i + kLanes), other);
   }
-  return max_lane(top);
+  for (; i < count; i += kLanes) top = top_of(load_partial(x + i, count - i, -kInfinity), top);
+  return max_lane(max_of(top, other));
 }
 
 float exp_and_sum(const float* x, int count, float shift, float factor, float* out) {
   Floats sums{};
-  for (int i = 0; i < count; i += kLanes) {
-    const Floats weights = exp_lanes((load_partial(x + i, count - i, -kInfinity) - shift) * factor);
-    store_partial(out + i, count - i, weights);
+  const auto weights_of = [&](Floats lanes) FOREDRAFT_INLINE_LAMBDA {
+    const Floats weights = exp_lanes((lanes - shift) * factor);
     sums += weights;
+    return weights;
+  };
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(out + i, weights_of(load<Floats>(x + i)));
+  if (i < count) {
+    store_partial(out + i, count - i, weights_of(load_partial(x + i, count - i, -kInfinity)));
   }
   return sum_lanes(sums);
+}
+
+void apply_mask(const uint8_t* bits, int count, float* x) {
+  Ints lane_bits;
+  for (int lane = 0; lane < kLanes; ++lane) lane_bits[lane] = 1 << lane;
+  int i = 0;
+  for (; i + 32 <= count; i += 32) {
+    const Ints word = splat(load<int32_t>(bits + i / 8));
+    FOREDRAFT_UNROLL
+    for (int bit = 0; bit < 32; bit += kLanes) {
+      const Floats lanes = load<Floats>(x + i + bit);
+      store(x + i + bit, (word >> bit & lane_bits) == 0 ? splat(-kInfinity) : lanes);
+    }
+  }
+  for (; i < count; ++i) x[i] = bits[i / 8] >> i % 8 & 1 ? x[i] : -kInfinity;
 }
 
 int find_above(const float* x, int start, int count, float threshold) {
@@ -54,13 +81,25 @@ int find_above(const float* x, int start, int count, float threshold) {
 // then computes the exact noise only for the few tokens whose bound is high enough to matter.
 void noisy_score_bounds(const float* __restrict x, int count, float shift, float temperature,
                         uint64_t key, float* __restrict out) {
+  typedef uint64_t Words __attribute__((vector_size(sizeof(Floats))));
   constexpr float kRoundingMargin = 0.01f;
-  for (int token = 0; token < count; ++token) {
-    const float leading = float(int32_t(random_bits(key, token) >> 40));
+  // A vector has half as many 64-bit words as floats, so even and odd tokens have one each.
+  Words even;
+  for (int i = 0; i < kLanes / 2; ++i) even[i] = noise_state(key, 2 * i);
+  // The compiler would turn a product with a known factor into many slower shifts and additions.
+  uint64_t first = kFirstMixer, second = kSecondMixer;
+  asm volatile("" : "+r"(first), "+r"(second));
+  const auto bounds_of = [&](Floats logits) FOREDRAFT_INLINE_LAMBDA {
+    const Words odd = mix_top_bits(even + kNoiseStep, first, second);
+    const Words both = mix_top_bits(even, first, second) >> 32 | (odd & 0xFFFFFFFF00000000);
+    even += kLanes * kNoiseStep;
     // The float's exponent gives z + 1, and unlike a count of zeros it vectorises everywhere.
-    const int halvings = 24 + 127 - (load<int32_t>(&leading) >> 23);
-    out[token] = (x[token] - shift) + temperature * (float(halvings) * kLn2 + kRoundingMargin);
-  }
+    const Ints halvings = 24 + 127 - (Ints(to_floats(Ints(Uints(both) >> 8))) >> 23);
+    return (logits - shift) + temperature * (to_floats(halvings) * kLn2 + kRoundingMargin);
+  };
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(out + i, bounds_of(load<Floats>(x + i)));
+  if (i < count) store_partial(out + i, count - i, bounds_of(load_partial(x + i, count - i, 0)));
 }
 
 }  // namespace

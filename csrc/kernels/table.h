@@ -16,9 +16,8 @@ namespace foredraft::isa {
 
 extern const Kernels FOREDRAFT_ISA = {
     .name = FOREDRAFT_NAME_OF(FOREDRAFT_ISA),
-    .pack_row = pack_row,
+    .pack_floats = pack_floats,
     .unpack_row = unpack_row,
-    .copy_row = copy_row,
     .input_block_bytes = input_block_bytes,
     .prepare_inputs = prepare_inputs,
     .matmul = matmul,
@@ -33,6 +32,7 @@ extern const Kernels FOREDRAFT_ISA = {
     .attention = attention,
     .reduce_max = reduce_max,
     .exp_and_sum = exp_and_sum,
+    .apply_mask = apply_mask,
     .find_above = find_above,
     .noisy_score_bounds = noisy_score_bounds,
 };

@@ -61,7 +61,7 @@ void check_pages(const ForwardBatch& batch, const KvCache& cache, const KvShape&
 }  // namespace
 
 // All new keys and values are cached before any query runs. A row then reads its own from the
-// cache too, so they are rounded to 16 bits just as they will be for later rows.
+// cache too, so they are rounded just as they will be for later rows.
 void Program::write_kv(int keys, int values, std::shared_ptr<KvCache> cache, int layer) {
   Buffer &k = buffer(keys), &v = buffer(values);
   const KvShape shape = cache->shape(layer);

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 PAGE_SIZE: int = 32
 
-LAYOUT_VERSION: int = 1
+LAYOUT_VERSION: int = 2
 
 def instruction_sets() -> list[str]: ...
 
@@ -22,7 +22,45 @@ class Format(enum.Enum):
 
     int4 = 4
 
-    int4_offset = 5
+    q4_1 = 5
+
+    q5_0 = 6
+
+    q5_1 = 7
+
+    iq4_nl = 8
+
+    mxfp4 = 9
+
+    q2_k = 10
+
+    q3_k = 11
+
+    q4_k = 12
+
+    q5_k = 13
+
+    q6_k = 14
+
+    iq4_xs = 15
+
+    iq3_xxs = 16
+
+    iq3_s = 17
+
+    iq2_xxs = 18
+
+    iq2_xs = 19
+
+    iq2_s = 20
+
+    iq1_s = 21
+
+    iq1_m = 22
+
+    tq1_0 = 23
+
+    tq2_0 = 24
 
     @property
     def stored_type(self) -> str:
@@ -170,6 +208,10 @@ class Matrix:
         rows: Annotated[
             NDArray[numpy.uint8], dict(shape=(None,), order="C", device="cpu", writable=False)
         ],
+        codebook: Annotated[
+            NDArray[numpy.uint8], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ]
+        | None = None,
     ) -> None: ...
 
 class ExpertWeights:
@@ -213,7 +255,9 @@ class StateCache:
     def __init__(self, size: StateFloats, slots: int, log_rows: int) -> None: ...
 
 class KvShape:
-    def __init__(self, kv_heads: int, head_dim: int, window: int | None) -> None: ...
+    def __init__(
+        self, kv_heads: int, head_dim: int, window: int | None, is_int8: bool = False
+    ) -> None: ...
 
 class KvCache:
     def __init__(self, layers: Sequence[KvShape], pages: int) -> None: ...

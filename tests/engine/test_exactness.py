@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from unittest import mock
 
+import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Kind
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.checkpoints import VOCABULARY, random_checkpoint
@@ -21,6 +23,7 @@ from support.engines import (
     random_trees,
     scripted_llm,
 )
+from support.gguf_files import convert, random_blocks
 
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._runtime import drafts
@@ -63,16 +66,33 @@ def assert_same(completions, expected):
     assert list(map(essence, completions)) == list(map(essence, expected))
 
 
-@pytest.fixture(scope="module", params=["f32", "f16", "bf16", "int8", "int4", "smollm3", "granite"])
+def gguf_of_many_types(folder):
+    shape = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 16}
+    rng, kinds = np.random.default_rng(0), iter(["Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q5_1", "Q2_K"])
+    extra = {
+        f"blk.{layer}.ffn_{module}.weight": (random_blocks(rng, Kind[kind], (256, 256)), Kind[kind])
+        for layer in (0, 1)
+        for module, kind in zip(("up", "gate", "down"), kinds, strict=False)
+    }
+    return convert(random_checkpoint(folder, **shape), folder / "m.gguf", extra=extra)
+
+
+@pytest.fixture(
+    scope="module", params=["f32", "f16", "bf16", "int8", "int4", "smollm3", "granite", "gguf-kv"]
+)
 def engines(request, draft, families, tmp_path_factory):
     """Plain decoding on one thread, then every method on one and two, with a real worker."""
     dtype, quantize = ("bf16", request.param) if "int" in request.param else (request.param, None)
     if request.param in ("smollm3", "granite"):
         folder, draft = families / request.param, families / "drafts" / request.param
+    elif request.param == "gguf-kv":
+        folder = draft = gguf_of_many_types(tmp_path_factory.mktemp("target"))
     else:
         folder = random_checkpoint(tmp_path_factory.mktemp("target"), dtype=dtype)
     # With a prefix cache, a batch would skip the prefill of prompts that had been run alone.
     options = {"draft": draft, "quantize": quantize, "prefix_cache_tokens": 0}
+    if request.param == "gguf-kv":
+        options |= {"kv_quantize": "int8", "draft_quantize": "int4"}
     with ExitStack() as stack:
         # A quantized target is no larger than its draft, which `auto` would then drop.
         with simulated_timings(), mock.patch.object(drafts, "_LARGEST_USEFUL_DRAFT", math.inf):

@@ -121,8 +121,8 @@ def test_quantizing_leaves_types_of_four_bits_or_fewer_alone(blocky, tmp_path, q
             for each in (model, plain)
         )
         np.testing.assert_array_equal(kept, unquantized)
-        assert relative_error(kept, gguf.dequantize(*stored)) < 0.01
-    assert model._weights.matrices["0.query"].format.name == quantize
+        np.testing.assert_array_equal(kept, gguf.dequantize(*stored))
+    assert model._weights.matrices["0.query"].format.name == {"int8": "q5_0"}.get(quantize, "int4")
 
 
 def test_the_list_of_template_names_is_not_a_template(target, tmp_path):
@@ -134,13 +134,14 @@ def test_the_list_of_template_names_is_not_a_template(target, tmp_path):
 
 def test_a_mixture_of_types_runs_and_says_which_it_converts(blocky, tmp_path, caplog):
     caplog.set_level(logging.INFO, "foredraft")
-    rng, kinds = np.random.default_rng(0), {"up": Kind.Q4_K, "down": Kind.Q6_K}
+    rng, kinds = np.random.default_rng(0), {"up": Kind.Q4_K, "down": Kind.Q6_K, "gate": Kind.NVFP4}
     blocks = {name: random_blocks(rng, kind, (256, 256)) for name, kind in kinds.items()}
     extra = {f"blk.0.ffn_{name}.weight": (blocks[name], kind) for name, kind in kinds.items()}
     model = load_model(convert(blocky, tmp_path / "m.gguf", extra=extra))
-    assert caplog.text.rstrip().endswith("that are Q6_K as int8")
+    assert caplog.text.rstrip().endswith("that are NVFP4 as int8")
     assert [model._weights.matrices[f"0.{name}"].format.name for name in kinds] == [
-        "int4_offset",
+        "q4_k",
+        "q6_k",
         "int8",
     ]
 

@@ -69,7 +69,7 @@ def test_experts_in_mxfp4_run_as_their_values(converted):
     floats = {name: (gguf.dequantize(*each), Kind.F32) for name, each in blocks.items()}
     packed, plain = (converted("gpt_oss", extra=each) for each in (blocks, floats))
     assert worst_weight_error(packed, plain) == 0
-    # They run as int8, which rounds far less than their own four bits did.
+    # Their inputs are rounded to int8, which matters far less than their own four bits did.
     logits, unrounded = logits_of(packed), logits_of(converted("gpt_oss"))
     assert relative_error(logits, logits_of(plain)) < relative_error(logits, unrounded) / 2
 

@@ -2,54 +2,22 @@
 
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from ml_dtypes import bfloat16
-from support.gguf_files import random_blocks
-from support.kernels import read_out
+from support.kernels import blockwise_int8, hard_inputs, matrix, read_out, rounded_inputs
 
 from foredraft import _native
-from foredraft._backends.native.packing import _KEPT, _for_packing
 from foredraft._native import Format
 
 FORMATS = [each for each in Format if Format.f32.can_fill(each)]
-
-
-def matrix(device, values, packed):
-    result = _native.Matrix(packed, *values.shape)
-    result.fill(device, 0, Format.f32, values.astype(np.float32).reshape(-1).view(np.uint8))
-    return result
 
 
 def to_bf16(values):
     return values.astype(bfloat16).astype(np.float32)
 
 
-def blockwise_int8(values, *, narrow=False):
-    """Rounds as the kernels round inputs. `narrow` adds the two limits of AVX2's 16-bit sums."""
-    rows, width = values.shape
-    blocks = np.pad(values, [(0, 0), (0, -width % 32)]).reshape(rows, -1, 32)
-    amax = np.abs(blocks).max(axis=2)
-    if narrow:
-        pairs = blocks.reshape(rows, -1, 4, 4, 2)
-        eights = np.abs(pairs).sum(axis=2).sum(axis=3).max(axis=2) * np.float32(127 / 251)
-        amax = np.max([amax, np.abs(pairs.sum(axis=4)).max(axis=(2, 3)), eights], axis=0)
-    amax = amax[..., None]
-    return (np.rint(blocks * (127 / amax)) * amax / 127).reshape(rows, -1)[:, :width]
-
-
 @pytest.fixture
 def device(isa):
     return _native.Device(isa, 2)
-
-
-@pytest.mark.parametrize("stored", Format)
-def test_each_format_reads_rows_of_the_size_that_gguf_gives_its_type(device, stored):
-    weights, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[stored.stored_type.upper()]]
-    assert stored.is_quantized == (weights > 1)
-    table, row = _native.Matrix(stored, 1, 64), np.zeros(64 // weights * block_bytes, np.uint8)
-    table.fill(device, 0, stored, row)
-    with pytest.raises(ValueError, match="do not fit"):
-        table.fill(device, 0, stored, row[:-1])
 
 
 @pytest.mark.parametrize("packed", FORMATS)
@@ -93,7 +61,7 @@ def test_matmul_matches_numpy(device, isa, packed, shape):
     weights = matrix(device, rng.normal(size=(outputs, inputs)), packed)
     product = read_out(device, matrix(device, x, Format.f32), weights)
     if packed.is_quantized:
-        x = blockwise_int8(x, narrow=(isa, packed) == ("avx2", Format.int8))
+        x = rounded_inputs(x, isa, packed)
     elif packed is Format.bf16 and isa == "avx512_bf16":
         x = to_bf16(x)
     expected = x.astype(np.float64) @ read_out(device, weights).T
@@ -103,13 +71,9 @@ def test_matmul_matches_numpy(device, isa, packed, shape):
 @pytest.mark.parametrize(("packed", "quant"), [(Format.int8, 127), (Format.int4, 8)])
 def test_integer_sums_do_not_saturate(device, isa, packed, quant):
     """Inputs from lone spikes to flat blocks, against the weights that make each sum largest."""
-    rng = np.random.default_rng(2)
-    sizes = rng.random((500, 32)) ** rng.choice([0, 0.1, 1, 8], (500, 1))
-    sizes[:, 1:] *= rng.random((500, 31)) < rng.choice([0.1, 0.5, 1], (500, 1))
-    signs = np.where(rng.random((500, 32)) < rng.choice([0, 0.5, 1], (500, 1)), -1, 1)
-    x = (sizes * signs).astype(np.float32)
+    x, signs = hard_inputs(32)
     weights = matrix(device, np.vstack([signs, -signs]) * quant, packed)
-    rounded = blockwise_int8(x, narrow=(isa, packed) == ("avx2", Format.int8))
+    rounded = rounded_inputs(x, isa, packed)
     np.testing.assert_allclose(
         read_out(device, matrix(device, x, Format.f32), weights),
         rounded.astype(np.float64) @ read_out(device, weights).T,
@@ -137,33 +101,16 @@ def test_rows_that_do_not_fit_are_refused(device):
     for first, size in ((-1, 32), (4, 32), (0, 5 * 32), (0, 31)):
         with pytest.raises(ValueError, match="do not fit"):
             table.fill(device, first, Format.f32, np.zeros(size, np.uint8))
-    for source, packed in ((Format.int4, Format.int8), (Format.f32, Format.int4_offset)):
+    for source, packed in ((Format.int4, Format.int8), (Format.f32, Format.q4_1)):
         assert not source.can_fill(packed)
         with pytest.raises(ValueError, match="cannot be turned"):
             _native.Matrix(packed, 1, 32).fill(device, 0, source, np.zeros(128, np.uint8))
 
 
-@pytest.mark.parametrize("dtype", ["q8_0", "q4_0", "q4_1", "q4_k"])
-def test_gguf_blocks_are_kept_and_multiplied_as_they_are(device, isa, dtype):
-    kind, rng = GGMLQuantizationType[dtype.upper()], np.random.default_rng(3)
-    rows, weights = random_blocks(rng, kind, (45, 512)), _native.Matrix(_KEPT[dtype], 45, 512)
-    weights.fill(device, 0, *_for_packing(dtype, rows, weights.format))
-    kept, stored = read_out(device, weights), dequantize(rows, kind)
-    # Each of Q4_K's scales is a product of two numbers, and is rounded to a 16-bit float.
-    assert np.abs(kept - stored).max() <= (dtype == "q4_k") * 2**-10 * np.abs(stored).max()
-
-    x = np.vstack([rng.normal(size=(12, 512)), np.ones((1, 512))]).astype(np.float32)
-    product = read_out(device, matrix(device, x, Format.f32), weights)
-    rounded = blockwise_int8(x, narrow=(isa, dtype) == ("avx2", "q8_0"))
-    np.testing.assert_allclose(product, rounded.astype(np.float64) @ kept.T, rtol=1e-5, atol=1e-4)
-    alone = read_out(device, matrix(device, x[5:6], Format.f32), weights)
-    np.testing.assert_array_equal(alone, product[5:6])
-
-
 def test_the_highest_quants_with_an_offset_do_not_saturate(device):
     block = np.frombuffer(np.float16([1, 2]).tobytes() + b"\xff" * 16, np.uint8)
-    weights = _native.Matrix(Format.int4_offset, 1, 32)
-    weights.fill(device, 0, Format.int4_offset, block)
+    weights = _native.Matrix(Format.q4_1, 1, 32)
+    weights.fill(device, 0, Format.q4_1, block)
     assert (
         read_out(device, matrix(device, np.full((1, 32), 127), Format.f32), weights)
         == 127 * 17 * 32

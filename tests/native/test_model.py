@@ -13,6 +13,8 @@ from support.families import SMALL, TOKENS
 from support.kernels import relative_error
 from support.passes import end_pass, extend, new_cache, next_segment, one_pass
 
+from foredraft import _native
+from foredraft._backends.placement import Placement
 from foredraft._core.cache import CachePools
 
 
@@ -22,28 +24,47 @@ def test_each_family_matches_transformers(families, isa, family):
     assert relative_error(one_pass(load_model(families / family), TOKENS), expected) < 0.003
 
 
+@pytest.mark.parametrize("family", ["mistral", "gemma4", "gpt_oss"])
+def test_the_int8_cache_stays_close_to_transformers(families, isa, family):
+    expected = np.load(families / family / "logits.npy")
+    model = load_model(families / family, place=Placement(kv_quantize="int8"))
+    # The median leaves out the odd row for which rounding makes a router choose another expert.
+    errors = list(map(relative_error, one_pass(model, TOKENS), expected))
+    assert 0.003 < np.median(errors) < 0.05
+
+
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
+def test_the_int8_cache_takes_17_bytes_for_every_32(head_dim):
+    narrow, wide = (
+        _native.KvCache.page_bytes([_native.KvShape(2, head_dim, None, is_int8)])
+        for is_int8 in (True, False)
+    )
+    assert (narrow, wide) == (2 * 2 * 32 * head_dim * 17 // 16, 2 * 2 * 32 * head_dim * 2)
+
+
 @pytest.fixture(
     scope="module",
     params=[
         *["f32", "f16", "bf16", "int8", "int4", "gemma3", "mistral", "gpt2"],
         *["qwen3_5_moe int8", "gemma4", "gpt_oss", "lfm2"],
+        *["bf16 kv", "gemma4 kv"],
     ],
 )
 def models(request, isa, families, tmp_path_factory):
-    """One model on one thread, and the same on three."""
-    family, _, quantize = request.param.partition(" ")
-    if family in SMALL:
-        folder, quantize = families / family, quantize or None
+    """One model on one thread, and the same on three. "kv" asks for the int8 KV cache."""
+    name, *options = request.param.split()
+    quantize = next((word for word in (name, *options) if word.startswith("int")), None)
+    place = Placement(quantize=quantize, kv_quantize="int8" if "kv" in options else None)
+    if name in SMALL:
+        folder = families / name
     else:
-        dtype, quantize = (
-            ("bf16", request.param) if "int" in request.param else (request.param, None)
-        )
+        dtype = "bf16" if quantize else name
         folder = random_checkpoint(tmp_path_factory.mktemp("model"), dtype=dtype, head_dim=40)
-    plain = load_model(folder, quantize, 1)
+    plain = load_model(folder, place=place)
     # Logits that were NaN, or that ignored the context, would pass every test of equality.
     first, second = one_pass(plain, [5, 5, 6, 5])[[1, 3]]
     assert np.abs(first - second).max() > 0
-    return plain, load_model(folder, quantize, 3)
+    return plain, load_model(folder, threads=3, place=place)
 
 
 def token_by_token(model, tokens):

@@ -37,6 +37,15 @@ def test_the_sample_is_the_argmax_of_log_p_plus_noise(isa, size, chosen):
     assert best.scores == sorted(best.scores, reverse=True)
 
 
+@pytest.mark.parametrize(("size", "mask_bytes"), [(5, 1), (101, 13), (101, 9), (128, 40)])
+def test_a_mask_allows_its_bits_and_nothing_past_its_end(isa, size, mask_bytes):
+    bits = np.random.default_rng(0).random(8 * mask_bytes) < 0.5
+    request = query(size, 6, COMMITTED, PATH, temperature=1)
+    masked = request._replace(allowed=np.packbits(bits, bitorder="little").tobytes())
+    [p] = logits_of(isa, np.zeros(size)).probabilities([masked])
+    np.testing.assert_array_equal(np.flatnonzero(p), np.flatnonzero(bits[:size]))
+
+
 @settings(max_examples=100)
 @given(
     seed=st.integers(0, 2**32),

@@ -15,25 +15,44 @@ _FLOAT16_FIELDS = {
     Kind.Q8_0: (0, [1e-3]),
     Kind.Q4_0: (0, [2e-2]),
     Kind.Q4_1: (0, [2e-2, -0.15]),
+    Kind.Q5_0: (0, [1e-2]),
+    Kind.Q5_1: (0, [1e-2, -0.15]),
     Kind.Q4_K: (0, [4e-4, 3e-3]),
+    Kind.Q5_K: (0, [2e-4, 3e-3]),
     Kind.Q6_K: (208, [5e-5]),
     Kind.Q2_K: (80, [1e-2, 1e-2]),
     Kind.Q3_K: (108, [2e-3]),
     Kind.IQ4_NL: (0, [1e-3]),
     Kind.IQ4_XS: (0, [1e-4]),
+    Kind.IQ3_XXS: (0, [1e-3]),
+    Kind.IQ3_S: (0, [1e-3]),
     Kind.IQ2_XXS: (0, [2e-3]),
+    Kind.IQ2_XS: (0, [2e-3]),
+    Kind.IQ2_S: (0, [2e-3]),
+    Kind.IQ1_S: (0, [1e-2]),
+    Kind.IQ1_M: (48, [1e-2]),
+    Kind.TQ1_0: (52, [0.1]),
+    Kind.TQ2_0: (64, [0.1]),
 }
 _ALWAYS_FLOAT = r"ffn_gate_inp|conv1d|shortconv\.conv|\.bias$"
 
 
 def random_blocks(rng, kind, shape):
+    if kind == Kind.NVFP4:  # Four scales of about 0.03, then 64 nibbles.
+        blocks = rng.integers(0, 256, (shape[0], shape[1] // 64, 36), np.uint8)
+        blocks[..., :4] = rng.integers(16, 24, (*blocks.shape[:2], 4))
+        return blocks.reshape(shape[0], -1)
     if kind not in _FLOAT16_FIELDS:
         return gguf.quantize(rng.normal(0, 0.1, shape).astype(np.float32), kind)
     numbers, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(0, 256, (shape[0], shape[1] // numbers, size), np.uint8)
     start, sizes = _FLOAT16_FIELDS[kind]
     halves = (sizes * rng.uniform(0.5, 1.5, (*blocks.shape[:2], 1))).astype(np.float16)
-    blocks[..., start : start + 2 * len(sizes)] = halves.view(np.uint8)
+    if kind == Kind.IQ1_M:  # Its scale is spread over the top nibbles of four 16-bit fields.
+        nibbles = (halves.view(np.uint16) >> np.uint16([0, 4, 8, 12]) & 15).astype(np.uint8)
+        blocks[..., start + 1 :: 2] = blocks[..., start + 1 :: 2] & 15 | nibbles << 4
+    else:
+        blocks[..., start : start + 2 * len(sizes)] = halves.view(np.uint8)
     return blocks.reshape(shape[0], -1)
 
 

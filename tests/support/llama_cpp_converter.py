@@ -94,7 +94,7 @@ def main(checkout, root):
             relative_error(one_pass(load_model(path), TOKENS), logits) for path in (exact, rounded)
         )
         weights = worst_weight_error(rounded, exact)
-        # MXFP4 runs as int8, and these random models magnify the rounding of eight bits.
+        # MXFP4's inputs are rounded to int8, which these random models magnify.
         passed &= f32 < (0.1 if name.endswith("mxfp4") else 0.003) and weights < 0.01
         print(f"{name:16}{f32:12.1e}{weights:14.1e}{q8_0:13.1e}")
     return passed

@@ -18,6 +18,7 @@ from foredraft._types.options import (
     BackendName,
     Count,
     EngineOptions,
+    KvQuantization,
     Method,
     Quantization,
     SamplingParams,
@@ -61,6 +62,7 @@ class LLM:
         prefix_cache_tokens: int | None = EngineOptions.prefix_cache_tokens,
         draft_key: NameOrPath | None = EngineOptions.draft_key,
         trace: NameOrPath | None = EngineOptions.trace,
+        kv_quantize: KvQuantization | None = EngineOptions.kv_quantize,
         weight_cache: NameOrPath | None = EngineOptions.weight_cache,
     ) -> None:
         if not isinstance(speculation, Speculation):
@@ -82,6 +84,7 @@ class LLM:
             prefix_cache_tokens=prefix_cache_tokens,
             draft_key=checked("draft_key", draft_key, str | None),
             trace=checked("trace", trace, str | None),
+            kv_quantize=kv_quantize,
             weight_cache=checked("weight_cache", weight_cache, str | None),
         )
         self._service = Service(checked("model", model, str), speculation, options)

@@ -32,7 +32,7 @@ def open_backend(placement: Placement, threads: int, beside: Backend | None = No
     if placement.backend == "native":
         if isinstance(beside, native.NativeBackend):
             return beside.beside(placement)
-        return native.NativeBackend.start(threads, placement.quantize, placement.weight_cache)
+        return native.NativeBackend.start(threads, placement)
     if len(placement.devices) > 1:
         from foredraft._backends.torch.parallel import ParallelBackend
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._models.heads.base import HeadConfig
-from foredraft._types.options import Quantization
+from foredraft._types.options import KvQuantization, Quantization
 
 
 class Placement(Struct, frozen=True):
@@ -15,6 +15,7 @@ class Placement(Struct, frozen=True):
     quantize: Quantization | None = None  # Only the native back end quantizes.
     cuda_graphs: bool = True
     weight_cache: str | None = None  # The folder where the native back end keeps packed weights.
+    kv_quantize: KvQuantization | None = None
 
     @property
     def is_cpu(self) -> bool:

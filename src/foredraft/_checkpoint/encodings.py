@@ -1,5 +1,6 @@
 """The ways in which files encode numbers: plainly, or in one of GGUF's block types."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -49,25 +50,19 @@ def to_floats(dtype: str, rows: ByteRows) -> NDArray[np.float32]:
         return np.asarray(gguf.dequantize(rows, _gguf_type(dtype)), np.float32)
 
 
-def q4_k_as_q4_1(rows: ByteRows) -> ByteRows:
-    """Converts Q4_K rows to Q4_1, which the kernels can pack.
+@cache
+def codebook(dtype: str) -> NDArray[np.uint8] | None:
+    """Returns the vectors that a type from IQ1_S to IQ3_S chooses among, end to end.
 
-    The four-bit values are kept. Only each block's scale and offset are rounded, to float16.
+    Each number is replaced by its rank among those that occur. Other types have no codebook.
     """
-    from gguf.quants import Q4_K
+    if not dtype.startswith(("iq1", "iq2", "iq3")):
+        return None
+    from gguf import quants
 
-    groups = rows.reshape(-1, block_size("q4_k")[1])  # A group has eight blocks of 32 numbers.
-    units = groups[:, :4].view("<f2").astype(np.float32)
-    scales, minimums = Q4_K.get_scale_min(groups[:, 4:16])
-    blocks = np.empty((len(groups), 8), [("scale", "<f2"), ("offset", "<f2"), ("levels", "<u8", 2)])
-    with np.errstate(all="ignore"):
-        blocks["scale"], blocks["offset"] = units[:, :1] * scales, -units[:, 1:] * minimums
-    # Q4_K shares each byte between two blocks, and Q4_1 between the two halves of one.
-    words, low = groups[:, 16:].view("<u8").reshape(-1, 4, 2, 2), np.uint64(0x0F0F0F0F0F0F0F0F)
-    first, second, four = words[:, :, 0], words[:, :, 1], np.uint64(4)
-    blocks["levels"][:, 0::2] = first & low | (second & low) << four
-    blocks["levels"][:, 1::2] = first >> four & low | second & ~low
-    return blocks.view(np.uint8).reshape(len(rows), -1)
+    kind = getattr(quants, dtype.upper())
+    kind.init_grid()
+    return np.asarray(np.searchsorted(kind.grid_map, kind.grid.ravel()), np.uint8)
 
 
 def _gguf_type(dtype: str) -> Any:

@@ -38,6 +38,11 @@ class PlacementPolicy:
                 raise OptionError("tensor_parallel needs the torch back end; leave backend out")
             backend = "torch"
         self._check("", options.device, backend, options.quantize)
+        if options.kv_quantize and (backend == "torch" or options.device not in ("auto", "cpu")):
+            raise OptionError(
+                f"the torch back end has no {options.kv_quantize} KV cache; leave kv_quantize out, "
+                "or run on the CPU with the native back end"
+            )
         devices = self._target_devices(checkpoint, backend)
         self._target = self._placement_on(devices, backend, options.quantize)
         if not self._target.is_cpu:
@@ -101,8 +106,9 @@ class PlacementPolicy:
             )
         if device != "auto":
             return rank_devices(device, ranks)
-        if self._options.quantize:
-            _log.info("Running on the CPU, since %s cannot keep quantized weights", gpus[0])
+        if self._options.quantize or self._options.kv_quantize:
+            what = "quantized weights" if self._options.quantize else "a quantized KV cache"
+            _log.info("Running on the CPU, since %s cannot keep %s", gpus[0], what)
             return on_cpu
         for first in range(len(gpus) - ranks + 1):
             if self._fits(checkpoint, devices := tuple(gpus[first : first + ranks])):
@@ -160,7 +166,11 @@ class PlacementPolicy:
         if backend == "torch" or devices[0] != "cpu":
             return Placement("torch", devices, cuda_graphs=self._options.cuda_graphs)
         return Placement(
-            "native", devices, quantize, weight_cache=weight_cache_folder(self._options)
+            "native",
+            devices,
+            quantize,
+            weight_cache=weight_cache_folder(self._options),
+            kv_quantize=self._options.kv_quantize,
         )
 
 

@@ -14,7 +14,7 @@ from foredraft._types.validation import checked, json_object
 MAX_DRAFT_TOKENS = 64
 MAX_OUTCOMES = 256
 # On a command line, the word "none" sets these options to None.
-OPTIONS_ACCEPTING_NONE = ("draft", "quantize", "draft_quantize", "weight_cache")
+OPTIONS_ACCEPTING_NONE = ("draft", "quantize", "draft_quantize", "kv_quantize", "weight_cache")
 METHODS_WITH_A_MODEL = ("auto", "chain", "tree", "ssd")  # These can use a draft model.
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -36,6 +36,7 @@ Acceptance = Literal["shared-noise", "ratio"]
 FanOut = Literal["adaptive", "geometric", "uniform"]
 Backup = Literal["auto", "draft", "lookup"]
 Quantization = Literal["int8", "int4"]
+KvQuantization = Literal["int8"]
 BackendName = Literal["auto", "native", "torch"]
 
 
@@ -226,6 +227,10 @@ class EngineOptions:
         str | None, _doc("The engine's key file from draft-keys, for a worker that has keys.")
     ] = None
     trace: Annotated[str | None, _doc("Write a Perfetto timeline to this file.")] = None
+    kv_quantize: Annotated[
+        KvQuantization | None,
+        _doc("Quantize the KV cache, on the native back end. If unset, it has 16-bit floats."),
+    ] = None
     weight_cache: Annotated[
         str | None, _doc("Where packed weights are kept for a quick start: auto, a folder or none.")
     ] = "auto"

@@ -8,14 +8,23 @@ from foredraft._backends.footprint import GroupBytes
 from foredraft._core.cache_groups import CacheGroups
 from foredraft._models.cache_shapes import DeltaShape, RecurrentShape
 from foredraft._models.config import ModelConfig
+from foredraft._types.options import KvQuantization
 
 
 class NativeCache:
-    def __init__(self, config: ModelConfig, page_count: int, groups: CacheGroups) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        page_count: int,
+        groups: CacheGroups,
+        quantize: KvQuantization | None,
+    ) -> None:
         # For each layer of the model, its group's pages and its index within them.
         self.kv_layers: dict[int, tuple[_native.KvCache, int]] = {}
-        self._full = self._add_pages(_kv_shapes(config, has_window=False), page_count)
-        self._windowed = self._add_pages(_kv_shapes(config, has_window=True), groups.window_pages)
+        self._full = self._add_pages(_kv_shapes(config, quantize, has_window=False), page_count)
+        self._windowed = self._add_pages(
+            _kv_shapes(config, quantize, has_window=True), groups.window_pages
+        )
         *offsets, size = _state_offsets(config)
         self.state_offsets = dict(zip(config.recurrences, offsets, strict=True))
         self.states = (
@@ -41,20 +50,24 @@ class NativeCache:
         return cache
 
 
-def kv_bytes_per_token(config: ModelConfig, *, has_window: bool) -> int:
-    shapes = list(_kv_shapes(config, has_window=has_window).values())
+def kv_bytes_per_token(
+    config: ModelConfig, quantize: KvQuantization | None, *, has_window: bool
+) -> int:
+    shapes = list(_kv_shapes(config, quantize, has_window=has_window).values())
     return _native.KvCache.page_bytes(shapes) // _native.PAGE_SIZE
 
 
-def group_bytes(config: ModelConfig) -> GroupBytes:
+def group_bytes(config: ModelConfig, quantize: KvQuantization | None) -> GroupBytes:
     floats = _state_offsets(config)[-1]
-    window_token = kv_bytes_per_token(config, has_window=True)
+    window_token = kv_bytes_per_token(config, quantize, has_window=True)
     return GroupBytes(config.window, window_token, 4 * floats.slot, 4 * floats.log_row)
 
 
-def _kv_shapes(config: ModelConfig, *, has_window: bool) -> dict[int, _native.KvShape]:
+def _kv_shapes(
+    config: ModelConfig, quantize: KvQuantization | None, *, has_window: bool
+) -> dict[int, _native.KvShape]:
     return {
-        layer: _native.KvShape(*shape)
+        layer: _native.KvShape(*shape, is_int8=quantize == "int8")
         for layer, shape in config.kv_shapes.items()
         if bool(shape.window) == has_window
     }

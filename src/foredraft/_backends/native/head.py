@@ -43,7 +43,7 @@ class NativeHead:
         self.config = config
         self._device = device
         self._weights = weights
-        self._cache = NativeCache(config, self.page_count, self.cache_groups)
+        self._cache = NativeCache(config, self.page_count, self.cache_groups, None)
         self._program, self._context_program = _native.Program(device), _native.Program(device)
         own, target = self._recorder(self._program), record_target(self._program)
         given = None if config.kind == "block" else own.given_rows(config.feature_size)

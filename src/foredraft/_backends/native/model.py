@@ -21,7 +21,7 @@ from foredraft._models.draft_ops import forward_with_taps
 from foredraft._models.heads.base import HeadConfig
 from foredraft._models.transformer import Taps
 from foredraft._types.errors import ForedraftError
-from foredraft._types.options import Quantization
+from foredraft._types.options import KvQuantization
 
 # Each thread has attention scores for 48 queries, and sorts a copy of the row that it samples.
 _SCORE_BYTES_PER_KEY = 48 * 4
@@ -38,6 +38,7 @@ class NativeModel:
         config: ModelConfig,
         weights: NativeWeights,
         cache_tokens: int,
+        kv_quantize: KvQuantization | None,
         head: tuple[HeadConfig, NativeWeights] | None = None,
     ) -> None:
         self.vocabulary = config.vocabulary
@@ -48,7 +49,7 @@ class NativeModel:
         )
         self._device = device
         self._weights = weights  # Other engines can share them while a reference exists.
-        self._cache = NativeCache(config, self.page_count, self.cache_groups)
+        self._cache = NativeCache(config, self.page_count, self.cache_groups, kv_quantize)
         record = partial(Recorder, device=device, config=config, weights=weights, cache=self._cache)
         self.head = NativeHead(device, *head, cache_tokens, record) if head else None
         self._program = _native.Program(device)
@@ -96,10 +97,7 @@ class NativeBackend:
         self._device = device
 
     @classmethod
-    def start(
-        cls, threads: int, quantize: Quantization | None, weight_cache: str | None = None
-    ) -> "NativeBackend":
-        placement = Placement(quantize=quantize, weight_cache=weight_cache)
+    def start(cls, threads: int, placement: Placement) -> "NativeBackend":
         try:
             return cls(threads, placement, _native.Device(instruction_set(), threads))
         except RuntimeError as error:
@@ -115,17 +113,20 @@ class NativeBackend:
     def footprints(self, checkpoint: Checkpoint) -> list[Footprint]:
         loader = WeightLoader(checkpoint, self._placement, instruction_set())
         config = checkpoint.config
+        # A head's few layers keep 16 bits.
+        kv_quantize = None if isinstance(config, HeadConfig) else self._placement.kv_quantize
         activations = activation_bytes(config)
         footprint = Footprint(
             checkpoint.name,
             loader.needed_bytes + drafting_bytes(config, loader.sizes),
-            kv_bytes_per_token(config, has_window=False) + BYTES_PER_NUMBER * feature_size(config),
+            kv_bytes_per_token(config, kv_quantize, has_window=False)
+            + BYTES_PER_NUMBER * feature_size(config),
             working_bytes=PREFILL_ROWS * activations,
             # Capping the logits makes a second copy of them.
             bytes_per_row=(8 if config.logit_cap else 4) * config.vocabulary + activations,
             bytes_per_key=self._threads * _SCORE_BYTES_PER_KEY,
             sampler_bytes=self._threads * _SAMPLER_BYTES_PER_TOKEN * config.vocabulary,
-            group_bytes=group_bytes(config),
+            group_bytes=group_bytes(config, kv_quantize),
             pageable_bytes=loader.pageable_bytes,
         )
         return [footprint]
@@ -137,7 +138,14 @@ class NativeBackend:
             weights, loaded_head = self._weights(checkpoint, self._placement), None
             if head:
                 loaded_head = head.config, self._weights(head.checkpoint, head.placement)
-            return NativeModel(self._device, checkpoint.config, weights, cache_tokens, loaded_head)
+            return NativeModel(
+                self._device,
+                checkpoint.config,
+                weights,
+                cache_tokens,
+                self._placement.kv_quantize,
+                loaded_head,
+            )
         except MemoryError:
             raise ForedraftError(
                 f"the system refused the memory for {checkpoint.name} and its cache; "

@@ -14,16 +14,28 @@ from foredraft._native import Format
 from foredraft._types.options import Quantization
 
 # The stored types that the kernels have a format for. Any other type is converted to int8.
-_KEPT = {each.stored_type: each for each in Format} | {"q4_k": Format.int4_offset}
+_KEPT = {each.stored_type: each for each in Format}
 
 
 def pack(device: _native.Device, tensor: StoredTensor, packed: Format) -> _native.Matrix:
     """Several threads may pack at once."""
     matrix, first = _native.Matrix(packed, *sides(tensor)), 0
     for chunk in tensor.chunks():
-        matrix.fill(device, first, *_for_packing(tensor.dtype, chunk, packed))
+        fill(device, matrix, first, tensor.dtype, chunk)
         first += len(chunk)
     return matrix
+
+
+def fill(
+    device: _native.Device, matrix: _native.Matrix, first: int, dtype: str, rows: ByteRows
+) -> None:
+    """Packs rows of any stored type into the matrix's outputs from `first` on."""
+    stored = _KEPT.get(dtype)
+    if stored is not None and stored.can_fill(matrix.format):
+        matrix.fill(device, first, stored, rows.ravel(), encodings.codebook(dtype))
+    else:
+        floats = encodings.to_floats(dtype, rows)
+        matrix.fill(device, first, Format.f32, floats.ravel().view(np.uint8))
 
 
 def has_format(dtype: str) -> bool:
@@ -48,20 +60,11 @@ def choose_formats(checkpoint: Checkpoint, quantize: Quantization | None) -> dic
 def _format(tensor: StoredTensor, narrowest: Precision, quantize: Quantization | None) -> Format:
     """Quantizing leaves a tensor as it is if it already has no more bits than were asked for.
 
-    That includes the narrow types that run as int8, such as IQ4_XS and Q2_K. Rounding their levels
-    to int4's would add a second error as large as the first.
+    That includes a narrow type that runs as int8, such as NVFP4. Rounding its levels to int4's
+    would add a second error as large as the first.
     """
     kept = _KEPT.get(tensor.dtype, Format.int8)
     if quantize is None or narrowest == "float":
         return kept
     wanted = Format.int8 if narrowest == "int8" else Format[quantize]
     return kept if min(kept.bits, encodings.bits(tensor.dtype)) <= wanted.bits else wanted
-
-
-def _for_packing(dtype: str, rows: ByteRows, packed: Format) -> tuple[Format, ByteRows]:
-    """Returns the rows in a format that `Matrix.fill` can read, and that format."""
-    if dtype == "q4_k":
-        return packed, encodings.q4_k_as_q4_1(rows).ravel()
-    if dtype in _KEPT and _KEPT[dtype].can_fill(packed):
-        return _KEPT[dtype], rows.ravel()
-    return Format.f32, encodings.to_floats(dtype, rows).ravel().view(np.uint8)
