@@ -25,8 +25,9 @@ namespace {
 }
 
 [[maybe_unused]] bool has_avx_vnni() {
+  constexpr unsigned kAvxVnniBit = 1 << 4;
   [[maybe_unused]] unsigned eax, ebx, ecx, edx;
-  return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
+  return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kAvxVnniBit);
 }
 
 [[maybe_unused]] bool has_avx512_bw() {

@@ -47,6 +47,7 @@ struct Int32Dot {
   static FOREDRAFT_INLINE float min_amax(const Floats*) { return 0; }
 };
 
+#ifdef __x86_64__
 // For x86 without VNNI. `Pairs` multiplies bytes, and adds each pair of products into 16 bits.
 // Widening those sums costs as much again, so they are accumulated in 16 bits and widened once for
 // each block.
@@ -111,6 +112,7 @@ struct Int16Dot {
   static FOREDRAFT_INLINE Step magnitudes(Step x) { return Step(StepBits(x) & 0x7FFFFFFF); }
   static FOREDRAFT_INLINE Step add_pairs(Step x) { return x + Step{x[1], x[0], x[3], x[2]}; }
 };
+#endif
 
 }  // namespace
 }  // namespace foredraft

@@ -5,7 +5,7 @@
 
 // The dispatcher is told that the processor has every instruction set.
 #define __builtin_cpu_supports(name) true
-#define __get_cpuid_count(leaf, subleaf, eax, ebx, ecx, edx) (*(eax) = bit_AVXVNNI)
+#define __get_cpuid_count(leaf, subleaf, eax, ebx, ecx, edx) (*(eax) = ~0u)
 
 #ifdef FOREDRAFT_ISA
 #define asm(...)  // No register holds 512 bits here.
