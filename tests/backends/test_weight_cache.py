@@ -28,12 +28,15 @@ from support.passes import one_pass
 
 from foredraft import LLM, ForedraftError, SamplingParams, _native
 from foredraft._backends.backend import Placement, open_backend
+from foredraft._backends.footprint import Footprint
 from foredraft._backends.native import packed_file, packed_key, weight_cache, weights
 from foredraft._backends.native.packing import choose_formats
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
 from foredraft._checkpoint.tensors import Interleaved
 from foredraft._core.records import Segment
+from foredraft._runtime.budget import Workload, plan_memory
+from foredraft._runtime.resources import size_cache
 from foredraft._server.ray.config import RayConfig
 from foredraft._system import cache_folder, machine
 
@@ -326,6 +329,7 @@ def test_a_bad_limit_is_refused(target, monkeypatch, limit):
 _WRITER_THAT_HANGS = """
 import sys, time
 from foredraft import LLM
+from foredraft._backends.footprint import Footprint
 from foredraft._backends.native import packed_file
 packed_file._AlignedWriter.flush = lambda _: (print(flush=True), time.sleep(600))
 LLM(sys.argv[1], speculation="off", weight_cache=sys.argv[2])
@@ -494,6 +498,48 @@ def test_without_an_absolute_xdg_cache_home_the_cache_is_in_the_home(monkeypatch
     assert cache_folder.user_cache_folder() == Path.home() / ".cache" / "foredraft"
 
 
+def test_a_user_with_no_home_gets_no_cache(target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setattr(os.path, "expanduser", lambda name: name)
+    LLM(target, speculation="off").close()
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_damaged_entry_is_rebuilt_where_there_is_room_for_only_one(
+    start, target, folder, monkeypatch
+):
+    start(target)
+    [entry] = entries(folder)
+    assert entry.stat().st_mode & 0o077 == 0
+    monkeypatch.setenv(LIMIT, str(1.5 * entry.stat().st_size / 1e9))
+    flip(entry, 5000)
+    held, check = [], packed_file.PackedFile.is_intact
+
+    def holding(self, mapped, *rest):
+        held.append(mapped)  # As a thread that is still checking another matrix would.
+        return check(self, mapped, *rest)
+
+    monkeypatch.setattr(packed_file.PackedFile, "is_intact", holding)
+    assert start(target) == "written"
+
+
+def test_experts_stay_in_memory_unless_the_model_would_be_refused(monkeypatch):
+    model = Footprint("m", 18 * 10**9, 96_000, pageable_bytes=16 * 10**9)
+
+    def plan(free):
+        monkeypatch.setattr(machine, "available_memory", lambda: free)
+        return plan_memory(Workload([model], 1000, 32768))
+
+    assert plan(18_100 * 10**6).bytes_on_disk == 0
+    paged = plan(18_000 * 10**6)
+    assert paged.bytes_on_disk > 0
+    assert paged.cache_tokens == 4096
+    # An automatic draft must pass this check.
+    with pytest.raises(ForedraftError, match="for weights"):
+        size_cache([model], 32768, None)
+
+
 def test_a_worker_and_ray_take_the_option(draft, folder):
     with draft_worker(draft, "--weight-cache", str(folder)):
         assert len(entries(folder)) == 1
@@ -501,7 +547,7 @@ def test_a_worker_and_ray_take_the_option(draft, folder):
 
 
 def test_a_bad_folder_is_refused(target):
-    for bad in ("", "a\0b", 3, target / "config.json"):
+    for bad in ("", "none", "a\0b", 3, target / "config.json"):
         with pytest.raises(ForedraftError, match="weight_cache"):
             LLM(target, weight_cache=bad)
     done = invoke("generate", target, "Hi", "--weight-cache", target / "config.json")

@@ -1,5 +1,7 @@
 """Every GGUF type's format, on every instruction set, against the gguf package."""
 
+import hashlib
+
 import numpy as np
 import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
@@ -153,6 +155,18 @@ def test_a_matrix_takes_about_its_size_in_the_file(dtype):
     stored = 2048 * encodings.row_bytes(dtype, 2048)
     limit = 1.2 if dtype == "q2_k" else 1.04
     assert stored <= _native.Matrix.bytes(Format[dtype], 2048, 2048) < limit * stored
+
+
+def test_packed_bytes_change_only_with_the_layouts_version(device):
+    """The weight cache would otherwise give the kernels bytes in an older layout."""
+    digest = hashlib.sha256()
+    for packed in Format:
+        size = 33 * encodings.row_bytes(packed.stored_type, 512)
+        rows = np.frombuffer(hashlib.shake_128(b"rows").digest(size), np.uint8).reshape(33, -1)
+        if not packed.is_quantized:
+            rows = rows & 0x3F | 0x10  # Processors differ in what they do to NaN and subnormals.
+        digest.update(pack(device, packed, rows, 512).packed)
+    assert (_native.LAYOUT_VERSION, digest.hexdigest()[:16]) == (2, "e37356d9fc0878e0")
 
 
 def test_a_wrong_codebook_or_part_of_a_superblock_is_refused(device):

@@ -124,4 +124,5 @@ def _machine_and_settings(data: ReportData) -> dict[str, str]:
 
 
 def _describe_model(name: str, placement: Placement) -> str:
-    return f"{name} on {placement}, {placement.quantize or 'as stored'}"
+    cache = f", with an {placement.kv_quantize} KV cache" if placement.kv_quantize else ""
+    return f"{name} on {placement}, {placement.quantize or 'as stored'}{cache}"

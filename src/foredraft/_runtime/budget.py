@@ -141,12 +141,14 @@ def plan_memory(
 ) -> MemoryBudget:
     """Call it before loading weights. With `keeps_context`, reserves never shorten the context."""
     context, footprints = workload.context, [*workload.models, *workload.drafts]
-    wanted = context if keeps_context else min(context, resources.USEFUL_CACHE_TOKENS)
-    counted = resources.with_experts_on_disk(footprints, kv_cache_tokens or wanted)
+    asked = kv_cache_tokens or (context if keeps_context else None)
+    counted = resources.with_experts_on_disk(footprints, context, asked)
     on_disk = sum(a.weight_bytes - b.weight_bytes for a, b in zip(footprints, counted, strict=True))
     split = len(workload.models)
     planner = _MemoryPlanner(replace(workload, models=counted[:split], drafts=counted[split:]))
     most = resources.size_cache(planner.footprints, context, kv_cache_tokens)
+    if on_disk:  # Memory is better spent on experts than on a larger KV cache.
+        most = min(most, asked or resources.USEFUL_CACHE_TOKENS)
     if kv_cache_tokens:
         fewest = most
     elif keeps_context:

@@ -139,6 +139,7 @@ class DraftFinder:
         models = open_backend(target.placement, 1).footprints(target.checkpoint)
         models += open_backend(draft.placement, 1).footprints(draft.checkpoint)
         context = options.max_context or target.checkpoint.config.max_context
+        # Every expert is counted, since a draft would not make up for reading some from disk.
         resources.size_cache(models, context, options.kv_cache_tokens)
         draft.checkpoint.download()
         what = f"the {draft.config.title} in " if isinstance(draft, HeadSpec) else ""

@@ -178,7 +178,10 @@ def weight_cache_folder(options: EngineOptions) -> str | None:
     if options.weight_cache is None:
         return None
     if options.weight_cache == "auto":
-        return str(user_cache_folder() / "weights")
+        if cache := user_cache_folder():
+            return str(cache / "weights")
+        _log.info("Not using the weight cache, since this user has no home folder")
+        return None
     folder = user_path(options.weight_cache).absolute()
     if os.path.isfile(folder):  # noqa: PTH113
         raise OptionError(f"weight_cache must be a folder, but {folder} is a file")

@@ -67,18 +67,21 @@ def cache_tokens(
     return min(asked, fitting)
 
 
-def with_experts_on_disk(footprints: Sequence[Footprint], tokens: int) -> list[Footprint]:
-    """Counts only some of the pageable weights, if all would leave no room for `tokens`.
+def with_experts_on_disk(
+    footprints: Sequence[Footprint], context: int, asked: int | None
+) -> list[Footprint]:
+    """Counts only some of the pageable weights, if the model would otherwise be refused.
 
     Those that are counted take most of the memory that is left, since every miss reads the disk.
     """
     host = [each for each in footprints if each.device == "cpu"]
     if not (pageable := sum(each.pageable_bytes for each in host)):
         return list(footprints)
-    tokens_bytes = _cache_bytes(host, tokens) - _cache_bytes(host, 0)
-    spare = spare_bytes(host, free_memory("cpu")) - tokens_bytes
-    if spare >= 0:
+    free = free_memory("cpu")
+    if fitting_tokens(host, free) >= (asked or min(context, SHORTEST_CONTEXT)):
         return list(footprints)
+    tokens = asked or min(context, USEFUL_CACHE_TOKENS)
+    spare = spare_bytes(host, free) - _cache_bytes(host, tokens) + _cache_bytes(host, 0)
     share_on_disk = 1 - _PAGED_EXPERTS_SHARE * max(0, spare + pageable) / pageable
     return [
         replace(
@@ -100,7 +103,6 @@ def size_cache(
     footprints: Sequence[Footprint], context: int, asked: int | None, *, may_shrink: bool = False
 ) -> int:
     """Returns one KV cache size for all the models: the smallest that any device allows."""
-    footprints = with_experts_on_disk(footprints, asked or min(context, USEFUL_CACHE_TOKENS))
     return min(
         cache_tokens(group, context, asked, free, may_shrink=may_shrink)
         for group, free in group_by_device(footprints)

@@ -48,9 +48,8 @@ def build_worker(
     config, footprints = checkpoint.config, backend.footprints(checkpoint)
     if engine_budget:
         # The engine sized the KV cache before this process took any memory, so it may shrink.
-        tokens = resources.size_cache(
-            footprints, config.max_context, kv_cache_tokens, may_shrink=True
-        )
+        counted = resources.with_experts_on_disk(footprints, config.max_context, None)
+        tokens = resources.size_cache(counted, config.max_context, kv_cache_tokens, may_shrink=True)
         budget = replace(engine_budget, cache_tokens=tokens)
     else:
         workload = Workload([], config.vocabulary, config.max_context, footprints, uses_lookup=True)

@@ -28,10 +28,10 @@ _POLL_SECONDS = 0.02
 _STALL_SECONDS = 30  # A writer that writes nothing for this long may have been suspended.
 
 
-def user_cache_folder() -> Path:
-    """The same on macOS as on Linux, as Hugging Face's cache is."""
-    given = user_path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (given if given.is_absolute() else user_path("~/.cache")) / "foredraft"
+def user_cache_folder() -> Path | None:
+    """The same on macOS as on Linux, as Hugging Face's cache is. A user may have no home."""
+    folders = (user_path(name) for name in (os.environ.get("XDG_CACHE_HOME", ""), "~/.cache"))
+    return next((folder / "foredraft" for folder in folders if folder.is_absolute()), None)
 
 
 class CacheFolder:
@@ -58,6 +58,10 @@ class CacheFolder:
             raise
         _mark_used(file)
         return file
+
+    def release(self, file: FileIO) -> None:
+        """Lets an open entry be evicted, even while it is mapped."""
+        fcntl.flock(file, fcntl.LOCK_UN)
 
     def has_entry_of(self, size: int) -> bool:
         return any(each.st_size == size for each in self._files().values())
@@ -155,7 +159,7 @@ def _wait_for_lock(path: Path) -> FileIO:
     """Opens or creates the file, and locks it. It waits for as long as the holder keeps writing."""
     last_write, deadline = None, 0.0
     while True:
-        file = FileIO(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+")
+        file = FileIO(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+")
         try:
             if _try_lock(file, path):
                 return file

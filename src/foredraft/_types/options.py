@@ -237,7 +237,9 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         _validate(self)
-        if self.weight_cache is not None and (not self.weight_cache or "\0" in self.weight_cache):
+        if self.weight_cache is not None and (
+            self.weight_cache in ("", "none") or "\0" in self.weight_cache
+        ):
             raise OptionError(
                 f"weight_cache cannot be {reprlib.repr(self.weight_cache)}: "
                 "expected auto, a folder or None"

@@ -95,7 +95,10 @@ class CachedMatrices:
         with file:
             # Without room for all the experts, huge pages would read far more than a token needs.
             mapped = self._layout.map(file, huge_pages=self._fits_in_memory)
-            return mapped if mapped is not None and self._is_intact(file, mapped, pool) else None
+            if mapped is not None and self._is_intact(file, mapped, pool):
+                return mapped
+            self._folder.release(file)  # The pool's threads may hold the mapping a little longer.
+            return None
 
     def _is_intact(self, file: FileIO, mapped: Bytes, pool: Executor) -> bool:
         """Checking a model that is larger than memory would read it from disk at every start.

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import sys
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakValueDictionary
@@ -48,9 +49,10 @@ class WeightLoader:
 
     @property
     def needed_bytes(self) -> int:
-        """What loading takes from the available memory, which includes all mapped files' pages."""
+        """What loading takes from the available memory. On Linux that includes mapped files."""
         loaded = _loaded.get(self._key)
-        return 0 if loaded and not loaded.is_mapped else sum(self.sizes.values())
+        is_counted = loaded and not (loaded.is_mapped and sys.platform == "linux")
+        return 0 if is_counted else sum(self.sizes.values())
 
     @property
     def pageable_bytes(self) -> int:
