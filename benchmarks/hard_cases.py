@@ -1,6 +1,6 @@
 """`auto` against `off` where speculation tends to lose, and where it should win with no model.
 
-python benchmarks/hard_cases.py prompts.jsonl bad-drafts batch rename context-4000
+python benchmarks/hard_cases.py prompts.jsonl bad-drafts batch-16 rename context-4000
 """
 
 import argparse
@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -46,12 +47,13 @@ def one_at_a_time(conversations: list[list[Message]], params: SamplingParams) ->
     return run
 
 
-def all_at_once(conversations: list[list[Message]], params: SamplingParams) -> Workload:
-    """Prefill and decoding overlap, so the time is the whole call's."""
+def in_batches(conversations: list[list[Message]], size: int, params: SamplingParams) -> Workload:
+    """Keeps `size` requests running. Prefill and decoding overlap, so the time is that of all."""
 
     def run(llm: LLM) -> tuple[list[Completion], float]:
         began = time.perf_counter()
-        answers = llm.chat(conversations, params)
+        with ThreadPoolExecutor(size) as pool:
+            answers = list(pool.map(lambda messages: llm.chat(messages, params)[0], conversations))
         return answers, sum(len(a.token_ids) for a in answers) / (time.perf_counter() - began)
 
     return run
@@ -134,8 +136,9 @@ def main() -> None:
                     workload,
                     args.runs,
                 )
-        elif case == "batch":
-            compare(case, {"auto": DRAFT}, all_at_once(prompts[:16], params), args.runs)
+        elif case.startswith("batch-"):
+            workload = in_batches(prompts, int(case.removeprefix("batch-")), params)
+            compare(case, {"auto": DRAFT}, workload, args.runs)
         elif case == "rename":
             compare(case, {"no draft model": None}, renaming, args.runs)
         else:

@@ -30,13 +30,13 @@ def main() -> None:
         args.model, quantize=args.quantize, kv_quantize=args.kv_quantize, speculation="off"
     ) as llm:
         scored = llm.generate(chunks, SamplingParams(max_tokens=1, prompt_logprobs=0))
-    logprobs = [
-        each.logprob
-        for completion in scored
-        for each in (completion.prompt_logprobs or [])[CHUNK // 2 + 1 :]
-        if each
-    ]
-    print(f"perplexity {math.exp(-statistics.mean(logprobs)):.4f} over {len(logprobs)} tokens")
+    # llama-perplexity prints the same running figures, so the two can be compared chunk by chunk.
+    logprobs: list[float] = []
+    for number, completion in enumerate(scored, 1):
+        second_half = (completion.prompt_logprobs or [])[CHUNK // 2 + 1 :]
+        logprobs += [each.logprob for each in second_half if each]
+        print(f"[{number}]{math.exp(-statistics.mean(logprobs)):.4f}", end=",")
+    print(f"\nperplexity {math.exp(-statistics.mean(logprobs)):.4f} over {len(logprobs)} tokens")
 
 
 if __name__ == "__main__":
