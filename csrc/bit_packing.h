@@ -45,6 +45,17 @@ FOREDRAFT_INLINE auto unpack_step(const LineAt& line_at) {
   }
 }
 
+// The reverse, into lines that start as zeros.
+template <int Bits, int Step, int QuantBit = 0>
+FOREDRAFT_INLINE void pack_step(uint32_t quants, uint32_t* lines) {
+  constexpr BitField kField = field_of(Bits, Step, QuantBit);
+  constexpr uint32_t kMask = kField.quant_mask();
+  lines[kField.line] |= (quants & kMask) << (kField.line_bit - kField.quant_bit);
+  if constexpr (QuantBit + kField.size < Bits) {
+    pack_step<Bits, Step, QuantBit + kField.size>(quants, lines);
+  }
+}
+
 // One output's weights for one block of inputs. formats.h says which fields a format uses.
 struct QuantizedBlock {
   uint8_t quants[kBlockSize];
@@ -55,15 +66,9 @@ struct QuantizedBlock {
   FOREDRAFT_INLINE void write(const BlockPtr& block, int output) const {
     constexpr int kBits = traits(kFormat).bits;
     uint32_t lines[kBits] = {};
-    FOREDRAFT_UNROLL
-    for (int step = 0; step < kBlockSteps; ++step) {
-      FOREDRAFT_UNROLL
-      for (int bit = 0; bit < kBits; bit += field_of(kBits, step, bit).size) {
-        const BitField field = field_of(kBits, step, bit);
-        lines[field.line] |= (load<uint32_t>(quants + 4 * step) & field.quant_mask())
-                             << (field.line_bit - field.quant_bit);
-      }
-    }
+    unrolled<kBlockSteps>([&](auto step) FOREDRAFT_INLINE_LAMBDA {
+      pack_step<kBits, step.value>(load<uint32_t>(quants + 4 * step.value), lines);
+    });
     FOREDRAFT_UNROLL
     for (int line = 0; line < kBits; ++line) {
       store(weights_at(kFormat, block, line, output), lines[line]);
