@@ -376,7 +376,8 @@ def test_loaders_that_start_at_once_pack_once(target, folder, packs):
 
     def load(_):
         barrier.wait()
-        cached = weight_cache.CachedMatrices(str(folder), checkpoint, formats, "portable")
+        sizes = weights.packed_sizes(checkpoint, None)
+        cached = weight_cache.CachedMatrices(str(folder), checkpoint, formats, sizes, "portable")
         return b"".join(each.packed.tobytes() for each in cached.load(device, 1).values())
 
     with ThreadPoolExecutor(6) as pool:

@@ -31,6 +31,7 @@ def bits(dtype: str) -> int:
     return 8 * size // numbers
 
 
+@cache
 def can_dequantize(dtype: str) -> bool:
     try:
         to_floats(dtype, np.zeros((1, block_size(dtype)[1]), np.uint8))

@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
 
 from foredraft._checkpoint import encodings
 from foredraft._checkpoint.tensors import Joined, StoredTensor, StoredTensors, TensorView
@@ -89,11 +88,6 @@ def _output_axis(spec: TensorSpec) -> int:
     return -1 if spec.is_bias or len(spec.shape) == 1 else -2
 
 
-@cache
-def _can_dequantize(dtype: str) -> bool:
-    return encodings.can_dequantize(dtype)
-
-
 def _check(tensor: StoredTensor, specs: list[TensorSpec], where: str) -> None:
     spec, axis = specs[0], _output_axis(specs[0])
     shape = list(spec.shape)
@@ -103,7 +97,7 @@ def _check(tensor: StoredTensor, specs: list[TensorSpec], where: str) -> None:
             f"{where} has the shape {tensor.shape}, but its settings imply {tuple(shape)}"
         )
     is_readable = tensor.dtype in encodings.PLAIN_BYTES or (
-        not spec.is_elementwise and _can_dequantize(tensor.dtype)
+        not spec.is_elementwise and encodings.can_dequantize(tensor.dtype)
     )
     if spec.on_disk and isinstance(tensor, TensorView):  # Its rows are read straight from the file.
         tensor, is_readable = tensor.whole, False

@@ -35,14 +35,16 @@ class CachedMatrices:
     """One model's entry in the weight cache."""
 
     def __init__(
-        self, folder: str, checkpoint: Checkpoint, formats: Mapping[str, _native.Format], isa: str
+        self,
+        folder: str,
+        checkpoint: Checkpoint,
+        formats: Mapping[str, _native.Format],
+        sizes: Mapping[str, int],
+        isa: str,
     ) -> None:
         self._folder = CacheFolder(Path(folder), _SUFFIX, _limit())
         self._checkpoint, self._formats, self._isa = checkpoint, formats, isa
-        self._sizes = {
-            name: _native.Matrix.bytes(packed, *sides(checkpoint.tensors[name]))
-            for name, packed in formats.items()
-        }
+        self._sizes = sizes
 
     def can_be_mapped(self) -> bool:
         """Says whether `load` is likely to succeed, without downloading or writing anything."""

@@ -42,10 +42,10 @@ class WeightLoader:
         self._tensors = checkpoint.tensors
         self._formats = formats = choose_formats(checkpoint, placement.quantize)
         self._key = (tuple(self._tensors.items()), tuple(formats.values()), isa, self._folder)
+        self.sizes = sizes = _sizes(checkpoint, formats)
         self._cached = (
-            CachedMatrices(self._folder, checkpoint, formats, isa) if self._folder else None
+            CachedMatrices(self._folder, checkpoint, formats, sizes, isa) if self._folder else None
         )
-        self.sizes = packed_sizes(checkpoint, placement.quantize)
 
     @property
     def needed_bytes(self) -> int:
@@ -118,9 +118,13 @@ class WeightLoader:
 
 def packed_sizes(checkpoint: Checkpoint, quantize: Quantization | None) -> dict[str, int]:
     """Returns the bytes of each matrix that is loaded."""
+    return _sizes(checkpoint, choose_formats(checkpoint, quantize))
+
+
+def _sizes(checkpoint: Checkpoint, formats: dict[str, _native.Format]) -> dict[str, int]:
     return {
         name: _native.Matrix.bytes(packed, *sides(checkpoint.tensors[name]))
-        for name, packed in choose_formats(checkpoint, quantize).items()
+        for name, packed in formats.items()
     }
 
 
