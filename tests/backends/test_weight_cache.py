@@ -56,9 +56,9 @@ def packs(monkeypatch):
     """Gathers the tensors that are packed for the cache."""
     packed, pack = [], weight_cache.pack
 
-    def recording(device, tensor, format_):
+    def recording(device, tensor, format_, spare):
         packed.append(tensor)
-        return pack(device, tensor, format_)
+        return pack(device, tensor, format_, spare)
 
     monkeypatch.setattr(weight_cache, "pack", recording)
     return packed
