@@ -13,6 +13,7 @@ from foredraft._checkpoint.source import open_source
 from foredraft._core.noise import gumbel_noise
 from foredraft._core.records import SampleRequest, Sampling, Segment, TopK
 from foredraft._drafters.draft_model import DraftModel
+from foredraft._drafters.prompt_tail import PromptTail
 from foredraft._drafters.sources.base import SequenceInfo, SourceQuery, finish
 from foredraft._drafters.sources.cross_tokenizer import CrossTokenizerSource, TokenizerPair
 from foredraft._drafters.translation.forecast import Forecast
@@ -43,7 +44,7 @@ def chat_model(folder, tokenizer, template, **settings):
     return Tokenizer(open_source(str(folder)))
 
 
-def source_for(folder, *, reasons=False, context=2048, draft_chat=DRAFT_CHAT):
+def source_for(folder, *, reasons=False, context=2048, draft_chat=DRAFT_CHAT, tail=None):
     """The target's tokenizer, and a source whose draft model has another."""
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["<think>"] * reasons)
@@ -53,7 +54,7 @@ def source_for(folder, *, reasons=False, context=2048, draft_chat=DRAFT_CHAT):
     description = TokenizerDescription.of(target, target.size)
     sent = msgspec.msgpack.decode(msgspec.msgpack.encode(description), type=TokenizerDescription)
     pair = TokenizerPair.of(sent, draft, read_checkpoint(open_source(str(where))))
-    return target, CrossTokenizerSource(DraftModel(load_model(where)), pair)
+    return target, CrossTokenizerSource(DraftModel(load_model(where)), pair, tail=tail)
 
 
 def read_by_draft(source, prompt, chunk):
@@ -90,6 +91,16 @@ def test_the_draft_model_reads_a_chat_in_its_own_format(tmp_path, chunk):
     assert read_by_draft(source, target.encode_rendered(prompt), chunk) == (
         "<s>[system]May.abcd XYZ 0</s>[user]abcd XYZ 1</s>[assistant]"
     )
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 999])
+def test_a_long_chat_keeps_its_opening_and_its_tail(tmp_path, chunk):
+    target, source = source_for(tmp_path, tail=PromptTail(150))
+    chat = [{"role": "user", "content": "P" * 100 + "Q" * 100 + "R" * 200}]
+    text = read_by_draft(source, target.encode_rendered(target.template.render(chat, None)), chunk)
+    assert text.startswith("<s>[user]PPP")
+    assert text.endswith("R" * 200 + "</s>[assistant]")
+    assert text.count("P") + text.count("Q") == 50
 
 
 def test_plain_text_and_a_draft_with_no_template_get_no_markers(tmp_path):

@@ -87,9 +87,10 @@ class DraftModel(DraftRunner[Model]):
         mask_after: MaskAfter | None = None,
         *,
         is_sampled: bool = False,
+        start: int = 0,
     ) -> DraftTree:
         return DraftTree(
-            self.model, self.pools, tokens, sampling, mask_after, is_sampled=is_sampled
+            self.model, self.pools, tokens, sampling, mask_after, is_sampled=is_sampled, start=start
         )
 
     def score(self, nodes: _NodesByTree, top_k: int = DEFAULT_TOP_K) -> Work:
@@ -113,11 +114,10 @@ class DraftModel(DraftRunner[Model]):
                 yield
 
     def _unscored(self, nodes: _NodesByTree) -> dict[DraftTree, Sequence[Node]]:
-        limit = self.model.max_context
         return {
             tree: left
             for tree, some in nodes.items()
-            if (left := [node for node in some if not node.is_scored and node.position < limit])
+            if (left := [node for node in some if not node.is_scored and tree.can_score(node)])
         }
 
     def _run(self, batch: list[_TreeSegment], top_k: int) -> None:

@@ -15,8 +15,8 @@ These invariants hold between calls:
    committed token, and a parent's entry always comes before its children's.
 2. `node.entry` is the index of each scored node's entry.
 3. The cache holds just the memory for those entries. Only this class resizes it.
-4. Pages are published to the prefix cache only while `skipped` is 0. After a skip, the entries no
-   longer match the text's positions, and must not be shared.
+4. The model may never read the start of a long prompt. Pages are published to the prefix cache as
+   those of the text after that start, and not at all once a backlog has been trimmed.
 
 A commit makes the last new token the root. Scored nodes on the way to it become committed entries,
 the subtree below it stays as the branches, and all other nodes are dropped. Entries only ever move
@@ -151,13 +151,16 @@ class DraftTree(TokenTree):
         mask_after: MaskAfter | None,
         *,
         is_sampled: bool,
+        start: int = 0,
     ) -> None:
+        """The model reads from the position `start` on, which `tokens` need not reach yet."""
+        self._readable = range(start, start + model.max_context)
         # One token past the context is enough to mark the sequence as too long.
-        tokens = tokens[: model.max_context + 1]
+        tokens = tokens[: self._readable.stop + 1]
         super().__init__(tokens, sampling, mask_after, is_sampled=is_sampled)
         self._model = model
-        self._cache = SequenceCache(pools, sampling.prompt_length)
-        self._skipped = self._cached = 0
+        self._cache = SequenceCache(pools, sampling.prompt_length - start)
+        self._skipped = self._cached = start
         self._branches: list[Node] = []
         self._reuse_prefix()
 
@@ -168,7 +171,10 @@ class DraftTree(TokenTree):
     @property
     def backlog(self) -> int:
         """The committed tokens that the model has yet to read, after `trim_backlog`."""
-        return trimmed_backlog(len(self.tokens) - self._cached)
+        return trimmed_backlog(max(len(self.tokens) - self._cached, 0))
+
+    def can_score(self, node: Node) -> bool:
+        return node.position in self._readable
 
     def trim_backlog(self) -> None:
         if (start := len(self.tokens) - self.backlog) > self._cached:
@@ -176,7 +182,7 @@ class DraftTree(TokenTree):
             self._cache.clear()  # The old pages may be shared, so they cannot be overwritten.
 
     def commit(self, tokens: Sequence[int]) -> None:
-        if len(self.tokens) + len(tokens) > self._model.max_context:
+        if len(self.tokens) + len(tokens) > self._readable.stop:
             self.free()
         if self.is_freed:
             return
@@ -233,10 +239,13 @@ class DraftTree(TokenTree):
 
     @property
     def _shareable_text(self) -> list[int] | None:
-        return None if self._skipped else self.tokens
+        start = self._readable.start
+        if self._skipped > start:
+            return None
+        return self.tokens[start:] if start else self.tokens
 
     def _reuse_prefix(self) -> None:
         """Skips committed tokens that are in the prefix cache. The root still needs its logits."""
-        if not self._skipped:
-            self._cache.reuse(self.tokens, len(self.tokens) - 1)
-            self._cached = self._cache.length
+        if text := self._shareable_text:
+            self._cache.reuse(text, len(text) - 1)
+            self._cached = self._skipped + self._cache.length

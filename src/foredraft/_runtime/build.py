@@ -9,6 +9,7 @@ from functools import cache, partial
 from foredraft._backends.backend import (
     Backend,
     Placement,
+    active_weight_bytes,
     expert_routing,
     open_backend,
     weight_bytes,
@@ -21,6 +22,7 @@ from foredraft._drafters.draft_model import DraftModel, DraftRunner
 from foredraft._drafters.guard import GuardedDrafter
 from foredraft._drafters.local import LocalDrafter
 from foredraft._drafters.none import NoDrafter
+from foredraft._drafters.prompt_tail import PromptTail
 from foredraft._drafters.sources.base import AnyModelSource
 from foredraft._drafters.sources.cross_tokenizer import CrossTokenizerSource
 from foredraft._drafters.sources.heads.choice import head_source
@@ -193,12 +195,22 @@ class _EngineBuilder:
     def _local_drafter(self, draft: DraftConfig, timeline: Timeline) -> Drafter:
         loaded = self._draft_backend(draft).load(draft.checkpoint, self._cache_tokens)
         model = DraftModel(loaded, *self._runner_settings(draft, timeline))
-        source: AnyModelSource = DraftModelSource(model, self._speculation.acceptance)
+        rule, tail = self._speculation.acceptance, self._prompt_tail(draft)
+        source: AnyModelSource = DraftModelSource(model, rule, tail=tail)
         if draft.is_cross_tokenizer:
             _log.info("%s has another tokenizer, so it drafts through text", draft.checkpoint.name)
             pair = tokenizer_pair(self._config, draft)
-            source = CrossTokenizerSource(model, pair, rule=self._speculation.acceptance)
+            source = CrossTokenizerSource(model, pair, rule=rule, tail=tail)
         return self._drafter_with(source)
+
+    def _prompt_tail(self, draft: DraftConfig) -> PromptTail:
+        [footprint] = self._draft_backend(draft).footprints(draft.checkpoint)
+        context = draft.checkpoint.config.max_context
+        return PromptTail.sized(
+            active_weight_bytes(self._config.target, self._config.placement),
+            footprint.bytes_per_token,
+            context if context < self._max_context else None,
+        )
 
     def _head_drafter(self, head: HeadSpec, target: Model, timeline: Timeline) -> Drafter:
         assert target.head

@@ -13,6 +13,7 @@ from itertools import islice
 
 from foredraft._core.records import Mask, MaskAfter, Sampling
 from foredraft._drafters.draft_model import DEFAULT_TOP_K, DraftModel
+from foredraft._drafters.prompt_tail import PromptTail
 from foredraft._drafters.sources.base import (
     Features,
     SequenceInfo,
@@ -55,8 +56,9 @@ class CrossTokenizerSource(DraftModelSource):
         top_k: int = DEFAULT_TOP_K,
         *,
         rule: Acceptance = "shared-noise",
+        tail: PromptTail | None = None,
     ) -> None:
-        super().__init__(model, rule, top_k)
+        super().__init__(model, rule, top_k, tail)
         self._pair = pair
         self._noise_weight = None if rule == "ratio" else NoiseWeight()
         pages = model.model.page_count * model.pools.pages.page_size
@@ -68,7 +70,7 @@ class CrossTokenizerSource(DraftModelSource):
         plain = Sampling(vocabulary=self._pair.encoder.size, prompt_length=1)
         tree = self.model.new_tree([self._pair.first_token], plain)
         ranker = Ranker(info.sampling, self._noise_weight)
-        reader = PromptReader(self._turns, info.sampling.prompt_length)
+        reader = PromptReader(self._turns, info.sampling.prompt_length, self._tail)
         state = _CrossTokenizerState(tree, self._pair, reader, ranker, info.mask_after)
         state.commit(tokens)
         return state

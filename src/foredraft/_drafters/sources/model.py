@@ -9,6 +9,7 @@ from foredraft._core.costs import CostModel
 from foredraft._core.interfaces import Logits
 from foredraft._core.records import Verification
 from foredraft._drafters.draft_model import DEFAULT_TOP_K, DraftModel, DraftRunner
+from foredraft._drafters.prompt_tail import PromptTail
 from foredraft._drafters.sources.base import (
     Features,
     ModelSource,
@@ -131,14 +132,25 @@ class NetworkSource(ModelSource[StateT], Generic[_RunnerT, StateT]):
 
 class DraftModelSource(NetworkSource[DraftModel, DraftModelState]):
     def __init__(
-        self, model: DraftModel, rule: Acceptance = "shared-noise", top_k: int = DEFAULT_TOP_K
+        self,
+        model: DraftModel,
+        rule: Acceptance = "shared-noise",
+        top_k: int = DEFAULT_TOP_K,
+        tail: PromptTail | None = None,
     ) -> None:
+        """Without a `tail`, the model reads whole prompts."""
         super().__init__(model, rule)
         self._top_k = top_k
+        self._tail = tail
 
     def start(self, tokens: Sequence[int], info: SequenceInfo) -> DraftModelState:
-        is_sampled = self._is_sampled(info)
-        tree = self.model.new_tree(tokens, info.sampling, info.mask_after, is_sampled=is_sampled)
+        tree = self.model.new_tree(
+            tokens,
+            info.sampling,
+            info.mask_after,
+            is_sampled=self._is_sampled(info),
+            start=self._tail.skipped(info.sampling.prompt_length) if self._tail else 0,
+        )
         self._track(tree)
         return DraftModelState(tree)
 

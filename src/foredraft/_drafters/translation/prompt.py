@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
+from foredraft._drafters.prompt_tail import PromptTail
 from foredraft._text.token_bytes import TokenBytes
 from foredraft._text.turn_markers import Marker, TurnMarkers
 
@@ -88,15 +89,21 @@ def reasoning_examples(draft: TurnMarkers, encoder: TokenBytes) -> Marker:
 class PromptReader:
     """Finds the markers in one sequence's prompt, however that is divided into chunks."""
 
-    def __init__(self, translation: TurnTranslation, prompt_length: int) -> None:
+    def __init__(
+        self, translation: TurnTranslation, prompt_length: int, tail: PromptTail | None = None
+    ) -> None:
+        # The tokens that are skipped follow the chat's opening, since that brings in the examples.
+        self._before_gap = tail.tokens // 3 if tail else 0
+        self._gap = tail.skipped(prompt_length) if tail else 0
         self._translation = translation
         self._first_tokens = {each.marker[0] for each in translation.between_turns}
-        self._unread = prompt_length
+        self._unread = prompt_length - self._gap
         self._held: tuple[int, ...] = ()  # The next chunk may complete a marker that these begin.
         self._is_at_start = True
 
     def read(self, tokens: Sequence[int]) -> Iterator[tuple[Sequence[int], Marker]]:
         """Yields runs of the target's tokens, each with any draft tokens that follow it."""
+        tokens = self._without_gap(tokens)
         prompt, output = (*self._held, *tokens[: self._unread]), tokens[self._unread :]
         self._unread -= len(tokens) - len(output)
         self._held, start, at = (), 0, 0
@@ -111,6 +118,13 @@ class PromptReader:
             at += len(marker) or 1
             self._is_at_start = False
         yield (*prompt[start:], *output), ()
+
+    def _without_gap(self, tokens: Sequence[int]) -> Sequence[int]:
+        before, rest = tokens[: self._before_gap], tokens[self._before_gap :]
+        after = rest[self._gap :]
+        self._before_gap -= len(before)
+        self._gap -= len(rest) - len(after)
+        return (*before, *after)
 
     def _match(self, prompt: tuple[int, ...], at: int) -> Replacement:
         """The marker that starts at `at`, or that may once the next chunk has come."""
