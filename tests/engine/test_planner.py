@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.checkpoints import make_tokenizer, random_checkpoint
-from support.engines import draft_model_of, drafter_of, engine_of
+from support.engines import count_rows, draft_model_of, drafter_of, engine_of
 
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._bench.compare import total
@@ -51,6 +51,13 @@ def test_rows_cost_more_in_a_batch_beside_prefill_and_at_long_contexts():
         return price(COST, lengths, prefill_rows, 1, 4).rows[0]
 
     assert first_row([100]) < min(first_row([100] * 8), first_row([100], 256), first_row([8000]))
+
+
+def test_time_is_priced_for_the_batch_that_prefill_will_make():
+    alone, joined = (price(COST, [100], 32, 1, 4, [100] * count) for count in (0, 15))
+    assert joined.second == pytest.approx(price(COST, [100] * 16, 0, 1, 4).second)
+    assert joined.rows == pytest.approx(np.array(alone.rows) * joined.second / alone.second)
+    assert joined.sequences == 1
 
 
 @pytest.mark.parametrize("free_rows", [2, 6, 16])
@@ -228,6 +235,16 @@ def test_auto_is_never_much_slower_than_plain_decoding(rig, tmp_path, fault, req
     assert rig(**options).generate(requests) > 0.95 * plain
 
 
+def test_in_a_batch_with_no_spare_rows_the_draft_model_reads_few_prompts(rig):
+    engine, rng = rig(free_rows=3), random.Random(0)
+    prompts = [rng.choices(range(40, 120), k=100) for _ in range(16)]
+    params = SamplingParams(temperature=0.7, seed=0, max_tokens=60, ignore_eos=True)
+    engine.generate(16, tokens=20)
+    rows = count_rows(draft_model_of(engine.llm).model)
+    engine.llm.generate(prompts, params)
+    assert sum(rows) <= 400
+
+
 @pytest.mark.parametrize("source", ["lookup", "costly model", "another tokenizer"])
 def test_with_experts_auto_loses_little_where_drafts_cannot_pay(
     experts_rig, draft, tmp_path, source
@@ -288,4 +305,4 @@ def test_a_pass_is_priced_by_its_own_rows_however_many_prompts_are_admitted(targ
         llm.generate(prompts, SamplingParams(max_tokens=2, ignore_eos=True))
     # In the second pass the first prompt decodes, beside 33 rows of five of the others.
     assert [len(segment.tokens) for segment in run[1]] == [1, 8, 8, 8, 8, 1]
-    assert priced[1] == ([257], 33)
+    assert priced[1] == ([257], 33, [8] * 63)

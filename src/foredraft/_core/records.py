@@ -1,5 +1,6 @@
 """The values that pass between the engine, the drafters and the models."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, NamedTuple, Protocol
 
@@ -132,6 +133,7 @@ class DraftRequest(NamedTuple):
     stats: Stats | None = None  # A drafter may add to the counters that only it knows.
     prediction: Sequence[int] = ()  # Tokens that the answer will probably resemble.
     cache: CacheView | None = None
+    tokens_left: float = math.inf  # Until the answer reaches `max_tokens`.
 
 
 class DrafterStatus(NamedTuple):

@@ -174,7 +174,11 @@ class TreeBuilder:
 
 def pass_gain(chance: float, threshold: float, prices: RowPrices) -> float:
     """The gain in tokens from running a node whose best child must beat `threshold`."""
-    return (_COSTLY_PASS_BONUS if prices.first_is_costly else _PASS_BONUS) * (chance - threshold)
+    if prices.first_is_costly:
+        return _COSTLY_PASS_BONUS * (chance - threshold)
+    # Siblings and later passes pay less as rows cost more, as they do in a batch.
+    bonus = _PASS_BONUS * (1 - max(prices.price(0), 0))
+    return max(bonus, 1) * (chance - threshold)
 
 
 def worth_a_pass(

@@ -28,7 +28,9 @@ class LocalDrafter(Drafter):
             sit_out.prefill(_live_models(in_prompt), prices)
         builders = self._builders(states, budgets, prices)
         if sit_out and any(budgets):
-            finish(grow(sit_out.model, builders, partial(sit_out.choose, prices)))
+            pairs = zip(states, requests, strict=True)
+            left = {state.model: request.tokens_left for state, request in pairs if state.model}
+            finish(grow(sit_out.model, builders, partial(sit_out.choose, prices, left)))
             sit_out.probe(_live_models(states), prices)
         return [draft for builder in builders for draft in builder.drafts]
 

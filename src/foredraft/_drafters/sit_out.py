@@ -5,12 +5,12 @@ model that has been wrong too often therefore sits out, and skips prefill too. I
 show that it has become right, so a small share of the time is saved up for probing it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from weakref import WeakSet
 
 from foredraft._core.costs import PassShape
 from foredraft._core.ema import Ema
-from foredraft._core.records import Prices
+from foredraft._core.records import PREFILL_ROWS, Prices
 from foredraft._drafters.builder import FrontierNode, pass_gain, worth_a_pass
 from foredraft._drafters.row_prices import RowPrices
 from foredraft._drafters.sources.base import AnyModelSource, ModelState, finish
@@ -18,7 +18,9 @@ from foredraft._types.options import Acceptance
 
 _PROBE_SHARE = 0.015  # The share of the time that goes to probing a model that sits out.
 _PROBE_ROUNDS = 6
-_PAYBACK_ROUNDS = 64  # Reading a backlog benefits later rounds too, so its cost is spread.
+# Reading a backlog benefits later rounds too, so its cost is spread over this many of them, or over
+# those that the answer has left at two tokens a round.
+_PAYBACK_ROUNDS = 32
 _IDLE_DISCOUNT = 0.97  # In each idle round, the model's past failures count for this much less.
 
 
@@ -30,6 +32,7 @@ class SitOutRule:
         self._savings = 0.0  # In tokens, toward the next probe.
         self._probe_rounds_left = 0
         self._reading: WeakSet[ModelState] = WeakSet()
+        self._has_run = False
 
     def prefill(self, states: Sequence[ModelState], prices: Prices) -> None:
         """Reads the prompts in step with the target, unless drafting is not expected to pay.
@@ -38,31 +41,46 @@ class SitOutRule:
         between chunks, and the model would otherwise draft from the prompt's last tokens alone.
         """
         if states:
-            agreement, count = self._agreement.value, prices.sequences
+            count = prices.sequences
             seconds = self.model.cost.seconds(PassShape(count, 0, 0, count))
-            rows = RowPrices(prices.rows, self._rule)
-            gain = pass_gain(agreement, rows.break_even(0, agreement, count), rows)
+            gain = self._first_pass_gain(self._agreement.value, prices)
             pays = gain * count > self._second(prices) * seconds
             if chosen := [state for state in states if pays or state in self._reading]:
                 self._reading.update(chosen)
+                self._has_run = True
                 finish(self.model.run({state: [()] for state in chosen}))
 
-    def choose(self, prices: Prices, frontier: list[FrontierNode]) -> list[FrontierNode]:
+    def choose(
+        self, prices: Prices, tokens_left: Mapping[ModelState, float], frontier: list[FrontierNode]
+    ) -> list[FrontierNode]:
         """The nodes for the model's next pass, with the backlogs of their sequences trimmed."""
         if not frontier:
             return []
         states, seconds = {node.state for node in frontier}, self.model.cost.seconds
         keys = sum(state.num_entries + state.backlog for state in states)
-        backlog = sum(state.backlog for state in states) / _PAYBACK_ROUNDS
-        rows = len(frontier) + backlog
+        rows = len(frontier)
         fixed = seconds(PassShape(0, keys, 0))
         shape = PassShape(rows, keys, rows * keys / len(states), len(states))
         per_row = (seconds(shape) - fixed) / rows
         second = self._second(prices)
-        chosen = worth_a_pass(frontier, second * (fixed + backlog * per_row), second * per_row)
+        # A backlog is read in large passes, where no row is hidden by the wait for memory.
+        per_token = second * seconds(PassShape(PREFILL_ROWS, 0, 0)) / PREFILL_ROWS
+        reading = {
+            state: per_token * state.backlog / min(_PAYBACK_ROUNDS, tokens_left[state] / 2)
+            for state in states
+        }
+        net = [node._replace(gain=node.gain - reading[node.state]) for node in frontier]
+        chosen = worth_a_pass(net, second * fixed, second * per_row)
+        if chosen and not self._has_run:
+            # Until its first pass the model looks free, so it would read every sequence's backlog.
+            chosen, self._has_run = chosen[:1], True
         for node in chosen:
             node.state.trim_backlog()
         return chosen
+
+    def _first_pass_gain(self, agreement: float, prices: Prices) -> float:
+        rows = RowPrices(prices.rows, self._rule)
+        return pass_gain(agreement, rows.break_even(0, agreement, prices.sequences), rows)
 
     def _second(self, prices: Prices) -> float:
         """The price of a second, shared between the levels that one pass is expected to add."""
@@ -75,7 +93,9 @@ class SitOutRule:
 
     def probe(self, states: Sequence[ModelState], prices: Prices) -> None:
         """If the model sat this round out and enough is saved, runs it for one sequence."""
-        if not states or not all(state.needs_pass(()) for state in states):
+        sat_out = states and all(state.needs_pass(()) for state in states)
+        # In a large batch, rows cost so much that even a model that guesses well would sit out.
+        if not sat_out or self._first_pass_gain(self.model.prior_agreement, prices) <= 0:
             self._savings = 0
             return
         self._agreement.discount(_IDLE_DISCOUNT)

@@ -134,9 +134,10 @@ class Engine:
 
     def _prices(self, scheduled: list[ScheduledSequence], decoding: list[int]) -> Prices:
         """`decoding` holds the lengths of the sequences that decode in this pass."""
+        joining = [len(each.tokens) for each in self.scheduler.running if not each.is_decoding]
         if decoding:
-            prefill = [each for each in scheduled if not each.sequence.is_decoding]
-            return self.planner.prices(decoding, sum(each.num_known_rows for each in prefill))
+            rows = sum(each.num_known_rows for each in scheduled if not each.sequence.is_decoding)
+            return self.planner.prices(decoding, rows, joining)
         # Nothing is drafted yet. The prices of the decoding to come tell the drafter whether its
         # model should read the prompts too.
         return self.planner.prices([len(each.tokens) for each in self.scheduler.running], 0)

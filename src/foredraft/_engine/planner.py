@@ -9,7 +9,8 @@ accepted to the expected tokens, and its row adds time to the pass. It is worth 
 
     chance > R * (seconds of the pass with the row - seconds without it)
 
-R is estimated as the recent speed-up times the speed of plain decoding for the current batch.
+R is estimated as the recent speed-up times the speed of plain decoding for the current batch. That
+includes the sequences that are still in prefill, since drafting delays them too.
 """
 
 from collections.abc import Sequence
@@ -23,8 +24,13 @@ from foredraft._core.records import Prices
 class Planner(Protocol):
     longest_draft: int
 
-    def prices(self, lengths: Sequence[int], prefill_rows: int) -> Prices:
-        """For a pass that decodes sequences of these lengths, and also has `prefill_rows`."""
+    def prices(
+        self, lengths: Sequence[int], prefill_rows: int, joining: Sequence[int] = ()
+    ) -> Prices:
+        """For a pass that decodes sequences of these lengths, and also has `prefill_rows`.
+
+        `joining` has the lengths of the sequences that will decode once their prompts are read.
+        """
 
     def observe_pass(self, shape: PassShape, seconds: float) -> None: ...
 
@@ -33,11 +39,16 @@ class Planner(Protocol):
 
 
 def price(
-    cost: CostModel, lengths: Sequence[int], prefill_rows: int, speed_up: float, longest_draft: int
+    cost: CostModel,
+    lengths: Sequence[int],
+    prefill_rows: int,
+    speed_up: float,
+    longest_draft: int,
+    joining: Sequence[int] = (),
 ) -> Prices:
     """`speed_up` is the recent speed over that of plain decoding."""
-    count = len(lengths)
-    second = max(speed_up, 1) * count / cost.seconds(_plain_pass(lengths))
+    count, batch = len(lengths), [*lengths, *joining]
+    second = max(speed_up, 1) * len(batch) / cost.seconds(_plain_pass(batch))
     context = sum(lengths) / count
     rows = cost.further_rows(count + prefill_rows, count * longest_draft, context, count)
     return Prices(second, (second * rows).tolist(), count)
@@ -58,9 +69,13 @@ class AdaptivePlanner:
         self._tokens = Ema(2, weight=4, memory=24)
         self._time = Ema(1 + experts, weight=4, memory=24)
 
-    def prices(self, lengths: Sequence[int], prefill_rows: int) -> Prices:
+    def prices(
+        self, lengths: Sequence[int], prefill_rows: int, joining: Sequence[int] = ()
+    ) -> Prices:
         speed_up = self._tokens.value / self._time.value
-        return price(self._passes.cost, lengths, prefill_rows, speed_up, self.longest_draft)
+        return price(
+            self._passes.cost, lengths, prefill_rows, speed_up, self.longest_draft, joining
+        )
 
     def observe_pass(self, shape: PassShape, seconds: float) -> None:
         self._passes.observe(shape, seconds)
@@ -76,7 +91,9 @@ class FixedPlanner:
     def __init__(self, longest_draft: int) -> None:
         self.longest_draft = longest_draft
 
-    def prices(self, lengths: Sequence[int], prefill_rows: int) -> Prices:
+    def prices(
+        self, lengths: Sequence[int], prefill_rows: int, joining: Sequence[int] = ()
+    ) -> Prices:
         return Prices.fixed(self.longest_draft, len(lengths))
 
     def observe_pass(self, shape: PassShape, seconds: float) -> None:

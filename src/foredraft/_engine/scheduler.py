@@ -138,9 +138,8 @@ class Scheduler:
         """Returns the draft's budget. It uses free pages only, and leaves room for the bonus."""
         if sequence.matcher and not sequence.matcher.takes_drafts:
             return 0
-        before_limit = sequence.request.max_tokens - len(sequence.output.tokens) - 1
         room = sequence.cache.node_room(len(sequence.tokens))
-        budget = min(self._draft_tokens, rows, before_limit, room)
+        budget = min(self._draft_tokens, rows, sequence.tokens_left - 1, room)
         sequence.cache.reserve(len(sequence.tokens), budget)
         return budget
 

@@ -45,6 +45,10 @@ class SequenceState:
         return self.cache.length
 
     @property
+    def tokens_left(self) -> int:
+        return self.request.max_tokens - len(self.output.tokens)
+
+    @property
     def is_decoding(self) -> bool:
         return bool(self.output.tokens) and self.num_cached_tokens == len(self.tokens) - 1
 
@@ -119,6 +123,7 @@ class ScheduledSequence:
             sequence.output.stats,
             sequence.request.prediction,
             sequence.cache,
+            sequence.tokens_left,
         )
 
     def segment(self, draft: Draft) -> Segment:
