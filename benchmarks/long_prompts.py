@@ -26,8 +26,10 @@ def main() -> None:
     tokenizer = Tokenizer.from_file(str(Repository(TARGET).require("tokenizer.json")))
     ids = tokenizer.encode(topics["types"] + topics["specialnames"]).ids
     text = tokenizer.decode(ids[: parser.parse_args().tokens])
-    for question in QUESTIONS:
-        print(json.dumps({"prompt": f"{text}\n\n{question}"}))
+    for index, question in enumerate(QUESTIONS):
+        # Some engines' drafts read the text after the first token, which slows the first answer.
+        category = "cached" if index else "first"
+        print(json.dumps({"prompt": f"{text}\n\n{question}", "category": category}))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """Running servers' total speed with many clients, and their first token on a second turn.
 
-python benchmarks/serving.py clients URL PEER_URL --prompts prompts.jsonl
+python benchmarks/serving.py clients URL PEER_URL... --prompts prompts.jsonl
 python benchmarks/serving.py turns URL OTHER_URL
 """
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from time import perf_counter
 
@@ -48,19 +48,22 @@ def second_turn(peer: PeerClient, other: PeerClient) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=["clients", "turns"])
-    parser.add_argument("urls", nargs=2)
+    parser.add_argument("urls", nargs="+")
     parser.add_argument("--prompts", type=Path)
     parser.add_argument("--question-ids", default="")
     parser.add_argument("--clients", type=int, default=8)
     args = parser.parse_args()
 
-    first, second = (PeerClient(url, TARGET, {}, raw=False) for url in args.urls)
-    with closing(first), closing(second):
+    with ExitStack() as stack:
+        peers = [
+            stack.enter_context(closing(PeerClient(url, TARGET, {}, raw=False)))
+            for url in args.urls
+        ]
         if args.case == "turns":
-            print(second_turn(first, second))
+            print(second_turn(*peers))
             return
         prompts = select(read_prompts(args.prompts), args.question_ids)
-        for url, peer in zip(args.urls, (first, second), strict=True):
+        for url, peer in zip(args.urls, peers, strict=True):
             print(f"{url}: {total_speed(peer, prompts, args.clients)}", flush=True)
 
 
