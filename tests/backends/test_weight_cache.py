@@ -56,9 +56,9 @@ def packs(monkeypatch):
     """Gathers the tensors that are packed for the cache."""
     packed, pack = [], weight_cache.pack
 
-    def recording(device, tensor, format_, spare):
+    def recording(device, tensor, format_):
         packed.append(tensor)
-        return pack(device, tensor, format_, spare)
+        return pack(device, tensor, format_)
 
     monkeypatch.setattr(weight_cache, "pack", recording)
     return packed

@@ -60,14 +60,6 @@ def test_every_weight_keeps_its_value(device, packed):
 
 
 @every_type
-def test_filling_a_matrix_again_leaves_nothing_of_its_old_weights(device, packed):
-    old, new = np.split(stored_rows(packed, (90, 512)), 2)
-    reused = pack(device, packed, old, 512)
-    fill(device, reused, 0, packed.stored_type, new)
-    np.testing.assert_array_equal(reused.packed, pack(device, packed, new, 512).packed)
-
-
-@every_type
 def test_a_product_is_right_and_has_the_same_bits_for_any_number_of_rows(device, isa, packed):
     rows = stored_rows(packed, (45, 512))
     weights = pack(device, packed, rows, 512)

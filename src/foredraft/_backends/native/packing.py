@@ -10,25 +10,25 @@ from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._checkpoint.encodings import ByteRows
 from foredraft._checkpoint.tensors import StoredTensor
 from foredraft._models.tensor_spec import Precision
-from foredraft._native import Format, Matrix
+from foredraft._native import Format
 from foredraft._types.options import Quantization
 
 # The stored types that the kernels have a format for. Any other type is converted to int8.
 _KEPT = {each.stored_type: each for each in Format}
 
 
-def pack(
-    device: _native.Device, tensor: StoredTensor, packed: Format, spare: Matrix | None = None
-) -> Matrix:
-    """Overwrites `spare`, which has the same format and sides. Several threads may pack at once."""
-    matrix, first = spare or Matrix(packed, *sides(tensor)), 0
+def pack(device: _native.Device, tensor: StoredTensor, packed: Format) -> _native.Matrix:
+    """Several threads may pack at once."""
+    matrix, first = _native.Matrix(packed, *sides(tensor)), 0
     for chunk in tensor.chunks():
         fill(device, matrix, first, tensor.dtype, chunk)
         first += len(chunk)
     return matrix
 
 
-def fill(device: _native.Device, matrix: Matrix, first: int, dtype: str, rows: ByteRows) -> None:
+def fill(
+    device: _native.Device, matrix: _native.Matrix, first: int, dtype: str, rows: ByteRows
+) -> None:
     """Packs rows of any stored type into the matrix's outputs from `first` on."""
     stored = _KEPT.get(dtype)
     if stored is not None and stored.can_fill(matrix.format):

@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
@@ -144,37 +144,22 @@ class CachedMatrices:
     def _pack_in_order(
         self, device: _native.Device, pool: Executor, threads: int
     ) -> Iterator[Checksummed]:
-        """Packs only a few matrices ahead of the writer, so the model need not fit in memory.
+        """Packs only a few matrices ahead of the writer, so the model need not fit in memory."""
 
-        Fresh memory costs about as much as packing into it, so written matrices are used again.
-        """
-        tensors, formats = self._checkpoint.tensors, self._formats
-        spares: defaultdict[Hashable, list[_native.Matrix]] = defaultdict(list)
-        pending: deque[tuple[str, Future[tuple[_native.Matrix, Checksummed]]]] = deque()
+        def pack_named(name: str) -> Checksummed:
+            matrix = pack(device, self._checkpoint.tensors[name], self._formats[name])
+            return Checksummed.of(matrix.packed)
+
         room = int(_PACKING_SHARE * machine.available_memory())
-
-        def spares_for(name: str) -> list[_native.Matrix]:
-            return spares[formats[name], sides(tensors[name])]
-
-        def pack_named(
-            name: str, spare: _native.Matrix | None
-        ) -> tuple[_native.Matrix, Checksummed]:
-            matrix = pack(device, tensors[name], formats[name], spare)
-            return matrix, Checksummed.of(matrix.packed)
-
+        pending: deque[tuple[Future[Checksummed], int]] = deque()
         for name, size in self._sizes.items():
             while pending and (size > room or len(pending) >= 4 * threads):
-                oldest, future = pending.popleft()
-                matrix, checksummed = future.result()
-                yield checksummed
-                room += self._sizes[oldest]
-                if self._fits_in_memory:
-                    spares_for(oldest).append(matrix)
-            spare = spares_for(name).pop() if spares_for(name) else None
-            pending.append((name, pool.submit(pack_named, name, spare)))
+                room += pending[0][1]
+                yield pending.popleft()[0].result()
+            pending.append((pool.submit(pack_named, name), size))
             room -= size
         while pending:
-            yield pending.popleft()[1].result()[1]
+            yield pending.popleft()[0].result()
 
 
 def _limit() -> int | None:
