@@ -36,7 +36,7 @@ def test_between_one_and_two_tails_are_read():
 
 
 @pytest.mark.parametrize("chunk", [1, 33, 100, 420])
-def test_the_model_sees_the_tail_as_a_text_of_its_own(draft, chunk):
+def test_the_model_sees_the_first_token_and_the_tail_as_a_text_of_their_own(draft, chunk):
     def top_k(prompt, tail, chunk):
         source = DraftModelSource(DraftModel(load_model(draft)), tail=tail)
         rows = count_rows(source.model.model)
@@ -48,7 +48,7 @@ def test_the_model_sees_the_tail_as_a_text_of_its_own(draft, chunk):
         finish(source.run({state: [()]}))
         return state.tree.root.top_k, sum(rows)
 
-    assert top_k(TEXT, PromptTail(100), chunk) == top_k(TEXT[300:], None, 120)
+    assert top_k(TEXT, PromptTail(100), chunk) == top_k(TEXT[:1] + TEXT[301:], None, 120)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The planner, on a simulated clock: a pass takes what a formula says."""
 
 import random
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,11 @@ from support.engines import count_rows, draft_model_of, drafter_of, engine_of
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._bench.compare import total
 from foredraft._core.costs import CostEstimator, CostModel, ExpertRouting, PassShape
+from foredraft._core.ema import Ema
+from foredraft._core.records import Prices
 from foredraft._drafters import draft_model
+from foredraft._drafters.builder import FrontierNode
+from foredraft._drafters.sit_out import SitOutRule
 from foredraft._engine import loop
 from foredraft._engine.planner import AdaptivePlanner, price
 from foredraft._runtime import build
@@ -54,7 +59,7 @@ def test_rows_cost_more_in_a_batch_beside_prefill_and_at_long_contexts():
 
 
 def test_time_is_priced_for_the_batch_that_prefill_will_make():
-    alone, joined = (price(COST, [100], 32, 1, 4, [100] * count) for count in (0, 15))
+    alone, joined = (price(COST, [100], 32, 1, 4, count) for count in (0, 15))
     assert joined.second == pytest.approx(price(COST, [100] * 16, 0, 1, 4).second)
     assert joined.rows == pytest.approx(np.array(alone.rows) * joined.second / alone.second)
     assert joined.sequences == 1
@@ -245,6 +250,28 @@ def test_in_a_batch_with_no_spare_rows_the_draft_model_reads_few_prompts(rig):
     assert sum(rows) <= 400
 
 
+def test_in_a_batch_with_spare_rows_the_draft_model_reads_every_prompt(rig):
+    engine, rng = rig(free_rows=16, draft_share=0.05), random.Random(0)
+    prompts = [rng.choices(range(40, 120), k=400) for _ in range(4)]
+    engine.generate(tokens=150)
+    rows = count_rows(draft_model_of(engine.llm).model)
+    engine.llm.generate(prompts, SamplingParams(max_tokens=20, ignore_eos=True))
+    assert sum(rows) >= 4 * 400
+
+
+def test_a_backlog_is_charged_once_for_all_of_its_sequences_nodes():
+    model = Mock(cost=CostModel.typical(0.005), levels_per_pass=1)
+    state = Mock(num_entries=0, backlog=128)
+
+    def is_read(gains):
+        rule = SitOutRule(model, Ema(0.7, weight=8, memory=60), "shared-noise")
+        frontier = [FrontierNode(state, (token,), gain) for token, gain in enumerate(gains)]
+        return bool(rule.choose(Prices(40, [0.02] * 8, 1), {state: 20}, frontier))
+
+    assert is_read([0.3] * 6)
+    assert not is_read([0.3])
+
+
 @pytest.mark.parametrize("source", ["lookup", "costly model", "another tokenizer"])
 def test_with_experts_auto_loses_little_where_drafts_cannot_pay(
     experts_rig, draft, tmp_path, source
@@ -305,4 +332,4 @@ def test_a_pass_is_priced_by_its_own_rows_however_many_prompts_are_admitted(targ
         llm.generate(prompts, SamplingParams(max_tokens=2, ignore_eos=True))
     # In the second pass the first prompt decodes, beside 33 rows of five of the others.
     assert [len(segment.tokens) for segment in run[1]] == [1, 8, 8, 8, 8, 1]
-    assert priced[1] == ([257], 33, [8] * 63)
+    assert priced[1:3] == [([257] + [8] * 63, 0), ([257], 33, 63)]

@@ -148,6 +148,8 @@ class Prices(NamedTuple):
     # The price of each further row of the target's pass. They can fall only if it has experts.
     rows: Sequence[float]
     sequences: int  # The number of sequences that compete for those rows.
+    # If this pass both decodes and reads prompts, the prices once all of its sequences decode.
+    after_prefill: "Prices | None" = None
 
     @classmethod
     def fixed(cls, draft_tokens: int, sequences: int = 1) -> "Prices":

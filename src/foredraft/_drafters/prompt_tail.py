@@ -6,13 +6,13 @@ nearly as well from the prompt's tail alone. Lookup still finds quotations from 
 
 from typing import NamedTuple, Self
 
-# A tail may be as long as makes its KV cache this share of the weights that the target reads.
+# The tail's KV cache has this share of the bytes that a pass of the target reads.
 _TARGET_SHARE = 0.02
 _SHORTEST = 1536
 
 
 class PromptTail(NamedTuple):
-    """The model reads a prompt's last `tokens` at least, and fewer than twice as many."""
+    """Of a long prompt, the model reads at least `tokens`, and fewer than twice as many."""
 
     tokens: int
 

@@ -40,7 +40,8 @@ class SitOutRule:
         A prompt that the model has begun is read to its end. The estimates of cost can change
         between chunks, and the model would otherwise draft from the prompt's last tokens alone.
         """
-        if states:
+        if states := [state for state in states if state.backlog]:
+            prices = prices.after_prefill or prices
             count = prices.sequences
             seconds = self.model.cost.seconds(PassShape(count, 0, 0, count))
             gain = self._first_pass_gain(self._agreement.value, prices)
@@ -56,21 +57,24 @@ class SitOutRule:
         """The nodes for the model's next pass, with the backlogs of their sequences trimmed."""
         if not frontier:
             return []
-        states, seconds = {node.state for node in frontier}, self.model.cost.seconds
-        keys = sum(state.num_entries + state.backlog for state in states)
-        rows = len(frontier)
+        by_state: dict[ModelState, list[FrontierNode]] = {}
+        for node in frontier:
+            by_state.setdefault(node.state, []).append(node)
+        keys = sum(state.num_entries + state.backlog for state in by_state)
+        rows, seconds = len(frontier), self.model.cost.seconds
         fixed = seconds(PassShape(0, keys, 0))
-        shape = PassShape(rows, keys, rows * keys / len(states), len(states))
+        shape = PassShape(rows, keys, rows * keys / len(by_state), len(by_state))
         per_row = (seconds(shape) - fixed) / rows
         second = self._second(prices)
         # A backlog is read in large passes, where no row is hidden by the wait for memory.
         per_token = second * seconds(PassShape(PREFILL_ROWS, 0, 0)) / PREFILL_ROWS
-        reading = {
-            state: per_token * state.backlog / min(_PAYBACK_ROUNDS, tokens_left[state] / 2)
-            for state in states
-        }
-        net = [node._replace(gain=node.gain - reading[node.state]) for node in frontier]
-        chosen = worth_a_pass(net, second * fixed, second * per_row)
+        pass_price, row_price, nodes = second * fixed, second * per_row, []
+        for state, own in by_state.items():
+            reading = per_token * state.backlog / min(_PAYBACK_ROUNDS, tokens_left[state] / 2)
+            if paying := worth_a_pass(own, reading, row_price):
+                nodes += paying
+                pass_price += reading
+        chosen = worth_a_pass(nodes, pass_price, row_price)
         if chosen and not self._has_run:
             # Until its first pass the model looks free, so it would read every sequence's backlog.
             chosen, self._has_run = chosen[:1], True
@@ -94,7 +98,7 @@ class SitOutRule:
     def probe(self, states: Sequence[ModelState], prices: Prices) -> None:
         """If the model sat this round out and enough is saved, runs it for one sequence."""
         sat_out = states and all(state.needs_pass(()) for state in states)
-        # In a large batch, rows cost so much that even a model that guesses well would sit out.
+        # A probe is useless while rows cost so much that even a good model would sit out.
         if not sat_out or self._first_pass_gain(self.model.prior_agreement, prices) <= 0:
             self._savings = 0
             return

@@ -216,7 +216,7 @@ class DraftTree(TokenTree):
         Returns None if there are too few pages. Otherwise the rows count as cached from now on, so
         the caller must run them and then call `end_pass`.
         """
-        unread = self.tokens[self._cached : self._cached + PREFILL_ROWS]
+        unread = self._text(self._cached, self._cached + PREFILL_ROWS)
         reaches_root = self._cached + len(unread) == len(self.tokens)
         paths = [node.path() for node in nodes] if reaches_root else []
         fresh = list(dict.fromkeys(step for path in paths for step in path if not step.is_scored))
@@ -237,12 +237,22 @@ class DraftTree(TokenTree):
     def end_pass(self) -> None:
         self._cache.end_pass(self._cached - self._skipped, self._shareable_text)
 
+    def _text(self, start: int, stop: int) -> list[int]:
+        """The committed tokens as the model reads them.
+
+        After a skip it still reads the text's first token first, since many models need their BOS.
+        """
+        text = self.tokens[start:stop]
+        if text and start == self._skipped:
+            text[0] = self.tokens[0]
+        return text
+
     @property
     def _shareable_text(self) -> list[int] | None:
         start = self._readable.start
         if self._skipped > start:
             return None
-        return self.tokens[start:] if start else self.tokens
+        return self._text(start, len(self.tokens)) if start else self.tokens
 
     def _reuse_prefix(self) -> None:
         """Skips committed tokens that are in the prefix cache. The root still needs its logits."""

@@ -13,8 +13,8 @@ RUNNERS_UP = 128  # For each token that the target commits. benchmarks/vocabular
 class TrimmedVocabulary:
     """Starts with the lowest ids, which most tokenizers give to their commonest tokens.
 
-    Every token of a prompt or an answer then joins it, and so do the target's runners-up, which
-    bring in a language's words before they are needed. The least recently used token makes way.
+    Every token that the draft reads then joins it, and so do the target's runners-up, which bring
+    in a language's words before they are needed. The least recently used token makes way.
     """
 
     def __init__(self, network: Network, size: int) -> None:

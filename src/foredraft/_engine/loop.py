@@ -134,13 +134,16 @@ class Engine:
 
     def _prices(self, scheduled: list[ScheduledSequence], decoding: list[int]) -> Prices:
         """`decoding` holds the lengths of the sequences that decode in this pass."""
-        joining = [len(each.tokens) for each in self.scheduler.running if not each.is_decoding]
-        if decoding:
-            rows = sum(each.num_known_rows for each in scheduled if not each.sequence.is_decoding)
-            return self.planner.prices(decoding, rows, joining)
-        # Nothing is drafted yet. The prices of the decoding to come tell the drafter whether its
-        # model should read the prompts too.
-        return self.planner.prices([len(each.tokens) for each in self.scheduler.running], 0)
+        if len(decoding) == len(scheduled):
+            return self.planner.prices(decoding, 0)
+        running = [len(each.tokens) for each in self.scheduler.running]
+        # The prices of the decoding to come tell the drafter whether its model should read prompts.
+        later = self.planner.prices(running, 0)
+        if not decoding:
+            return later
+        rows = sum(each.num_known_rows for each in scheduled if not each.sequence.is_decoding)
+        joining = len(running) - len(decoding)
+        return self.planner.prices(decoding, rows, joining)._replace(after_prefill=later)
 
     def _retry_individually(self, scheduled: list[ScheduledSequence], error: Exception) -> None:
         """A failed pass has changed no sequence. Each is run alone, so only the cause fails."""

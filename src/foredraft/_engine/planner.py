@@ -24,12 +24,10 @@ from foredraft._core.records import Prices
 class Planner(Protocol):
     longest_draft: int
 
-    def prices(
-        self, lengths: Sequence[int], prefill_rows: int, joining: Sequence[int] = ()
-    ) -> Prices:
+    def prices(self, lengths: Sequence[int], prefill_rows: int, joining: int = 0) -> Prices:
         """For a pass that decodes sequences of these lengths, and also has `prefill_rows`.
 
-        `joining` has the lengths of the sequences that will decode once their prompts are read.
+        `joining` more sequences will decode once their prompts are read.
         """
 
     def observe_pass(self, shape: PassShape, seconds: float) -> None: ...
@@ -44,12 +42,13 @@ def price(
     prefill_rows: int,
     speed_up: float,
     longest_draft: int,
-    joining: Sequence[int] = (),
+    joining: int = 0,
 ) -> Prices:
     """`speed_up` is the recent speed over that of plain decoding."""
-    count, batch = len(lengths), [*lengths, *joining]
+    count, context = len(lengths), sum(lengths) / len(lengths)
+    # Joining sequences count at the mean length. Otherwise a long prompt would make time cheaper.
+    batch = [*lengths, *[int(context)] * joining]
     second = max(speed_up, 1) * len(batch) / cost.seconds(_plain_pass(batch))
-    context = sum(lengths) / count
     rows = cost.further_rows(count + prefill_rows, count * longest_draft, context, count)
     return Prices(second, (second * rows).tolist(), count)
 
@@ -69,9 +68,7 @@ class AdaptivePlanner:
         self._tokens = Ema(2, weight=4, memory=24)
         self._time = Ema(1 + experts, weight=4, memory=24)
 
-    def prices(
-        self, lengths: Sequence[int], prefill_rows: int, joining: Sequence[int] = ()
-    ) -> Prices:
+    def prices(self, lengths: Sequence[int], prefill_rows: int, joining: int = 0) -> Prices:
         speed_up = self._tokens.value / self._time.value
         return price(
             self._passes.cost, lengths, prefill_rows, speed_up, self.longest_draft, joining
@@ -91,9 +88,7 @@ class FixedPlanner:
     def __init__(self, longest_draft: int) -> None:
         self.longest_draft = longest_draft
 
-    def prices(
-        self, lengths: Sequence[int], prefill_rows: int, joining: Sequence[int] = ()
-    ) -> Prices:
+    def prices(self, lengths: Sequence[int], prefill_rows: int, joining: int = 0) -> Prices:
         return Prices.fixed(self.longest_draft, len(lengths))
 
     def observe_pass(self, shape: PassShape, seconds: float) -> None:

@@ -92,7 +92,8 @@ class PromptReader:
     def __init__(
         self, translation: TurnTranslation, prompt_length: int, tail: PromptTail | None = None
     ) -> None:
-        # The tokens that are skipped follow the chat's opening, since that brings in the examples.
+        # A third of the tail goes to the prompt's opening. Its first marker stands for the draft's
+        # own opening, with any examples of reasoning.
         self._before_gap = tail.tokens // 3 if tail else 0
         self._gap = tail.skipped(prompt_length) if tail else 0
         self._translation = translation
