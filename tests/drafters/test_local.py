@@ -88,7 +88,7 @@ def test_a_model_far_behind_drafts_from_the_latest_tokens(draft):
     for _ in range(3):
         [tree] = behind.propose([DraftRequest(0, text, SAMPLING, 9)], Prices.fixed(9))
         assert [tree] == fresh.propose(
-            [DraftRequest(0, text[600 - 128 :], SAMPLING, 9)], Prices.fixed(9)
+            [DraftRequest(0, text[:1] + text[600 - 127 :], SAMPLING, 9)], Prices.fixed(9)
         )
         text = [*text, *tree.path_to(8), 5]
 

@@ -210,7 +210,7 @@ def experts_rig(target, monkeypatch):
     return make
 
 
-@pytest.mark.parametrize("free_rows", [3, 8, 24])
+@pytest.mark.parametrize("free_rows", [3, 5, 8, 24])
 @pytest.mark.parametrize("draft_share", [0.03, 0.15])
 def test_auto_keeps_up_with_the_best_fixed_setting(rig, free_rows, draft_share):
     fixed = [

@@ -27,12 +27,25 @@ from numpy.typing import ArrayLike, NDArray
 
 from foredraft._core.records import Segment
 
-_KNEES = np.array([1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64])
-
-# The coefficients (w0, w1, w2, v_1, v_2, v_4, ...) of a typical CPU, in units of a one-row pass.
-_PRIOR_MEAN = np.array(
-    [1, 1e-4, 1e-5, 0.008, 0.008, 0.02, 0.03, 0.03, 0.02, 0.006, 0.005, 0.003, 0.0005, 0.0005],
-)
+# Each knee, with its v_k on a typical CPU, in units of a one-row pass. Any small number of rows
+# can be the last that is free.
+_PRIOR_KNEES = {
+    1: 0.008,
+    2: 0.006,
+    3: 0.004,
+    4: 0.013,
+    5: 0.01,
+    6: 0.025,
+    8: 0.03,
+    12: 0.02,
+    16: 0.006,
+    24: 0.005,
+    32: 0.003,
+    48: 0.0005,
+    64: 0.0005,
+}
+_KNEES = np.array(list(_PRIOR_KNEES))
+_PRIOR_MEAN = np.array([1, 1e-4, 1e-5, *_PRIOR_KNEES.values()])  # w0, w1, w2, v_1, v_2, ...
 # A processor differs from the prior in each coefficient alone, and along two shared directions.
 # The first is a processor so slow that no row overlaps the wait for memory. The second is one on
 # which all rows are cheaper: it makes cheap rows so far count as evidence about larger drafts.
