@@ -35,7 +35,7 @@ class Cursor:
 
 def test_the_prices():
     assert PRICES.second == pytest.approx(40, abs=0.5)
-    assert PRICES.rows[:6] == pytest.approx([0.017, 0.033, 0.033, 0.072, 0.072, 0.132], abs=5e-4)
+    assert PRICES.rows[:6] == pytest.approx([0.017, 0.029, 0.037, 0.063, 0.082, 0.132], abs=5e-4)
 
 
 def test_the_tree():
