@@ -26,7 +26,7 @@ from foredraft import LLM, Completion, SamplingParams
 from foredraft._api.prompt_files import read_prompts, select
 from foredraft._bench.compare import total
 from foredraft._checkpoint.hub import Repository
-from foredraft._text.messages import Message
+from foredraft._text.chat.messages import Message
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"

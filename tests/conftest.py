@@ -91,8 +91,9 @@ def modern(tmp_path_factory):
     folder = modern_checkpoint(base / "target")
     shared = cache(lambda: Tokenizer(open_source(str(folder))))
 
-    def load(source):
-        return shared() if Path(source.name).parent == base else Tokenizer(source)
+    def load(source, chat_template=None):
+        is_shared = Path(source.name).parent == base and not chat_template
+        return shared() if is_shared else Tokenizer(source, chat_template)
 
     with (
         mock.patch.object(runtime_config, "Tokenizer", load),

@@ -185,6 +185,8 @@ def test_the_keywords_of_llm_are_the_engines_options_and_each_is_passed_on():
         trace="trace",
         kv_quantize="int8",
         weight_cache="weights",
+        chat_template="template",
+        special_tokens_in_messages=True,
     )
     assert not vars(chosen).items() & vars(EngineOptions()).items()
     for keywords, options in (({}, EngineOptions()), (vars(chosen), chosen)):

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from support.checkpoints import BOS, EOS, ids, reciting_checkpoint
 from support.commands import COMMAND, answer_that_needs_each, assert_refused, foredraft, invoke
+from support.dialects import PROSE, THOUGHT, write_agent
 
 from foredraft import LLM
 from foredraft._api.prompt_files import PromptRecord
@@ -170,3 +171,15 @@ def test_a_trace_on_a_full_disk_is_one_warning(target, tokens):
     done = invoke("generate", target, "hi", *flags, "--trace", "/dev/full")
     assert (done.returncode, len(json.loads(done.stdout)["token_ids"])) == (0, tokens)
     assert done.stderr.count("/dev/full is incomplete: No space left on device") == 1
+
+
+def test_a_thought_is_part_of_the_text_unless_only_the_answer_is_wanted(tmp_path):
+    def run(*flags):
+        done = invoke("generate", write_agent(tmp_path), "Rain?", "--stop", "<tool_call>", *flags)
+        return done.stdout, THOUGHT in done.stderr
+
+    assert run() == (f"<think>{THOUGHT}</think>\n{PROSE}\n", False)
+    assert run("--answer-only") == run("--regex", r"Looking\.") == (f"{PROSE}\n", True)
+    assert run("--answer-only", "--reasoning-effort", "none") == (f"{PROSE}\n", False)
+    record = json.loads(run("--json", "--max-reasoning-tokens", 1)[0])
+    assert (record["reasoning"], record["content"]) == ("I should", PROSE)

@@ -26,7 +26,7 @@ from foredraft import LLM, ForedraftError, SamplingParams, Speculation
 from foredraft._core.records import Draft, allows
 from foredraft._text.grammar.matcher import GrammarMatcher
 from foredraft._text.grammar.table import token_table
-from foredraft._text.lark import answer_rule
+from foredraft._text.lark_rules import json_expression
 
 pytestmark = pytest.mark.usefixtures("simulated_clock")
 
@@ -123,7 +123,7 @@ def test_a_mask_depends_on_the_text_alone(plain, table, seed, schema):
     """The reference is a new llguidance matcher for each mask, which has seen no other path."""
     rng, text = random.Random(seed), []
     params = SamplingParams(json_schema=schema)
-    source = LLMatcher.grammar_from_lark(f"start: {answer_rule(params)}")
+    source = LLMatcher.grammar_from_lark(f"start: {json_expression(schema, is_strict=True)}")
 
     def reference(tokens):
         fresh = LLMatcher(table, source, log_level=0)

@@ -11,6 +11,7 @@ import math
 import socket
 from collections import Counter
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from random import Random
 from unittest import mock
 
@@ -35,8 +36,10 @@ from foredraft._drafters.ssd.connection import Timeouts
 from foredraft._engine.scheduler import Scheduler
 from foredraft._runtime import drafts
 from foredraft._runtime import ssd as runtime_ssd
+from foredraft._text.chat.renderer import ReplyContext
+from foredraft._text.chat.tools import ToolSet
 from foredraft._text.grammar.matcher import WaitBudget
-from foredraft._text.tools import ToolSet
+from foredraft._text.reply.thought import THINK, Stage
 
 BATCH = 20
 SPECULATIONS = {
@@ -94,11 +97,12 @@ def random_request(rng, llm, kind):
         settings["regex"] = f"[0-9]{{3}}([0-5][0-9]{{5}}|[6-9]{ENDLESS_REGEX})"
     elif kind < 0.7:
         settings["ignore_eos"] = True
-    return (
-        prompt,
-        SamplingParams(seed=rng.getrandbits(64), max_tokens=max_tokens, **settings),
-        tool_set,
-    )
+    params = SamplingParams(seed=rng.getrandbits(64), max_tokens=max_tokens, **settings)
+    context = ReplyContext(tool_set=tool_set)
+    if rng.random() < 0.25:  # The prompt ends inside a thought, or the model may open one.
+        stage, limit = rng.choice([Stage.START, Stage.THOUGHT]), rng.randrange(12)
+        context = replace(context, thought_format=THINK, stage=stage, max_reasoning_tokens=limit)
+    return prompt, params, context
 
 
 class _FitfulWait(WaitBudget):

@@ -35,8 +35,9 @@ from support.schemas import (
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation
 from foredraft._core.records import Draft, allows
+from foredraft._text.chat.renderer import ReplyContext
+from foredraft._text.chat.tools import ToolSet
 from foredraft._text.grammar import pool
-from foredraft._text.tools import ToolSet
 
 ASK = [{"role": "user", "content": "Count."}]
 BRIEF = SamplingParams(max_tokens=8, seed=0, ignore_eos=True)
@@ -74,10 +75,11 @@ def test_a_slow_tool_is_loosened_and_a_strict_one_is_refused_and_remembered(llm)
 
 def test_compiling_holds_up_no_other_request_and_stops_when_abandoned(llm):
     abandoned, tool_set = threading.Event(), ToolSet.of([tool(SLOW_NUMBER, "other")], "auto")
+    context = ReplyContext(tool_set=tool_set)
     with no_limits(), ThreadPoolExecutor(4) as threads, ExitStack() as leaving:
         leaving.callback(abandoned.set)
         make = llm._service.inputs.make
-        slow = [threads.submit(make, [5], SamplingParams(), tool_set, abandoned) for _ in range(4)]
+        slow = [threads.submit(make, [5], SamplingParams(), context, abandoned) for _ in range(4)]
         hung = hung_processes(llm._service, 4)
         assert len(llm.chat(ASK, BRIEF)[0].token_ids) == 8
         assert llm.chat(ASK, SamplingParams(regex="yes|no"))[0].text in ("yes", "no")
@@ -159,7 +161,7 @@ def test_drafts_that_fill_the_lexer_do_not_fail_the_request(llm, modern, modern_
 
 def test_a_grammar_that_needs_too_much_memory_is_refused(target):
     with no_limits(), LLM(target) as llm:
-        llm._service.inputs.grammars._pool._shares[True] = pool._MemoryShare(30 << 20)
+        llm._service.inputs.replies.grammars._pool._shares[True] = pool._MemoryShare(30 << 20)
         with pytest.raises(ValueError, match="more than 30 MiB"):
             llm.generate("x", SamplingParams(regex=ENDLESS_REGEX))
 
@@ -201,11 +203,11 @@ def test_a_program_with_a_default_socket_timeout_gets_its_masks(target):
 def test_a_call_with_thousands_of_grammars_hides_no_other_request(target):
     with no_limits(), LLM(target) as llm:
         service = llm._service
-        service.inputs.grammars._pool._shares[False] = pool._MemoryShare(250 << 20)
+        service.inputs.replies.grammars._pool._shares[False] = pool._MemoryShare(250 << 20)
         requests = service.inputs.make([5], HANGS_LATER).choices(2000)
         service.submit(service.new_sequences(requests, lambda *_: None))
         hung = hung_processes(service, 2)  # The share holds no more.
         assert len(llm.generate("plain", BRIEF)[0].token_ids) == 8
         assert set(grammar_processes(service)) == hung
-        assert len(service.inputs.grammars._pool._shares[False].queue) == 4
+        assert len(service.inputs.replies.grammars._pool._shares[False].queue) == 4
     eventually(lambda: not any(map(is_alive, hung)))

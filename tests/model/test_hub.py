@@ -391,8 +391,8 @@ def test_template_files_are_downloaded_and_then_need_no_network(hub, copy):
     for offline in "01":
         with hub.client(HF_HUB_OFFLINE=offline):
             named, old = (Tokenizer(open_source(f"someone/{each}")) for each in ("tiny", "legacy"))
-        assert named.template._texts == {"default": "plain", "tool_use": "with tools"}
-        assert old.template._texts == {"default": "legacy"}
+        assert named.template.texts == {"default": "plain", "tool_use": "with tools"}
+        assert old.template.texts == {"default": "legacy"}
 
 
 def test_a_repository_that_holds_no_checkpoint_says_what_it_holds(hub, tmp_path):

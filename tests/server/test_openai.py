@@ -12,6 +12,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support.checkpoints import BOS, EOS, edit_json, ids, reciting_checkpoint
 from support.commands import answer_that_needs_each, metric, served_in_thread
+from support.dialects import FAMILIES, write_family
 from support.engines import METHODS
 from support.schemas import PERSON, TOOLS
 
@@ -239,20 +240,23 @@ def test_structured_output_parses(client):
     assert json.loads(choice.message.content) == {}
 
 
-def test_tools_are_called_streamed_and_answered(client):
+def test_several_calls_are_made_and_streamed(tmp_path):
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "'
+    words = [f"{call}Os", f'lo"}}}}\n</tool_call>\n{call}Ro', 'me"}}\n</tool_call>']
+    script = f":{''.join(words)}</s>"
+    folder = write_family(tmp_path, FAMILIES["no tools"], reciting_checkpoint, words, script=script)
+    with served_in_thread(folder) as server:
+        [several] = chat(server.client, tools=TOOLS).choices
+        with server.client.chat.completions.stream(**SEEDED, messages=HELLO, tools=TOOLS) as stream:
+            *_, last = (event.snapshot for event in stream if event.type == "chunk")
+    for message in (several.message, last.choices[0].message):
+        cities = [json.loads(call.function.arguments)["city"] for call in message.tool_calls]
+        assert (cities, len({call.id for call in message.tool_calls})) == (["Oslo", "Rome"], 2)
+
+
+def test_a_tool_is_called_and_answered(client):
     fields = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 190, "temperature": 2}
     again = {ids("\n")[0]: 30}
-    [several] = chat(client, **fields, logit_bias=again).choices
-    with client.chat.completions.stream(
-        **SEEDED | fields, messages=HELLO, logit_bias=again
-    ) as stream:
-        *_, last = (event.snapshot for event in stream if event.type == "chunk")
-    calls = [(c.function.name, c.function.arguments) for c in several.message.tool_calls]
-    assert calls == [
-        (c.function.name, c.function.arguments) for c in last.choices[0].message.tool_calls
-    ]
-    assert len({call.id for call in several.message.tool_calls}) == len(calls) > 1
-
     [one] = chat(client, **fields, logit_bias=again, parallel_tool_calls=False).choices
     [call] = one.message.tool_calls
     assert (one.finish_reason, one.message.content) == ("tool_calls", None)

@@ -13,7 +13,7 @@ from support.sockets import connect, head, pending, reply
 
 from foredraft import ForedraftError
 from foredraft._engine.request import InputProcessor
-from foredraft._server import async_engine, chat, completions
+from foredraft._server import async_engine, chat, completions, response
 from foredraft._text.tokenizer import Tokenizer
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -164,7 +164,7 @@ def test_the_first_wait_for_the_tokens_bytes_holds_up_no_plain_request(target, m
 
 def test_a_long_body_is_parsed_off_the_event_loop(server, monkeypatch):
     with (
-        held(monkeypatch, async_engine, "parse_body", lambda data, _: len(data) > 1000) as calls,
+        held(monkeypatch, response, "parse_json", lambda data, _: len(data) > 1000) as calls,
         pending(server, {"prompt": [1] * 200_000}),
     ):
         eventually(lambda: calls)

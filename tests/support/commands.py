@@ -127,10 +127,11 @@ def served_in_thread(model, speculation="auto", name="tiny", max_queue=256, **op
     """
     from foredraft._server.async_engine import AsyncEngine
     from foredraft._server.listening import DrainingServer, listen
+    from foredraft._server.origins import OriginPolicy
 
     with listen("127.0.0.1", 0) as listener, LLM(model, speculation=speculation, **options) as llm:
         engine = AsyncEngine(llm._service, name, max_queue)
-        server = DrainingServer(engine, None, 0)
+        server = DrainingServer(engine, None, OriginPolicy(), 0)
         server.engine, server.llm = engine, llm
         server.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -23,6 +23,7 @@ from foredraft._drafters.ssd.speculator import Speculator
 from foredraft._runtime import build
 from foredraft._runtime import ssd as runtime_ssd
 from foredraft._runtime.worker import WorkerArguments, target_tokenizers
+from foredraft._text.chat.renderer import ChatOptions
 from foredraft._text.grammar.pool import GrammarPool
 from foredraft._text.tokenizer import Tokenizer
 from support.checkpoints import VOCABULARY
@@ -79,7 +80,10 @@ def count_rows(model):
 
 def matcher_of(llm, params, tool_set=None):
     """A context manager for a matcher of the request's grammar, which waits for every mask."""
-    return closing(llm._service.inputs.make([5], params, tool_set).grammar.matcher())
+    inputs, messages = llm._service.inputs, [{"role": "user", "content": ""}]
+    context = tool_set and inputs.renderer.render(messages, ChatOptions(tool_set=tool_set)).context
+    request = inputs.make([5], params, context)
+    return closing(request.reply.grammar.matcher())
 
 
 def pools_in(pools):

@@ -18,7 +18,7 @@ def cpu_limits(small, large):
 
 def grammar_processes(service):
     """The processes that the service's fork server has forked, and that are still alive."""
-    [server] = service.inputs.grammars._pool._fork_servers.values()
+    [server] = service.inputs.replies.grammars._pool._fork_servers.values()
     return psutil.Process(server._process.pid).children()
 
 

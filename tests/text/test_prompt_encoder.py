@@ -21,7 +21,7 @@ HUGE = 4 << 20
 @pytest.fixture(scope="module")
 def llm(modern):
     with LLM(modern, speculation="off", threads=1) as opened:
-        opened._service._encoder._max_characters = 2 * HUGE  # However much memory is free.
+        opened._service.encoder._max_characters = 2 * HUGE  # However much memory is free.
         yield opened
 
 

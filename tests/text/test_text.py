@@ -9,6 +9,8 @@ from transformers import AutoTokenizer
 
 from foredraft import ForedraftError
 from foredraft._checkpoint.source import open_source
+from foredraft._text.chat.renderer import ChatOptions, ChatRenderer
+from foredraft._text.chat.tools import ToolSet
 from foredraft._text.stream import Detokenizer, StopMatcher
 from foredraft._text.tokenizer import Tokenizer
 
@@ -26,7 +28,7 @@ def streamed(decode, prompt, tokens):
 
 
 def encode_chat(tokenizer, messages):
-    return tokenizer.encode_rendered(tokenizer.template.render(messages, None))
+    return tokenizer.encode_rendered(ChatRenderer(tokenizer).render(messages, ChatOptions()).text)
 
 
 def test_the_first_token_appears_exactly_once(target):
@@ -83,11 +85,13 @@ def test_named_templates_are_chosen_as_transformers_chooses_them(copy, as_files)
     if as_files:
         edit_json(copy / "tokenizer_config.json", chat_template="outdated")
     write_json(copy / "chat_template.json", {"chat_template": "a processor's"})
-    ours, theirs = load(copy).template, AutoTokenizer.from_pretrained(copy)
+    ours, theirs = ChatRenderer(load(copy)), AutoTokenizer.from_pretrained(copy)
     messages = [{"role": "developer", "content": "Be brief."}, *HELLO]
     for tools in (None, TOOLS):
         expected = theirs.apply_chat_template(messages, tools, tokenize=False)
-        assert ours.render(messages, None, tools or ()) == expected
+        assert (
+            ours.render(messages, ChatOptions(tool_set=ToolSet.of(tools, "auto"))).text == expected
+        )
 
 
 def test_a_processors_template_is_used_if_there_is_no_other(copy):
@@ -169,7 +173,7 @@ def test_text_is_passed_on_up_to_the_first_stop(pieces, stops):
         seen += piece
         shown += matcher.push(piece, may_stop=True)
         starts = [seen.index(stop) for stop in stops if stop in seen]
-        assert matcher.matched == bool(starts)
+        assert bool(matcher.matched) == bool(starts)
         if starts:
             assert shown == seen[: min(starts)]
             return

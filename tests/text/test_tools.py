@@ -1,6 +1,7 @@
 """Tools reach the prompt, and calls come back, in each way that models write them."""
 
 import json
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -12,8 +13,10 @@ from support.schemas import CITY, PERSON, TOOLS
 
 from foredraft import LLM, ForedraftError, SamplingParams, ToolCall
 from foredraft._core.records import allows
-from foredraft._text.calls import BARE, TAGGED, CallReader
-from foredraft._text.tools import ToolSet
+from foredraft._text.calls.formats import HERMES, LLAMA
+from foredraft._text.calls.reader import CallReader
+from foredraft._text.chat.tools import ToolSet
+from foredraft._text.markup import Markup
 
 ASK = [{"role": "user", "content": "Rain?"}]
 CALL = {"id": "c", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
@@ -23,6 +26,15 @@ TALK = [
     {"role": "tool", "tool_call_id": "c", "content": [{"type": "text", "text": "wet"}]},
 ]
 WEATHER = {"type": "function", "function": {"name": "weather"}}
+
+
+def tagged(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def reader_of(form, after_prose):
+    markup = Markup(SimpleNamespace(added_tokens={}, special_tokens={}), [])
+    return CallReader(form, markup, {"f": {}}, after_prose=after_prose)
 
 
 def template(call):
@@ -74,7 +86,7 @@ def test_any_other_template_gets_them_as_text(llm):
     prompt = prompt_of(llm, [{"role": "developer", "content": "Be brief."}, *TALK], tools=TOOLS)
     assert prompt.startswith("system: Be brief.\n\nYou can call")
     assert json.dumps(TOOLS[0]["function"]) in prompt
-    assert "assistant: " + TAGGED.write("weather", '{"city": "Oslo"}') in prompt
+    assert "assistant: " + tagged("weather", '{"city": "Oslo"}') in prompt
     assert "user: <tool_response>\nwet\n</tool_response>" in prompt
     assert prompt_of(llm, ASK, tools=TOOLS, tool_choice="none") == prompt_of(llm, ASK)
 
@@ -106,7 +118,7 @@ def test_a_call_that_is_demanded_is_made_and_streamed(llm, choice):
 
 
 def test_a_call_that_is_cut_short_says_so(llm):
-    params = SamplingParams(max_tokens=len(TAGGED.write("weather", "")) - 9)
+    params = SamplingParams(max_tokens=len(tagged("weather", "")) - 9)
     [answer] = llm.chat(ASK, params, tools=TOOLS, tool_choice=WEATHER)
     assert (answer.finish_reason, answer.tool_calls) == (
         "length",
@@ -121,7 +133,7 @@ def test_tags_may_be_tokens_and_prose_may_lead_to_a_call(tmp_path, special):
     folder = reciting_checkpoint(tmp_path, script, vocab_size=VOCABULARY + 3)
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["<think>"])
-    (tokenizer.add_special_tokens if special else tokenizer.add_tokens)(list(TAGGED.tags))
+    (tokenizer.add_special_tokens if special else tokenizer.add_tokens)(list(HERMES.tags))
     tokenizer.save(str(folder / "tokenizer.json"))
     with LLM(folder) as llm:
         [answer] = llm.chat(ASK, tools=TOOLS[1:])
@@ -129,14 +141,14 @@ def test_tags_may_be_tokens_and_prose_may_lead_to_a_call(tmp_path, special):
     assert answer.token_ids[-2:] == [closing, EOS]
 
 
-TIME, BARE_TIME = TAGGED.write("time", "{}"), BARE.write("time", "{}")
+TIME, BARE_TIME = tagged("time", "{}"), '{"name": "time", "parameters": {}}'
 
 
 @pytest.mark.parametrize(
     ("llm", "settings", "fitting", "unfitting"),
     [
         (None, {}, ["", "a <tool b", TIME, f"So: {TIME}\n{TIME}"], ["<tool_call>x", TIME + "x"]),
-        (None, {"parallel": False}, [TIME], [f"{TIME}\n{TIME}", TAGGED.write("other", "{}")]),
+        (None, {"parallel": False}, [TIME], [f"{TIME}\n{TIME}", tagged("other", "{}")]),
         (None, {"choice": "none"}, ["hello"], [TIME]),
         (None, {"choice": "required"}, [TIME], ["", "hello", f"So: {TIME}"]),
         (None, {"schema": {"const": 1}}, ["1", TIME], ["hello", f"1{TIME}"]),
@@ -165,8 +177,8 @@ AWKWARD = st.text(alphabet='{}"\\<tol_ca> \né', max_size=12)
 )
 def test_calls_are_read_wherever_the_text_is_split(prose, arguments, rng):
     calls = [ToolCall(index, "f", json.dumps(each)) for index, each in enumerate(arguments)]
-    text = prose + "\n".join(TAGGED.write(call.name, call.arguments) for call in calls)
-    reader, said, streamed = CallReader(TAGGED, after_prose=True), "", [""] * len(calls)
+    text = prose + "\n".join(tagged(call.name, call.arguments) for call in calls)
+    reader, said, streamed = reader_of(HERMES, after_prose=True), "", [""] * len(calls)
     while text:
         cut = rng.choice([1, 2, 5, 200])
         new, parts = reader.push(text[:cut], is_last=cut >= len(text))
@@ -177,9 +189,9 @@ def test_calls_are_read_wherever_the_text_is_split(prose, arguments, rng):
     assert streamed == [call.arguments for call in calls]
 
 
-@pytest.mark.parametrize("ending", ["b", "", TAGGED.write("f", "{}")])
+@pytest.mark.parametrize("ending", ["b", "", tagged("f", "{}")])
 def test_a_run_of_white_space_is_held_without_being_searched_again(ending):
-    reader = CallReader(TAGGED, after_prose=True)
+    reader = reader_of(HERMES, after_prose=True)
     said = [reader.push(text, is_last=False)[0] for text in ["a", *[" \n"] * 500]]
     assert ("".join(said), reader._held) == ("a", "")
     prose, _ = reader.push(ending, is_last=True)
@@ -188,7 +200,7 @@ def test_a_run_of_white_space_is_held_without_being_searched_again(ending):
 
 @pytest.mark.parametrize("text", ['{"nam', '{"names": 1}', f"Like {BARE_TIME}", f" {BARE_TIME}"])
 def test_where_a_call_must_come_first_all_else_is_prose(text):
-    reader = CallReader(BARE, after_prose=False)
+    reader = reader_of(LLAMA, after_prose=False)
     said = [reader.push(char, is_last=at == len(text))[0] for at, char in enumerate(text, 1)]
     assert ("".join(said), reader.calls) == (text, [])
 
@@ -237,7 +249,7 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(llm
 def test_an_object_with_no_list_of_properties_takes_any(llm):
     tool_set = ToolSet.of([{"function": {"name": "f", "parameters": {"type": "object"}}}], "auto")
     with matcher_of(llm, SamplingParams(), tool_set) as matcher:
-        assert allows(matcher.allowed(ids(TAGGED.write("f", '{"a": 1}'))), EOS)
+        assert allows(matcher.allowed(ids(tagged("f", '{"a": 1}'))), EOS)
 
 
 def test_a_stop_string_leaves_calls_whole(llm):

@@ -10,9 +10,10 @@ from typing import Any, Literal, Self
 
 from foredraft._engine.request import EngineRequest
 from foredraft._engine.sequence import Event
-from foredraft._runtime.service import Service
-from foredraft._text.messages import Message
-from foredraft._text.tools import ToolSet
+from foredraft._runtime.service import EncodedPrompt, Service
+from foredraft._text.chat.messages import Message
+from foredraft._text.chat.renderer import ChatOptions
+from foredraft._text.chat.tools import ToolSet
 from foredraft._types.errors import OptionError
 from foredraft._types.options import (
     BackendName,
@@ -21,6 +22,7 @@ from foredraft._types.options import (
     KvQuantization,
     Method,
     Quantization,
+    ReasoningEffort,
     SamplingParams,
     Speculation,
 )
@@ -64,6 +66,8 @@ class LLM:
         trace: NameOrPath | None = EngineOptions.trace,
         kv_quantize: KvQuantization | None = EngineOptions.kv_quantize,
         weight_cache: NameOrPath | None = EngineOptions.weight_cache,
+        chat_template: NameOrPath | None = EngineOptions.chat_template,
+        special_tokens_in_messages: bool = EngineOptions.special_tokens_in_messages,
     ) -> None:
         if not isinstance(speculation, Speculation):
             speculation = Speculation(checked("speculation", speculation, Method))
@@ -86,6 +90,8 @@ class LLM:
             trace=checked("trace", trace, str | None),
             kv_quantize=kv_quantize,
             weight_cache=checked("weight_cache", weight_cache, str | None),
+            chat_template=checked("chat_template", chat_template, str | None),
+            special_tokens_in_messages=special_tokens_in_messages,
         )
         self._service = Service(checked("model", model, str), speculation, options)
         # The finalizer also runs at garbage collection and when the interpreter exits.
@@ -117,14 +123,22 @@ class LLM:
         tools: Tools = None,
         tool_choice: ToolChoiceArgument = "auto",
         template_options: Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        continue_final_message: bool = False,
+        reasoning_effort: ReasoningEffort | None = None,
     ) -> list[Completion]:
         """Answers one conversation, or each in a list of them. Tools have OpenAI's form."""
         listed = checked("conversations", conversations, list[Any])
         if not (listed and isinstance(listed[0], list)):
             listed = [listed]
-        tool_set = ToolSet.of(tools, tool_choice)
-        encoded = [self._service.encode_chat(each, tool_set, template_options) for each in listed]
-        return self._complete(self._requests_for(encoded, params, tool_set))
+        options = ChatOptions(
+            tool_set=ToolSet.of(tools, tool_choice, parallel=parallel_tool_calls),
+            template_options=template_options,
+            reasoning_effort=reasoning_effort,
+            continue_final_message=continue_final_message,
+        )
+        encoded = [self._service.encode_chat(each, options) for each in listed]
+        return self._complete(self._requests_for(encoded, params))
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
@@ -140,20 +154,26 @@ class LLM:
         tools: Tools = None,
         tool_choice: ToolChoiceArgument = "auto",
         template_options: Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        continue_final_message: bool = False,
+        reasoning_effort: ReasoningEffort | None = None,
     ) -> Generator[Piece, None, None]:
         """Streams the answer to a conversation. It starts and is cancelled like `stream`."""
-        tool_set = ToolSet.of(tools, tool_choice)
-        prompt = self._service.encode_chat(messages, tool_set, template_options)
-        return self._stream(self._requests_for([prompt], params, tool_set))
+        options = ChatOptions(
+            tool_set=ToolSet.of(tools, tool_choice, parallel=parallel_tool_calls),
+            template_options=template_options,
+            reasoning_effort=reasoning_effort,
+            continue_final_message=continue_final_message,
+        )
+        prompt = self._service.encode_chat(messages, options)
+        return self._stream(self._requests_for([prompt], params))
 
-    def _encode(self, prompt: Prompt) -> list[int]:
+    def _encode(self, prompt: Prompt) -> EncodedPrompt:
         if not isinstance(prompt, str):
-            return list(checked("a prompt", prompt, list[Count]))
-        return self._service.encode(prompt)
+            return EncodedPrompt(list(checked("a prompt", prompt, list[Count])))
+        return EncodedPrompt(self._service.encode(prompt))
 
-    def _requests_for(
-        self, prompts: list[list[int]], params: Params, tool_set: ToolSet | None = None
-    ) -> list[EngineRequest]:
+    def _requests_for(self, prompts: list[EncodedPrompt], params: Params) -> list[EngineRequest]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
         if not isinstance(params, list | tuple) or not all(
@@ -164,7 +184,7 @@ class LLM:
             raise OptionError(f"there are {len(params)} params for {len(prompts)} prompts")
         make, predict = self._service.inputs.make, cache(self._service.encode_prediction)
         return [
-            make(prompt, each, tool_set, prediction=predict(each.prediction))
+            make(prompt.tokens, each, prompt.context, prediction=predict(each.prediction))
             for prompt, each in zip(prompts, params, strict=True)
         ]
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foredraft._api.json_reader import JsonReader
-from foredraft._text.messages import Message, normalise
+from foredraft._text.chat.messages import Message, normalise
 from foredraft._types.errors import OptionError
-from foredraft._types.options import SamplingParams
+from foredraft._types.options import ReasoningEffort, SamplingParams
 from foredraft._types.results import Piece
 from foredraft._types.validation import checked
 
@@ -45,10 +45,19 @@ class PromptRecord:
             raise OptionError("--raw takes plain prompts, and this one has messages")
         return self.content
 
-    def stream(self, llm: "LLM", params: SamplingParams, *, raw: bool) -> Iterator[Piece]:
+    def stream(
+        self,
+        llm: "LLM",
+        params: SamplingParams,
+        *,
+        raw: bool,
+        effort: ReasoningEffort | None = None,
+    ) -> Iterator[Piece]:
         """Validates the prompt at once. Generation starts at the first `next`."""
         with self.errors_located():
-            return llm.stream(self.text, params) if raw else llm.stream_chat(self.messages, params)
+            if raw:
+                return llm.stream(self.text, params)
+            return llm.stream_chat(self.messages, params, reasoning_effort=effort)
 
     @contextmanager
     def errors_located(self) -> Iterator[None]:

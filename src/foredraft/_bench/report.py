@@ -20,7 +20,7 @@ from foredraft._bench.compare import Summary, spread_of
 from foredraft._bench.printing import figure
 from foredraft._bench.probes import Probes
 from foredraft._system import machine
-from foredraft._text.messages import normalise
+from foredraft._text.chat.messages import normalise
 from foredraft._types.options import SamplingParams
 
 _TIMING_NOISE = 0.03  # A method is recommended only if it beats auto by more than this share.

@@ -3,15 +3,16 @@
 import sys
 from collections.abc import Generator
 from contextlib import closing, suppress
+from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from foredraft._cli import display, flags
-from foredraft._text.messages import Message
+from foredraft._text.chat.messages import Message
 from foredraft._types.errors import ContextError, OptionError
-from foredraft._types.options import EngineOptions, SamplingParams, Speculation
+from foredraft._types.options import EngineOptions, ReasoningEffort, SamplingParams, Speculation
 from foredraft._types.results import Piece, Stats
 
 if TYPE_CHECKING:
@@ -29,13 +30,16 @@ def chat(
     model: flags.ModelArgument,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     show_drafts: display.ShowDrafts = False,
+    answer_only: display.AnswerOnly = False,
+    reasoning_effort: display.Effort = None,
     **option_flags: Any,
 ) -> None:
     """Chat with a model."""
     options = flags.given(option_flags)
     params = SamplingParams(**flags.pick(options, SamplingParams))
+    printer = display.AnswerPrinter(show_drafts, answer_only)
     with flags.open_llm(model, options) as llm:
-        session = _ChatSession(llm, params, system, coloured=show_drafts)
+        session = _ChatSession(llm, params, system, reasoning_effort, printer)
         _enable_line_editing()
         _notify(_HELP)
         if show_drafts:
@@ -58,30 +62,38 @@ def chat(
 
 class _ChatSession:
     def __init__(
-        self, llm: "LLM", params: SamplingParams, system: str | None, *, coloured: bool
+        self,
+        llm: "LLM",
+        params: SamplingParams,
+        system: str | None,
+        effort: ReasoningEffort | None,
+        printer: display.AnswerPrinter,
     ) -> None:
         self.history: list[Message] = []
         self._llm = llm
         self._params = params
         self._system_messages = [{"role": "system", "content": system}] if system else []
-        self._coloured = coloured
+        self._effort = effort
+        self._printer = printer
         # This validates the options before the user types anything. It generates nothing.
         self._start({"role": "user", "content": ""})
 
     def send(self, text: str) -> None:
         question = {"role": "user", "content": text}
         pieces: list[Piece] = []
-        began, times = perf_counter(), []
+        began, times, printer = perf_counter(), [], replace(self._printer)
         with suppress(KeyboardInterrupt), closing(self._start(question)) as stream:
             for piece in stream:
                 times.append(perf_counter() - began)
                 pieces.append(piece)
-                display.show_piece(piece, coloured=self._coloured)
+                printer.show(piece)
         display.write("\n")
         if not pieces:
             _notify("Stopped.")
             return
-        answer = {"role": "assistant", "content": "".join(piece.text for piece in pieces)}
+        answer = {"role": "assistant", "content": "".join(piece.content for piece in pieces)}
+        if thought := "".join(piece.reasoning for piece in pieces):
+            answer["reasoning_content"] = thought
         self.history += [question, answer]
         tokens = sum(len(piece.token_ids) for piece in pieces)
         if completion := pieces[-1].completion:
@@ -101,7 +113,9 @@ class _ChatSession:
             recent = self.history[len(self.history) - kept :]
             try:
                 stream = self._llm.stream_chat(
-                    [*self._system_messages, *recent, question], self._params
+                    [*self._system_messages, *recent, question],
+                    self._params,
+                    reasoning_effort=self._effort,
                 )
             except ContextError:
                 if not kept:

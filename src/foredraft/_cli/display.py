@@ -3,15 +3,28 @@
 import os
 import re
 import sys
+from dataclasses import dataclass
 from typing import Annotated
 
 import typer
 
-from foredraft._types.errors import ForedraftError
+from foredraft._types.errors import ForedraftError, OptionError
+from foredraft._types.options import ReasoningEffort
 from foredraft._types.results import Origin, Piece, Stats
 
 ShowDrafts = Annotated[
     bool, typer.Option("--show-drafts", help="Colour each token by what proposed it.")
+]
+
+AnswerOnly = Annotated[
+    bool,
+    typer.Option(
+        "--answer-only", help="Write a thought to standard error, as is done on a terminal."
+    ),
+]
+Effort = Annotated[
+    ReasoningEffort | None,
+    typer.Option("--reasoning-effort", help="How long a model that reasons may think first."),
 ]
 
 _COLOURS: dict[Origin, str] = {"draft": "green", "lookup": "cyan", "target": "yellow"}
@@ -23,12 +36,36 @@ def show_legend() -> None:
     print("Tokens proposed by:", ", ".join(names), file=sys.stderr)
 
 
-def show_piece(piece: Piece, *, coloured: bool) -> None:
-    if coloured:
-        spans = [(text, _COLOURS[origin]) for text, origin in piece.spans if text]
-        write("".join(typer.style(_without_controls(text), colour) for text, colour in spans))
-    else:
-        write(_without_controls(piece.text) if sys.stdout.isatty() else piece.text)
+@dataclass
+class AnswerPrinter:
+    """Prints one answer. A thought that `text` leaves out, or is to leave out, goes to stderr."""
+
+    coloured: bool
+    answer_only: bool
+    _is_thinking: bool = False
+    _has_text: bool = False
+
+    def __post_init__(self) -> None:
+        if self.coloured and self.answer_only:
+            raise OptionError(
+                "--show-drafts colours every token, so it cannot go with --answer-only"
+            )
+
+    def show(self, piece: Piece) -> None:
+        splits = (self.answer_only or sys.stdout.isatty()) and not self.coloured
+        self._has_text |= bool(piece.text)
+        if piece.reasoning and (splits or not self._has_text):
+            self._is_thinking = True
+            typer.secho(_without_controls(piece.reasoning), dim=True, nl=False, err=True)
+        if self._is_thinking and (piece.content or piece.completion):
+            self._is_thinking = False
+            print("\n", file=sys.stderr)
+        if self.coloured:
+            spans = [(text, _COLOURS[origin]) for text, origin in piece.spans if text]
+            write("".join(typer.style(_without_controls(text), colour) for text, colour in spans))
+        else:
+            text = piece.content if splits else piece.text
+            write(_without_controls(text) if sys.stdout.isatty() else text)
 
 
 def write(text: str) -> None:
@@ -45,6 +82,8 @@ def write(text: str) -> None:
 
 def statistics(stats: Stats, tokens: int) -> str:
     parts = [f"{tokens} token{'s' * (tokens != 1)}", f"first in {stats.prefill_seconds:.2f} s"]
+    if stats.reasoning_tokens:
+        parts[0] += f" ({stats.reasoning_tokens} of thought)"
     if stats.cached_prompt_tokens:
         parts[-1] += f" ({stats.cached_prompt_tokens} prompt tokens were cached)"
     if stats.decode_seconds:

@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from io import BufferedReader, BytesIO
 from itertools import islice
@@ -35,6 +35,8 @@ def generate(
         bool, typer.Option("--json", help="Print each completion as a line of JSON.")
     ] = False,
     show_drafts: display.ShowDrafts = False,
+    answer_only: display.AnswerOnly = False,
+    reasoning_effort: display.Effort = None,
     **option_flags: Any,
 ) -> None:
     """Stream the answer to a prompt, or answer a file of prompts."""
@@ -46,20 +48,25 @@ def generate(
         raise OptionError("log-probabilities are printed only with --json; add that flag")
     if as_json and show_drafts:
         raise OptionError("--show-drafts colours text, so it cannot go with --json")
+    if raw and reasoning_effort:
+        raise OptionError("--reasoning-effort acts through the chat template, so not with --raw")
+    printer = None if as_json else display.AnswerPrinter(show_drafts, answer_only)
     records = _records(prompt, prompts)
     # With twice a batch in hand, the engine stays full while answers are printed.
     first = list(islice(records, 2 * MAX_BATCH))
     # The LLM closes before the pool, so Ctrl-C ends the requests that the pool waits for.
     with ThreadPoolExecutor(MAX_BATCH) as pool, flags.open_llm(model, options) as llm:
-        start = partial(PromptRecord.stream, llm=llm, params=params, raw=raw)
+        start = partial(
+            PromptRecord.stream, llm=llm, params=params, raw=raw, effort=reasoning_effort
+        )
         # A mistake that spoils every record is thus one error, and comes before any answer.
         streams = list(map(start, first))
         if show_drafts:
             display.show_legend()
         if prompts is None:
-            _show(streams[0], {}, as_json=as_json, coloured=show_drafts)
+            _show(streams[0], {}, printer)
             return
-        answers = _FileAnswers(pool, as_json=as_json, coloured=show_drafts)
+        answers = _FileAnswers(pool, printer)
         for record, stream in zip(first, streams, strict=True):
             answers.add(record, stream)
         answers.finish(records, start)
@@ -68,10 +75,9 @@ def generate(
 class _FileAnswers:
     """Prints each answer as it finishes, so that an interruption or a failure cannot lose it."""
 
-    def __init__(self, pool: ThreadPoolExecutor, *, as_json: bool, coloured: bool) -> None:
+    def __init__(self, pool: ThreadPoolExecutor, printer: display.AnswerPrinter | None) -> None:
         self._pool = pool
-        self._as_json = as_json
-        self._coloured = coloured
+        self._printer = printer
         self._pending: dict[Future[list[Piece]], tuple[int, PromptRecord]] = {}
         self._finished: SimpleQueue[Future[list[Piece]]] = SimpleQueue()
         self._count = self._failures = 0
@@ -115,10 +121,10 @@ class _FileAnswers:
             self._failures += 1
             print(f"{record.location}: {error}", file=sys.stderr)
             return
-        if not self._as_json:
+        if self._printer:
             display.write(f"==> {record.location} <==\n")
         labels = {"index": index, "question_id": record.question_id}
-        _show(pieces, labels, as_json=self._as_json, coloured=self._coloured)
+        _show(pieces, labels, self._printer and replace(self._printer))
 
 
 def _records(prompt: str | None, prompts: Path | None) -> Iterator[PromptRecord]:
@@ -137,13 +143,14 @@ def _records(prompt: str | None, prompts: Path | None) -> Iterator[PromptRecord]
 
 
 def _show(
-    pieces: Iterable[Piece], labels: dict[str, Any], *, as_json: bool, coloured: bool
+    pieces: Iterable[Piece], labels: dict[str, Any], printer: display.AnswerPrinter | None
 ) -> None:
+    """Without a printer, it writes JSON."""
     for piece in pieces:
-        if not as_json:
-            display.show_piece(piece, coloured=coloured)
+        if printer:
+            printer.show(piece)
         if completion := piece.completion:
-            display.write(json.dumps(labels | _as_dict(completion)) + "\n" if as_json else "\n")
+            display.write("\n" if printer else json.dumps(labels | _as_dict(completion)) + "\n")
             print(display.statistics(completion.stats, len(completion.token_ids)), file=sys.stderr)
 
 

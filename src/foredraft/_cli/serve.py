@@ -35,23 +35,33 @@ def serve(
     drain_seconds: Annotated[
         int, typer.Option(min=0, help=flags.help_of("drain_seconds"))
     ] = ServerOptions.drain_seconds,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(help=flags.help_of("allow_origin"))
+    ] = None,
+    inline_reasoning: Annotated[
+        bool, typer.Option("--inline-reasoning", help=flags.help_of("inline_reasoning"))
+    ] = ServerOptions.inline_reasoning,
     **option_flags: Any,
 ) -> None:
-    """Serve a model through an OpenAI-compatible API."""
+    """Serve a model through OpenAI's and Anthropic's APIs."""
     with _frozen_imports():
         from foredraft._runtime.service import Service
         from foredraft._server.api_key import read_key
         from foredraft._server.async_engine import AsyncEngine
         from foredraft._server.listening import DrainingServer, is_loopback, listen
+        from foredraft._server.origins import OriginPolicy, read_origins
 
     given, key = flags.given(option_flags), read_key(api_key)
+    allowed = read_origins(allow_origin or ())
     speculation, options = flags.split_options(given)
     # uvicorn lets running requests finish, and then passes the signal on to this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with listen(host, port) as listener, closing(Service(model, speculation, options)) as service:
         if not (key or is_loopback(listener)):
             _log.warning("Anyone who can reach %s can use this server; consider --api-key", host)
-        server = DrainingServer(AsyncEngine(service, name or model, max_queue), key, drain_seconds)
+        engine = AsyncEngine(service, name or model, max_queue, inline_reasoning=inline_reasoning)
+        origins = OriginPolicy(allowed, guards_loopback=not key and is_loopback(listener))
+        server = DrainingServer(engine, key, origins, drain_seconds)
         gc.freeze()  # A full collection stops every thread, and need not scan what is loaded.
         # The event loop and the engine wait this long for the GIL whenever another thread has it.
         sys.setswitchinterval(0.001)

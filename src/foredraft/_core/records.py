@@ -31,7 +31,7 @@ _SHORT = Meta(max_length=MAX_DRAFT_TOKENS)
 # A bit for each token id, lowest first, set if the token is allowed. Ids past its end are not.
 Mask = NDArray[np.uint8]
 # Gives a grammar's mask after a path of drafted tokens that follows the sequence's known tokens.
-MaskAfter = Callable[[Sequence[int]], Mask]
+MaskAfter = Callable[[Sequence[int]], Mask | None]  # None allows every token.
 
 
 def allows(mask: Mask, token: int) -> bool:

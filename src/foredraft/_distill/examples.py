@@ -17,7 +17,8 @@ from foredraft._api.llm import LLM
 from foredraft._api.prompt_files import PromptRecord
 from foredraft._distill.clock import StageTimer
 from foredraft._distill.folder import Recipe, save_tensors, stored_tensors
-from foredraft._text.messages import normalise
+from foredraft._text.chat.messages import normalise
+from foredraft._text.chat.renderer import ChatOptions, ChatRenderer
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._types.errors import ContextError, OptionError
 from foredraft._types.options import SamplingParams
@@ -87,7 +88,8 @@ def encode(
         if recipe.raw:
             prompt = tokenizer.encode(record.text)
         else:
-            prompt = tokenizer.encode_rendered(tokenizer.template.render(record.messages, None, []))
+            rendered = ChatRenderer(tokenizer).render(record.messages, ChatOptions())
+            prompt = tokenizer.encode_rendered(rendered.text)
     with replace(record, location=f"{record.location}, in the answer").errors_located():
         return prompt, tokenizer.encode_rendered(record.answer or "")[: recipe.max_tokens]
 

@@ -216,15 +216,18 @@ class Engine:
             kept = path[: len(outcome) - 1]
             sequence.cache.keep(self.model, kept, len(kept))
             sequence.tokens += outcome
+            if sequence.constraint:
+                sequence.constraint.commit(outcome)
             if sequence.matcher:
-                sequence.matcher.commit(outcome)
                 sequence.matcher.poll()
         sequence.emit(piece)
 
 
 def _no_token_error(sequence: SequenceState) -> ForedraftError:
-    if sequence.matcher and sequence.request.sampling.bias:
-        return OptionError("logit_bias bans every token that the schema, regex or tools allow")
+    if sequence.constraint and sequence.request.sampling.bias:
+        return OptionError(
+            "logit_bias bans every token that the schema, regex, tools or thought's limit allow"
+        )
     return ForedraftError(
         "the model's logits are not finite; its weights are damaged or too large in value"
     )

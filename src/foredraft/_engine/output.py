@@ -1,12 +1,11 @@
 """Builds an answer as its tokens arrive: its text, its statistics, and where it ends."""
 
 import time
-from functools import partial
 
 from foredraft._core.alignment import CopyCounter
 from foredraft._core.records import ROOT, Draft
 from foredraft._engine.request import EngineRequest
-from foredraft._text.stream import Detokenizer, StopMatcher
+from foredraft._text.reply.reader import ReplyDelta, ReplyReader
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._types.results import (
     Completion,
@@ -15,7 +14,6 @@ from foredraft._types.results import (
     Piece,
     Stats,
     TokenLogprob,
-    ToolCall,
 )
 
 
@@ -25,12 +23,12 @@ class OutputBuilder:
         self.prompt_logprobs: list[TokenLogprob | None] = [None]
         self.stats = Stats()
         self._request = request
-        decode = partial(tokenizer.decode, keep=request.call_tags)
-        self._detokenizer = Detokenizer(decode, request.prompt)
-        self._stops = StopMatcher(request.stop_strings)
-        self._calls = request.call_reader() if request.call_reader else None
+        self._tokenizer = tokenizer
+        self._reader = ReplyReader(request.reply.form, tokenizer, request.prompt)
         self._copied = CopyCounter(request.prediction) if request.prediction else None
         self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._contents: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         # A request for no tokens only scores its prompt.
         self._finish_reason: FinishReason | None = None if request.max_tokens else "length"
@@ -46,15 +44,13 @@ class OutputBuilder:
         if bonus is not None:
             outcome.append((bonus, "target"))
         before = len(self.tokens)
-        spans: list[tuple[str, Origin]] = []
-        calls: list[ToolCall] = []
-        for token, origin in outcome:
-            if not self._finish_reason:
-                text, parts = self._append(token)
-                spans.append((text, origin))
-                calls += parts
-        kept = len(spans)
-        self._texts.append("".join(text for text, _ in spans))
+        deltas = [self._append(token) for token, _ in outcome if not self._finish_reason]
+        spans = [(delta.text, origin) for delta, (_, origin) in zip(deltas, outcome, strict=False)]
+        kept = len(deltas)
+        text = _join(self._texts, [delta.text for delta in deltas])
+        reasoning = _join(self._thoughts, [delta.reasoning for delta in deltas])
+        content = _join(self._contents, [delta.content for delta in deltas])
+        self.stats.reasoning_tokens = self._reader.reasoning_tokens
         self._logprobs += logprobs[:kept]
         self._count_prediction(self.tokens[before:])
 
@@ -66,36 +62,41 @@ class OutputBuilder:
             rejected = (path[-1] if path else ROOT) in draft.parents
             self._count_round(draft, kept, cut_short=kept <= len(path), rejected=rejected)
         return Piece(
-            text=self._texts[-1],
+            text=text,
             token_ids=self.tokens[before:],
             logprobs=None if self._request.logprobs is None else logprobs[:kept],
             spans=spans,
-            tool_calls=calls,
+            tool_calls=[part for delta in deltas for part in delta.calls],
             prompt_logprobs=None if before else self._wanted_prompt_logprobs,
             completion=self._completion(),
+            reasoning=reasoning,
+            content=content,
         )
+
+    @property
+    def matched_stop(self) -> str | None:
+        """The stop string that ended the answer. One that is a special token matched by its id."""
+        last = self._tokenizer.decode(self.tokens[-1:], with_special=True)
+        is_token = self._finish_reason == "stop" and last in self._tokenizer.special_tokens
+        stops = self._request.reply.form.stops
+        return self._reader.matched_stop or (last if is_token and last in stops else None)
 
     @property
     def _wanted_prompt_logprobs(self) -> list[TokenLogprob | None] | None:
         return None if self._request.prompt_logprobs is None else self.prompt_logprobs
 
-    def _append(self, token: int) -> tuple[str, list[ToolCall]]:
-        """Returns the text and tool call parts that the token completes. Stops apply to text."""
+    def _append(self, token: int) -> ReplyDelta:
         self.tokens.append(token)
         may_stop = len(self.tokens) > self._request.min_tokens
         is_stop = token in self._request.stop_tokens
         is_last = is_stop or len(self.tokens) == self._request.max_tokens
-        text = "" if is_stop else self._detokenizer.push(token)
-        if is_last:
-            text += self._detokenizer.flush()
-        text, parts = self._calls.push(text, is_last=is_last) if self._calls else (text, [])
-        text = self._stops.push(text, may_stop=may_stop)
-        if is_stop or self._stops.matched:
-            has_called = self._calls and self._calls.has_whole_calls
-            self._finish_reason = "tool_calls" if has_called else "stop"
+        delta = self._reader.read(None if is_stop else token, is_last=is_last, may_stop=may_stop)
+        calls = self._reader.calls
+        if is_stop or self._reader.matched_stop or (calls and calls.has_departed):
+            self._finish_reason = "tool_calls" if calls and calls.has_whole_calls else "stop"
         elif is_last:
             self._finish_reason = "length"
-        return (text + self._stops.flush() if is_last else text), parts
+        return delta
 
     def _count_round(self, draft: Draft, kept: int, *, cut_short: bool, rejected: bool) -> None:
         """Counts the last token kept as the bonus, and ignores what was drafted past the end."""
@@ -122,8 +123,17 @@ class OutputBuilder:
             token_ids=self.tokens,
             prompt_token_ids=request.prompt,
             finish_reason=self._finish_reason,
-            tool_calls=self._calls.calls if self._calls else [],
+            tool_calls=self._reader.calls.calls if self._reader.calls else [],
             logprobs=None if request.logprobs is None else self._logprobs,
             prompt_logprobs=self._wanted_prompt_logprobs,
             stats=self.stats,
+            reasoning="".join(self._thoughts),
+            content="".join(self._contents),
         )
+
+
+def _join(kept: list[str], parts: list[str]) -> str:
+    """Joins a round's parts of one text, and adds them to those of the earlier rounds."""
+    if text := "".join(parts):
+        kept.append(text)
+    return text

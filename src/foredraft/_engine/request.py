@@ -3,23 +3,21 @@
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
 from threading import Event
 
 from msgspec import structs
 
-from foredraft._core.records import Grammar, Sampling
-from foredraft._text import lark
-from foredraft._text.calls import CallReader
-from foredraft._text.grammar.compiler import CompiledGrammar, GrammarCompiler
+from foredraft._core.records import Sampling
+from foredraft._text.chat.renderer import ChatRenderer, ReplyContext
 from foredraft._text.prompt_encoder import too_long
+from foredraft._text.reply.rules import ReplyCompiler, ReplyRules
 from foredraft._text.tokenizer import Tokenizer
-from foredraft._text.tools import ToolSet
 from foredraft._types.errors import OptionError
 from foredraft._types.options import SamplingParams
 
 _BANNED = -3.4e38  # A bias below this is -inf in single precision.
 _CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_RAW_ENDING = 16  # This many tokens hold any tags that a raw prompt ends with.
 _SEED_STRIDE = 0xD1342543DE82EF95  # So large that a choice's seed will not meet a user's next one.
 
 
@@ -29,13 +27,10 @@ class EngineRequest:
     sampling: Sampling
     max_tokens: int
     min_tokens: int
-    stop_strings: tuple[str, ...]
     stop_tokens: frozenset[int]
     logprobs: int | None
     prompt_logprobs: int | None
-    grammar: CompiledGrammar | None = None
-    call_reader: Callable[[], CallReader] | None = None
-    call_tags: frozenset[int] = frozenset()  # Special tokens that the call reader must still see.
+    reply: ReplyRules
     prediction: tuple[int, ...] = ()
 
     def choices(self, count: int) -> list["EngineRequest"]:
@@ -47,7 +42,8 @@ class EngineRequest:
 @dataclass(frozen=True)
 class InputProcessor:
     tokenizer: Tokenizer
-    grammars: GrammarCompiler
+    renderer: ChatRenderer
+    replies: ReplyCompiler
     vocabulary: int
     max_context: int
     end_tokens: frozenset[int]
@@ -58,104 +54,55 @@ class InputProcessor:
         self,
         prompt: list[int],
         params: SamplingParams,
-        tool_set: ToolSet | None = None,
+        context: ReplyContext | None = None,
         abandoned: Event | None = None,
         prediction: Sequence[int] = (),
     ) -> EngineRequest:
         """Waits for any grammar to compile. Once `abandoned` is set, it stops and raises.
 
-        The caller tokenizes the prediction, as it does the prompt.
+        A raw prompt has no `context`. The caller tokenizes the prediction, as it does the prompt.
         """
         self._check(prompt, params)
         if params.seed is not None:
             self.on_seed()
-        stop_strings = tuple(params.stop or ())
         stop_tokens = frozenset(params.stop_token_ids or ())
         # Special tokens never reach the text, so as stop strings they must be matched by id.
         special_tokens = self.tokenizer.special_tokens
-        stop_tokens |= {special_tokens[text] for text in stop_strings if text in special_tokens}
+        stop_tokens |= {special_tokens[s] for s in params.stop or () if s in special_tokens}
         if not params.ignore_eos:
             stop_tokens |= self.end_tokens
         room = self.max_context - len(prompt)
-        request = EngineRequest(
+        sampling = self._sampling(len(prompt), params, stop_tokens, min(params.min_tokens, room))
+        reply = self.replies.compile(
+            params, context or self._raw_context(prompt, params), abandoned
+        )
+        # A worker cannot tell where a thought ends, so it then drafts without the grammar.
+        if reply.grammar and not reply.thought:
+            sampling = structs.replace(sampling, grammar=reply.grammar.grammar)
+        return EngineRequest(
             prompt=prompt,
-            sampling=self._sampling(len(prompt), params, stop_tokens, min(params.min_tokens, room)),
+            sampling=sampling,
             max_tokens=min(params.max_tokens or room, room),
             min_tokens=params.min_tokens,
-            stop_strings=stop_strings,
             stop_tokens=stop_tokens,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
+            reply=reply,
             # A tokenizer may have added tokens that the model lacks.
             prediction=tuple(token for token in prediction if token < self.vocabulary),
         )
-        answer = lark.answer_rule(params)
-        constrain = partial(self._constrained, request, params, abandoned)
-        if tool_set:
-            return self._with_tools(constrain, params, answer, tool_set)
-        return constrain(f"start: {answer}") if answer else request
 
     def token_to_bytes(self) -> Callable[[int], bytes]:
         """Returns a function from a token id to its bytes."""
-        table = self.grammars.vocabulary(self._grammar_ends).token_bytes
+        table = self.replies.grammars.vocabulary(self.replies.grammar_ends).token_bytes
         return lambda token: table[token] if token < len(table) else b""
 
-    @cached_property
-    def _grammar_ends(self) -> tuple[int, ...]:
-        size = min(self.tokenizer.size, self.vocabulary)
-        return tuple(sorted(token for token in self.end_tokens if token < size))
-
-    def _with_tools(
-        self,
-        constrain: Callable[[str], EngineRequest],
-        params: SamplingParams,
-        answer: str | None,
-        tool_set: ToolSet,
-    ) -> EngineRequest:
-        form, tokenizer = self.tokenizer.template.call_format, self.tokenizer
-        if tool_set.callable and answer and (params.regex is not None or form.stands_alone):
-            name = "json_schema" if params.regex is None else "regex"
-            raise OptionError(f"with {name}, this model's calls cannot be told from its answers")
-        matched_by_id = self.grammars.vocabulary(self._grammar_ends).matched_by_id
-        whole_tokens = {
-            text: token
-            for text, token in tokenizer.added_tokens.items()
-            if token in matched_by_id and token not in self.end_tokens
-            if text in form.tags or text not in tokenizer.special_tokens
-        }
-        rules = lark.with_calls(answer, tool_set, form, whole_tokens)
-        try:
-            request = constrain(rules)
-        except OptionError:
-            looser = lark.with_calls(answer, tool_set.loosened(), form, whole_tokens)
-            if looser == rules:
-                raise
-            request = constrain(looser)
-        if not tool_set.callable:
-            return request
-        after_prose = lark.prose_may_lead(answer, tool_set, form)
-        return replace(
-            request,
-            call_reader=partial(CallReader, form, after_prose=after_prose),
-            call_tags=frozenset(whole_tokens[tag] for tag in form.tags if tag in whole_tokens),
-        )
-
-    def _constrained(
-        self, request: EngineRequest, params: SamplingParams, abandoned: Event | None, rules: str
-    ) -> EngineRequest:
-        if params.ignore_eos:
-            raise OptionError(
-                "ignore_eos cannot go with a schema, a regex or tools, which must end"
-            )
-        if not self._grammar_ends:
-            raise OptionError(
-                "a schema, a regex or tools need an end token, and the model has none"
-            )
-        grammar = Grammar(rules, self._grammar_ends)
-        sampling = structs.replace(request.sampling, grammar=grammar)
-        return replace(
-            request, sampling=sampling, grammar=self.grammars.compile(grammar, abandoned)
-        )
+    def _raw_context(self, prompt: list[int], params: SamplingParams) -> ReplyContext:
+        """What follows a raw prompt is plain text, unless the request speaks of a thought."""
+        if params.max_reasoning_tokens is None:
+            return ReplyContext()
+        ending = self.tokenizer.decode(prompt[-_RAW_ENDING:], with_special=True)
+        return self.renderer.raw_context(ending)
 
     def _check(self, prompt: list[int], params: SamplingParams) -> None:
         if not prompt:

@@ -11,6 +11,7 @@ from foredraft._core.history import TokenCounter
 from foredraft._core.records import Draft, DraftRequest, SampleRequest, Segment
 from foredraft._engine.output import OutputBuilder
 from foredraft._engine.request import EngineRequest
+from foredraft._text.reply.gate import ThoughtGate
 from foredraft._types.results import Piece
 
 Event = Piece | Exception
@@ -36,7 +37,10 @@ class SequenceState:
         self.has_ended = False  # Whether its caller has had its completion or an error.
         self.tokens = list(request.prompt)  # The prompt, and then the committed tokens.
         self.counter = TokenCounter(len(request.prompt))
-        self.matcher = request.grammar.matcher() if request.grammar else None
+        grammar, thought = request.reply.grammar, request.reply.thought
+        self.matcher = grammar.matcher() if grammar else None
+        # This gives the masks of allowed tokens, and is told of each commit.
+        self.constraint = ThoughtGate(thought, self.matcher) if thought else self.matcher
         # The ratio rule's random numbers must be independent of those that a drafter draws.
         self.random = Random(f"verifier {request.sampling.seed}")
 
@@ -119,7 +123,7 @@ class ScheduledSequence:
             sequence.tokens if self.samples else _Prefix(sequence.tokens, self.end),
             sequence.request.sampling,
             self.budget,
-            sequence.matcher.allowed if sequence.matcher else None,
+            sequence.constraint.allowed if sequence.constraint else None,
             sequence.output.stats,
             sequence.request.prediction,
             sequence.cache,
@@ -149,5 +153,5 @@ class ScheduledSequence:
         sequence, path = self.sequence, draft.path_to(node)
         sampling = sequence.request.sampling
         history = sequence.counter.history(sequence.tokens, path) if sampling.penalises else None
-        allowed = sequence.matcher.allowed(path) if sequence.matcher else None
+        allowed = sequence.constraint.allowed(path) if sequence.constraint else None
         return SampleRequest(root_row + 1 + node, sampling, self.end + len(path), history, allowed)

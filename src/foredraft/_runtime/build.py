@@ -41,8 +41,10 @@ from foredraft._runtime.config import adds_model_free_sources, resolve_config
 from foredraft._runtime.drafts import DraftConfig
 from foredraft._runtime.tokenizer_pair import tokenizer_pair
 from foredraft._runtime.trace import TraceFile
+from foredraft._text.chat.renderer import ChatRenderer
 from foredraft._text.grammar.compiler import GrammarCompiler
 from foredraft._text.grammar.pool import GrammarPool
+from foredraft._text.reply.rules import ReplyCompiler
 from foredraft._types.errors import OptionError
 from foredraft._types.options import EngineOptions, Method, Speculation
 
@@ -102,12 +104,15 @@ class _EngineBuilder:
         grammars = GrammarPool(self._config.tokenizer, self._budget.grammar_bytes)
         self._cleanup.callback(grammars.close)
         rule = _RULES[self._speculation.acceptance]
+        tokenizer, quotes = self._config.tokenizer, not self._options.special_tokens_in_messages
+        end_tokens = self._config.target.end_tokens | tokenizer.end_tokens
         inputs = InputProcessor(
-            self._config.tokenizer,
-            GrammarCompiler(grammars),
+            tokenizer,
+            ChatRenderer(tokenizer, quotes_special_tokens=quotes),
+            ReplyCompiler(tokenizer, GrammarCompiler(grammars), model.vocabulary, end_tokens),
             model.vocabulary,
             self._max_context,
-            self._config.target.end_tokens | self._config.tokenizer.end_tokens,
+            end_tokens,
             self._config.target.defaults,
             cache(partial(_warn_of_rounding, self._config.placement)),
         )

@@ -12,6 +12,7 @@ from foredraft._runtime.layout import DeviceLayout, draft_has_own_hardware
 from foredraft._runtime.placement import PlacementPolicy
 from foredraft._runtime.trimming import trimmed
 from foredraft._system import machine
+from foredraft._text.chat.template import read_template
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._types.errors import OptionError
 from foredraft._types.options import METHODS_WITH_A_MODEL, EngineOptions, Method, Speculation
@@ -45,9 +46,10 @@ def adds_model_free_sources(speculation: Speculation) -> bool:
 class _Resolver:
     def __init__(self, model: str, speculation: Speculation, options: EngineOptions) -> None:
         self._speculation, self._options = speculation, options
+        template = None if options.chat_template is None else read_template(options.chat_template)
         source = open_source(model)
         self._target = read_checkpoint(source)
-        self._tokenizer = Tokenizer(source)
+        self._tokenizer = Tokenizer(source, template)
         self._policy = PlacementPolicy(options)
         self._placement = self._policy.place_target(self._target)
         target = TargetModel(source, self._target, self._tokenizer, self._placement)

@@ -1,20 +1,25 @@
 """A running engine, as the LLM class and the server both use it."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from foredraft._engine.output import OutputBuilder
 from foredraft._engine.request import EngineRequest
 from foredraft._engine.sequence import Event, SequenceState
 from foredraft._engine.thread import EngineStatus, EngineThread
 from foredraft._runtime.build import build
-from foredraft._text.messages import Message
+from foredraft._text.chat.messages import Message
+from foredraft._text.chat.renderer import ChatOptions, ReplyContext
 from foredraft._text.prompt_encoder import PromptEncoder
-from foredraft._text.tools import ToolSet
 from foredraft._types.errors import ForedraftError, OptionError
 from foredraft._types.options import EngineOptions, Speculation
+
+
+class EncodedPrompt(NamedTuple):
+    tokens: list[int]
+    context: ReplyContext | None = None  # None for a raw prompt.
 
 
 class Service:
@@ -26,32 +31,33 @@ class Service:
         self.budget = parts.budget
         self.tokenizer = parts.inputs.tokenizer
         context = self.inputs.max_context
-        self._encoder = PromptEncoder(self.tokenizer, context, self.budget.longest_text(context))
+        self.encoder = PromptEncoder(self.tokenizer, context, self.budget.longest_text(context))
         self._pools = parts.engine.pools
         self._engine_thread = EngineThread(parts.engine, on_exit=parts.close)
 
     def encode(self, text: str, abandoned: threading.Event | None = None) -> list[int]:
-        return self._encoder.encode(text, abandoned) if text else []
+        return self.encoder.encode(text, abandoned) if text else []
 
     def encode_chat(
         self,
         messages: Sequence[Message],
-        tool_set: ToolSet | None,
-        template_options: Mapping[str, Any] | None,
+        options: ChatOptions,
         abandoned: threading.Event | None = None,
-    ) -> list[int]:
-        tools = tool_set.offered if tool_set else []
-        text = self.tokenizer.template.render(messages, template_options, tools)
-        return self._encoder.encode_rendered(text, abandoned)
+        *,
+        must_fit: bool = True,
+    ) -> EncodedPrompt:
+        text, context = self.inputs.renderer.render(messages, options)
+        tokens = self.encoder.encode(text, abandoned, add_special_tokens=False, must_fit=must_fit)
+        return EncodedPrompt(tokens, context)
 
     def encode_prediction(
         self, text: str | None, abandoned: threading.Event | None = None
     ) -> list[int]:
         """A prediction has a prompt's limits. It is part of an answer, so it gets no BOS."""
         try:
-            return self._encoder.encode_rendered(text, abandoned) if text else []
+            return self.encoder.encode(text, abandoned, add_special_tokens=False) if text else []
         except OptionError as error:
-            raise type(error)(str(error).replace("the prompt", "the prediction", 1)) from None
+            raise type(error)(str(error).replace("the prompt", "the prediction")) from None
 
     def new_sequences(
         self, requests: Sequence[EngineRequest], emit: Callable[[int, Event], None]

@@ -4,6 +4,7 @@ import asyncio
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from foredraft._engine.sequence import Event
 from foredraft._runtime.service import Service
@@ -16,6 +17,16 @@ from foredraft._types.results import Piece, Stats
 _SEQUENCE_BYTES = 8 << 10
 _QUEUED_PIECE_BYTES = 700
 _PREDICTION_TOKEN_BYTES = 10  # A sequence's output and its drafter each keep a copy.
+
+
+class TokenUsage(NamedTuple):
+    prompt: int
+    cached: int
+    generated: int
+    # These count only the choices that have ended.
+    reasoning: int
+    accepted_prediction: int
+    rejected_prediction: int
 
 
 class ActiveRequest:
@@ -57,7 +68,6 @@ class ActiveRequest:
         self._choices_per_prompt = body.n
         self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
         self._token_counts = [0] * len(choices)
-        self._has_prediction = body.has_prediction
         self._finished: list[Stats] = []
 
     @property
@@ -77,25 +87,17 @@ class ActiveRequest:
             self.unfinished.remove(index)
         return index, event
 
-    def usage(self) -> dict[str, object]:
+    def usage(self) -> TokenUsage:
         """Counts the tokens read so far. A prompt counts once, however many choices it has."""
         first_choices = self.sequences[:: self._choices_per_prompt]
-        prompt = sum(len(sequence.request.prompt) for sequence in first_choices)
-        generated = sum(self._token_counts)
-        cached = sum(sequence.output.stats.cached_prompt_tokens for sequence in first_choices)
-        usage: dict[str, object] = {
-            "prompt_tokens": prompt,
-            "completion_tokens": generated,
-            "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
-        if self._has_prediction:
-            # Until a choice ends, it may yet copy any part of the prediction.
-            usage["completion_tokens_details"] = {
-                name: sum(getattr(stats, name) for stats in self._finished)
-                for name in ("accepted_prediction_tokens", "rejected_prediction_tokens")
-            }
-        return usage
+        return TokenUsage(
+            prompt=sum(len(each.request.prompt) for each in first_choices),
+            cached=sum(each.output.stats.cached_prompt_tokens for each in first_choices),
+            generated=sum(self._token_counts),
+            reasoning=sum(stats.reasoning_tokens for stats in self._finished),
+            accepted_prediction=sum(stats.accepted_prediction_tokens for stats in self._finished),
+            rejected_prediction=sum(stats.rejected_prediction_tokens for stats in self._finished),
+        )
 
     def cancel(self) -> None:
         if self.num_in_engine > 0:
@@ -122,7 +124,8 @@ class ActiveRequest:
         if self._events.qsize() >= limits.UNSENT_PIECES:
             message = f"the client fell {limits.UNSENT_PIECES} chunks behind the stream"
             return ApiError(408, message, code="client_too_slow")
-        size = choice.token_bytes * len(piece.token_ids) + 4 * len(piece.text)
+        texts = [piece.text, piece.reasoning, *(part.arguments for part in piece.tool_calls)]
+        size = choice.token_bytes * len(piece.token_ids) + 4 * sum(map(len, texts))
         try:
             self._claim.grow(size + (_QUEUED_PIECE_BYTES if self._streams else 0), "answer")
         except ApiError as error:

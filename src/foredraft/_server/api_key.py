@@ -31,11 +31,16 @@ class KeyCheck:
 
     async def __call__(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        given = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        if not (hmac.compare_digest(given, self._digest) and scheme.lower() == "bearer"):
+        bearer = key if scheme.lower() == "bearer" else ""
+        if not (self._fits(bearer) or self._fits(request.headers.get("x-api-key", ""))):
             raise ApiError(
                 401,
-                "the API key is missing or wrong; send it as Authorization: Bearer KEY",
+                "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as "
+                "x-api-key",
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},
             )
+
+    def _fits(self, key: str) -> bool:
+        given = hashlib.sha256(key.strip().encode("latin-1")).digest()
+        return hmac.compare_digest(given, self._digest)

@@ -2,19 +2,21 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
+from typing import TypeVar
 
-from foredraft._runtime.service import Service
+from foredraft._runtime.service import EncodedPrompt, Service
 from foredraft._server.active_request import ActiveRequest
 from foredraft._server.errors import ApiError, overloaded
 from foredraft._server.memory import MemoryClaim, RequestMemory
 from foredraft._server.metrics import Metrics
 from foredraft._server.protocol import GenerationRequest, Preparation
-from foredraft._server.request_body import parse_body
 from foredraft._server.thread_pool import ThreadPool
 from foredraft._types.errors import ClosedError, ForedraftError
+
+_Result = TypeVar("_Result")
 
 _SHORT_BYTES = 64 << 10
 _GRAMMAR_THREADS = 32  # They sleep while other processes compile.
@@ -27,13 +29,16 @@ class AsyncEngine:
     queue only once it is prepared. The state here belongs to the event loop, and needs no lock.
     """
 
-    def __init__(self, service: Service, name: str, max_queue: int) -> None:
+    def __init__(
+        self, service: Service, name: str, max_queue: int, *, inline_reasoning: bool = False
+    ) -> None:
         self.service = service
         self.name = name
         self.max_queue = max_queue
         self.metrics = Metrics(service)
         self.memory = RequestMemory(service.budget.request_bytes)
         self.logprobs_pool = ThreadPool("logprobs", 1)
+        self._inline_reasoning = inline_reasoning
         self._short_pool = ThreadPool("short prompts", 2)
         self._long_pool = ThreadPool("long prompts", 1, max_queue)
         self._grammar_pool = ThreadPool("grammars", _GRAMMAR_THREADS, max_queue)
@@ -49,10 +54,15 @@ class AsyncEngine:
             message = f"this server has the model {self.name}, and not {name!r}"
             raise ApiError(404, message, param="model", code="model_not_found")
 
-    async def parse(self, data: bytearray, kind: type[GenerationRequest]) -> GenerationRequest:
-        if len(data) > _SHORT_BYTES:
-            return await self._long_pool.run(partial(parse_body, data, kind))
-        return parse_body(data, kind)
+    async def parse(self, data: bytearray, parser: Callable[[], _Result]) -> _Result:
+        return await self._long_pool.run(parser) if len(data) > _SHORT_BYTES else parser()
+
+    async def run_tokenizer(
+        self, job: Callable[[Preparation], _Result], claim: MemoryClaim
+    ) -> _Result:
+        """Runs a job that needs no place in the queue. A short body can render a long prompt."""
+        with self._preparation(claim) as preparation:
+            return await self._long_pool.run(partial(job, preparation))
 
     @asynccontextmanager
     async def run(
@@ -91,28 +101,35 @@ class AsyncEngine:
     async def _prepare(
         self, body: GenerationRequest, body_bytes: int, claim: MemoryClaim
     ) -> ActiveRequest:
-        loop, abandoned = asyncio.get_running_loop(), threading.Event()
-        preparation = Preparation(self.service, claim, abandoned)
+        loop = asyncio.get_running_loop()
 
-        def encode() -> list[list[int]]:
-            if abandoned.is_set():
+        def encode() -> list[EncodedPrompt]:
+            if preparation.abandoned.is_set():
                 raise ClosedError
             return body.encode(preparation)
 
-        def activate(prompts: list[list[int]]) -> ActiveRequest:
+        def activate(prompts: list[EncodedPrompt]) -> ActiveRequest:
             choices = body.choices(preparation, prompts)
             return ActiveRequest(self.service, body, choices, claim, loop)
 
         is_short = body_bytes + body.repeated_bytes <= _SHORT_BYTES
         pool = self._short_pool if is_short else self._long_pool
-        self._preparing.add(abandoned)
-        try:
+        with self._preparation(claim) as preparation:
             if body.has_logprobs and not self._has_token_bytes:  # The first call takes seconds.
                 await self.logprobs_pool.run(self.service.inputs.token_to_bytes)
                 self._has_token_bytes = True
             if body.has_grammar:
                 return await self._grammar_pool.run(partial(activate, await pool.run(encode)))
             return await pool.run(lambda: activate(encode()))
+
+    @contextmanager
+    def _preparation(self, claim: MemoryClaim) -> Iterator[Preparation]:
+        """The threads that work on it are told if its task is cancelled, or the engine closes."""
+        self._preparing.add(abandoned := threading.Event())
+        try:
+            yield Preparation(
+                self.service, claim, abandoned, self.check_model, self._inline_reasoning
+            )
         except ForedraftError:
             if self._is_closed:
                 raise ClosedError from None

@@ -1,13 +1,14 @@
 """The request and the response format of /v1/chat/completions."""
 
-import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, json
 
 from foredraft._engine.request import EngineRequest
+from foredraft._runtime.service import EncodedPrompt
 from foredraft._server import limits
 from foredraft._server.errors import ApiError, Json
 from foredraft._server.json_size import JsonSize
@@ -20,10 +21,12 @@ from foredraft._server.protocol import (
     bytes_per_token,
     encoded,
     finite,
+    new_id,
     token_text,
 )
-from foredraft._text.tools import Tool, ToolChoice, ToolSet
-from foredraft._types.options import Size
+from foredraft._text.chat.renderer import ChatOptions
+from foredraft._text.chat.tools import Tool, ToolChoice, ToolSet
+from foredraft._types.options import ReasoningEffort, Size
 from foredraft._types.results import Completion, Piece, TokenLogprob, ToolCall
 
 _ROLES = ["system", "developer", "user", "assistant", "tool"]
@@ -55,7 +58,7 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     messages: Annotated[list[_ChatMessage], Meta(min_length=1, max_length=limits.MESSAGES)]
-    max_tokens: Size | None = None
+    max_tokens: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None  # -1 sets no limit.
     max_completion_tokens: Size | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -63,10 +66,19 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     prediction: Prediction | None = None
-    chat_template_kwargs: dict[str, Any] | None = None  # An extension to OpenAI's API.
+    reasoning_effort: ReasoningEffort | None = None
+    # These fields are extensions to OpenAI's API.
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.max_tokens == 0:
+            raise ApiError(400, "max_tokens cannot be 0", param="max_tokens", code="invalid_value")
+        if self.continue_final_message and self.add_generation_prompt:
+            problem = "continue_final_message cannot go with add_generation_prompt: true"
+            raise ApiError(400, problem, param="add_generation_prompt")
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs: true", param="top_logprobs")
         for index, message in enumerate(self.messages):
@@ -100,41 +112,60 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
         repeated = [value for name, value in options.items() if name != "documents"]
         return len(json.encode(repeated)) * len(self.messages)
 
-    def encode(self, preparation: Preparation) -> list[list[int]]:
-        preparation.claim.grow(
-            4 * self.repeated_bytes + _arguments_size(self.messages).parsed_bytes
-        )
-        prompt = preparation.service.encode_chat(
-            self.messages, self._tool_set(), self.chat_template_kwargs, preparation.abandoned
-        )
+    def encode(self, preparation: Preparation) -> list[EncodedPrompt]:
+        prompt = self.encode_messages(preparation)
         prediction = preparation.service.encode_prediction(
             self.prediction.text if self.prediction else None, preparation.abandoned
         )
-        return [preparation.claimed(prompt), preparation.claimed(prediction)]
+        return [prompt, EncodedPrompt(preparation.claimed(prediction))]
+
+    def encode_messages(self, preparation: Preparation, *, must_fit: bool = True) -> EncodedPrompt:
+        preparation.claim.grow(
+            4 * self.repeated_bytes + _arguments_size(self.messages).parsed_bytes
+        )
+        variables = dict(self.chat_template_kwargs or {})
+        if self.add_generation_prompt is not None:
+            variables["add_generation_prompt"] = self.add_generation_prompt
+        options = ChatOptions(
+            tool_set=ToolSet.of(self.tools, self.tool_choice, parallel=self.parallel_tool_calls),
+            template_options=variables,
+            reasoning_effort=self.reasoning_effort,
+            continue_final_message=self.continue_final_message,
+        )
+        prompt = preparation.service.encode_chat(
+            self.messages, options, preparation.abandoned, must_fit=must_fit
+        )
+        preparation.claimed(prompt.tokens)
+        return prompt
 
     def choices(
-        self, preparation: Preparation, prompts: list[list[int]]
+        self, preparation: Preparation, prompts: list[EncodedPrompt]
     ) -> list["ChatChoiceFormatter"]:
-        service = preparation.service
+        service, max_tokens = preparation.service, self.max_completion_tokens or self.max_tokens
         params = self.params(
             service,
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=None if max_tokens == -1 else max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
         prompt, prediction = prompts
         request = service.inputs.make(
-            prompt, params, self._tool_set(), preparation.abandoned, prediction
+            prompt.tokens, params, prompt.context, preparation.abandoned, prediction.tokens
         )
+        # A thought before JSON would keep the content from parsing.
+        form = request.reply.form
+        if is_inline := preparation.inline_reasoning and not form.has_answer_rule:
+            reply = request.reply._replace(form=replace(form, text_has_thought=True))
+            request = replace(request, reply=reply)
         to_bytes = service.inputs.token_to_bytes() if self.logprobs else None
-        return [ChatChoiceFormatter(each, to_bytes) for each in request.choices(self.n)]
-
-    def _tool_set(self) -> ToolSet | None:
-        return ToolSet.of(self.tools, self.tool_choice, parallel=self.parallel_tool_calls)
+        return [ChatChoiceFormatter(each, to_bytes, is_inline) for each in request.choices(self.n)]
 
 
 class ChatChoiceFormatter:
-    def __init__(self, request: EngineRequest, to_bytes: TokenToBytes | None) -> None:
+    def __init__(
+        self, request: EngineRequest, to_bytes: TokenToBytes | None, inline_reasoning: bool
+    ) -> None:
         self.request = request
+        self._inline_reasoning = inline_reasoning
         self.echo_bytes = 0
         self.token_bytes = bytes_per_token(request.logprobs, _LOGPROB_BYTES)
         self._to_bytes = to_bytes
@@ -146,7 +177,7 @@ class ChatChoiceFormatter:
         if not self._has_begun:
             self._has_begun = True
             deltas.append(_delta({"role": "assistant", "content": ""}))
-        content_delta: Json = {"content": piece.text} if piece.text else {}
+        content_delta: Json = self._texts(piece)
         if piece.tool_calls:
             by_call = groupby(piece.tool_calls, lambda part: part.index)
             content_delta["tool_calls"] = [self._call_delta(list(parts)) for _, parts in by_call]
@@ -158,15 +189,22 @@ class ChatChoiceFormatter:
         return deltas
 
     def full(self, completion: Completion) -> Json:
-        message: Json = {"role": "assistant", "content": completion.text, "refusal": None}
+        content = None if completion.tool_calls else ""
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        message |= self._texts(completion)
         if completion.tool_calls:
-            message["content"] = completion.text or None
             message["tool_calls"] = [_call(c.name, c.arguments) for c in completion.tool_calls]
         return {
             "message": message,
             "logprobs": self._logprobs(completion.logprobs),
             "finish_reason": completion.finish_reason,
         }
+
+    def _texts(self, output: Piece | Completion) -> Json:
+        texts = {"reasoning_content": output.reasoning, "content": output.content}
+        if self._inline_reasoning:
+            texts = {"content": output.text}
+        return {name: text for name, text in texts.items() if text}
 
     def _call_delta(self, parts: list[ToolCall]) -> Json:
         index, arguments = parts[0].index, "".join(part.arguments for part in parts)
@@ -213,7 +251,7 @@ def _delta(content_delta: Json) -> Json:
 
 def _call(name: str, arguments: str) -> Json:
     return {
-        "id": f"call_{secrets.token_hex(12)}",
+        "id": new_id("call_"),
         "type": "function",
         "function": {"name": name, "arguments": arguments},
     }

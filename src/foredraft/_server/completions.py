@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from foredraft._engine.request import EngineRequest
+from foredraft._runtime.service import EncodedPrompt
 from foredraft._server import limits
 from foredraft._server.errors import ApiError, Json
 from foredraft._server.protocol import (
@@ -20,6 +21,7 @@ from foredraft._server.protocol import (
     finite,
     token_text,
 )
+from foredraft._text.infill import infill_end_tokens, infill_prompt
 from foredraft._types.options import Count
 from foredraft._types.results import Completion, Piece, TokenLogprob
 
@@ -30,7 +32,8 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     prompt: str | Annotated[list[str | Count | list[Count]], Meta(min_length=1)]
-    max_tokens: Count = 16
+    suffix: str | None = None
+    max_tokens: Annotated[int, Meta(ge=-1, lt=2**31)] = 16  # -1 sets no limit.
     logprobs: TopLogprobs | None = None
     echo: bool = False
 
@@ -39,6 +42,10 @@ class CompletionRequest(GenerationRequest, kw_only=True):
         if isinstance(self.prompt, list) and len(set(map(type, self.prompt))) > 1:
             message = "prompt must hold strings, token ids or lists of token ids, and not a mixture"
             raise ApiError(400, message, param="prompt")
+        if self.suffix and (self.echo or not isinstance(self._prompts[0], str)):
+            raise ApiError(400, "suffix needs a prompt of text, and no echo", param="suffix")
+        if self.max_tokens == -1:
+            self.max_tokens = 2**31 - 1
         if self.choice_count > limits.CHOICES:
             message = f"prompts times n is {self.choice_count}, over the limit of {limits.CHOICES}"
             raise ApiError(400, message, param="prompt")
@@ -52,34 +59,43 @@ class CompletionRequest(GenerationRequest, kw_only=True):
         return self.logprobs is not None
 
     @property
+    def repeated_bytes(self) -> int:
+        return len(self.suffix or "") * (len(self._prompts) - 1)
+
+    @property
     def _prompts(self) -> list[Any]:
         is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         return [self.prompt] if is_one else list(self.prompt)
 
-    def encode(self, preparation: Preparation) -> list[list[int]]:
-        prompts = self._prompts
+    def encode(self, preparation: Preparation) -> list[EncodedPrompt]:
+        prompts, service = self._prompts, preparation.service
         if not isinstance(prompts[0], str):
-            return prompts
+            return list(map(EncodedPrompt, prompts))
+
+        def encode(text: str) -> EncodedPrompt:
+            if self.suffix:
+                text = infill_prompt(service.tokenizer, text, self.suffix)
+            return EncodedPrompt(preparation.claimed(service.encode(text, preparation.abandoned)))
+
         # The longest goes first, so that one that is too long is refused before more is spent.
-        ids = {
-            text: preparation.claimed(preparation.service.encode(text, preparation.abandoned))
-            for text in sorted(dict.fromkeys(prompts), key=len, reverse=True)
-        }
+        ids = {text: encode(text) for text in sorted(dict.fromkeys(prompts), key=len, reverse=True)}
         return [ids[text] for text in prompts]
 
     def choices(
-        self, preparation: Preparation, prompts: list[list[int]]
+        self, preparation: Preparation, prompts: list[EncodedPrompt]
     ) -> list["TextChoiceFormatter"]:
         service = preparation.service
+        ends = infill_end_tokens(service.tokenizer) if self.suffix and not self.ignore_eos else []
         params = self.params(
             service,
+            stop_token_ids=[*(self.stop_token_ids or ()), *ends],
             max_tokens=max(self.max_tokens, 1),
             logprobs=self.logprobs,
             prompt_logprobs=self.logprobs if self.echo else None,
         )
         to_bytes = None if self.logprobs is None else service.inputs.token_to_bytes()
         choices = []
-        for given, prompt in zip(self._prompts, prompts, strict=True):
+        for given, (prompt, _) in zip(self._prompts, prompts, strict=True):
             request = service.inputs.make(prompt, params, None, preparation.abandoned)
             # SamplingParams refuses max_tokens=0, which this route allows for scoring a prompt.
             request = replace(request, max_tokens=min(request.max_tokens, self.max_tokens))

@@ -30,10 +30,10 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
-        self._headers = headers
+        self.headers = headers
         kind = "server_error" if status >= 500 else "invalid_request_error"
         param = param and param[:_LONGEST_MESSAGE]
-        self.body = {
+        self.body: Json = {
             "error": {
                 "message": message[:_LONGEST_MESSAGE],
                 "type": kind,
@@ -61,9 +61,6 @@ class ApiError(Exception):
         where = "".join(traceback.format_tb(error.__traceback__))
         _log.error("A request failed with %s at:\n%s", type(error).__name__, where)
         return cls(500, "the server failed on this request; its log says where")
-
-    def response(self) -> Response:
-        return json_response(self.body, self.status, self._headers)
 
 
 def overloaded(reason: str) -> ApiError:

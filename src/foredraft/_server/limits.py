@@ -11,6 +11,7 @@ STOP_STRINGS = 16
 STOP_CHARACTERS = 256
 TOKEN_LIST = 1024  # Entries in logit_bias or stop_token_ids. Each slows every sampling step.
 TOP_LOGPROBS = 20
+DETOKENIZED = 1 << 18  # The tokens in one request to /detokenize.
 MESSAGES = 4096
 TOOLS = 128
 SCHEMA_BYTES = 128 << 10  # The schema, the regex and the tools together.

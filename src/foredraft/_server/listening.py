@@ -14,6 +14,7 @@ from foredraft._server import limits
 from foredraft._server.app import make_app
 from foredraft._server.async_engine import AsyncEngine
 from foredraft._server.connection import HttpConnection
+from foredraft._server.origins import OriginPolicy
 from foredraft._types.errors import ForedraftError
 
 _log = logging.getLogger("foredraft")
@@ -63,10 +64,12 @@ class DrainingServer(uvicorn.Server):
     It accepts connections itself, because asyncio would accept until the descriptors run out.
     """
 
-    def __init__(self, engine: AsyncEngine, api_key: bytes | None, drain_seconds: int) -> None:
+    def __init__(
+        self, engine: AsyncEngine, api_key: bytes | None, origins: OriginPolicy, drain_seconds: int
+    ) -> None:
         super().__init__(
             uvicorn.Config(
-                make_app(engine, api_key),
+                make_app(engine, api_key, origins),
                 loop="asyncio",
                 http=HttpConnection,
                 lifespan="off",

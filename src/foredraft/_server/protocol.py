@@ -1,5 +1,6 @@
 """The request fields and the interfaces that chat and text completions share."""
 
+import secrets
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Protocol
 from msgspec import Meta, Raw, Struct, field, json
 
 from foredraft._engine.request import EngineRequest
-from foredraft._runtime.service import Service
+from foredraft._runtime.service import EncodedPrompt, Service
 from foredraft._server import limits
 from foredraft._server.errors import ApiError, Json
 from foredraft._server.memory import MemoryClaim
@@ -21,6 +22,7 @@ TopLogprobs = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
 _OpenAiPenalty = Annotated[float, Meta(ge=-2, le=2)]
 _OpenAiBias = Annotated[float, Meta(ge=-100, le=100)]
 _StopString = Annotated[str, Meta(max_length=limits.STOP_CHARACTERS)]
+StopStrings = Annotated[list[_StopString], Meta(max_length=limits.STOP_STRINGS)]
 _TOKEN_LIST_LIMIT = Meta(max_length=limits.TOKEN_LIST)
 _MIN_LOGPROB = -9999.0  # JSON has no -inf.
 _PROMPT_TOKEN_BYTES = 40
@@ -36,14 +38,14 @@ class TextFormat(StrictStruct, tag="text"):
 
 
 class ObjectFormat(StrictStruct, tag="json_object"):
-    pass
+    schema: dict[str, Any] | None = None  # llama.cpp takes a schema here.
 
 
 class NamedSchema(StrictStruct):
     name: str | None = None
     description: str | None = None
     schema: dict[str, Any] | None = None
-    strict: bool | None = None  # A schema is enforced either way.
+    strict: bool | None = None  # Unless it is true, as much of the schema is enforced as can be.
 
 
 class SchemaFormat(StrictStruct, tag="json_schema"):
@@ -63,6 +65,8 @@ class Preparation:
     service: Service
     claim: MemoryClaim
     abandoned: threading.Event  # Set once nobody waits for the request.
+    check_model: Callable[[str | None], None]
+    inline_reasoning: bool
 
     def claimed(self, prompt: list[int]) -> list[int]:
         self.claim.grow(_PROMPT_TOKEN_BYTES * len(prompt))
@@ -84,26 +88,18 @@ class ChoiceFormatter(Protocol):
         """Returns the choice's entry in a response that is not streamed."""
 
 
-class GenerationRequest(StrictStruct, kw_only=True):
-    """The fields that the bodies of both completion routes have."""
-
-    ID_PREFIX: ClassVar[str]
-    OBJECT: ClassVar[str]
-    CHUNK_OBJECT: ClassVar[str]
+class SamplingFields(StrictStruct, kw_only=True):
+    """The fields that every route has which generates. Those that an API lacks extend it."""
 
     model: str | None = None
-    n: Annotated[int, Meta(ge=1, le=limits.CHOICES)] = 1
     stream: bool = False
-    stream_options: StreamOptions | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Fraction | None = None
     presence_penalty: _OpenAiPenalty = 0
     frequency_penalty: _OpenAiPenalty = 0
     logit_bias: Annotated[dict[Count, _OpenAiBias], _TOKEN_LIST_LIMIT] | None = None
     seed: int | None = None
-    stop: _StopString | Annotated[list[_StopString], Meta(max_length=limits.STOP_STRINGS)] = ""
-    response_format: TextFormat | ObjectFormat | SchemaFormat = field(default_factory=TextFormat)
-    # These fields are extensions to OpenAI's API.
+    stop: _StopString | StopStrings = ""
     top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
     min_p: Fraction | None = None
     repetition_penalty: RepetitionPenalty | None = None
@@ -111,6 +107,19 @@ class GenerationRequest(StrictStruct, kw_only=True):
     stop_token_ids: Annotated[list[Count], _TOKEN_LIST_LIMIT] | None = None
     ignore_eos: bool = False
     regex: str | None = None
+    max_reasoning_tokens: Count | None = None
+
+
+class GenerationRequest(SamplingFields, kw_only=True):
+    """The fields that the bodies of both completion routes have."""
+
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    n: Annotated[int, Meta(ge=1, le=limits.CHOICES)] = 1
+    stream_options: StreamOptions | None = None
+    response_format: TextFormat | ObjectFormat | SchemaFormat = field(default_factory=TextFormat)
 
     def __post_init__(self) -> None:
         if self.stream_options and not self.stream:
@@ -140,12 +149,12 @@ class GenerationRequest(StrictStruct, kw_only=True):
         """How much longer than the body its prompts may be."""
         return 0
 
-    def encode(self, preparation: Preparation) -> list[list[int]]:
+    def encode(self, preparation: Preparation) -> list[EncodedPrompt]:
         """Tokenizes the prompts and then any prediction, so it must not run on the event loop."""
         raise NotImplementedError
 
     def choices(
-        self, preparation: Preparation, prompts: list[list[int]]
+        self, preparation: Preparation, prompts: list[EncodedPrompt]
     ) -> Sequence[ChoiceFormatter]:
         """Returns n choices for each prompt, in order. It waits for any grammar to compile."""
         raise NotImplementedError
@@ -155,6 +164,7 @@ class GenerationRequest(StrictStruct, kw_only=True):
         # Use the checkpoint's temperature if it samples, and otherwise OpenAI's default of 1.
         if temperature is None:
             temperature = service.inputs.defaults.temperature or 1.0
+        form = self.response_format
         return SamplingParams(
             temperature=temperature,
             top_k=None if self.top_k is None else max(self.top_k, 0),
@@ -167,11 +177,12 @@ class GenerationRequest(StrictStruct, kw_only=True):
             seed=self.seed,
             min_tokens=self.min_tokens,
             stop=list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
-            stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             json_schema=self._schema(),
             regex=self.regex,
-            **overrides,
+            strict_schema=isinstance(form, SchemaFormat) and bool(form.json_schema.strict),
+            max_reasoning_tokens=self.max_reasoning_tokens,
+            **{"stop_token_ids": self.stop_token_ids, **overrides},
         )
 
     def _schema(self) -> Json | None:
@@ -180,7 +191,13 @@ class GenerationRequest(StrictStruct, kw_only=True):
                 return None
             case SchemaFormat(json_schema=NamedSchema(schema=dict(schema))):
                 return schema
+            case ObjectFormat(schema=dict(schema)):
+                return schema
         return {"type": "object"}
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
 
 
 def bytes_per_token(top_logprobs: int | None, logprob_bytes: int) -> int:

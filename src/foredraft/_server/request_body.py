@@ -10,24 +10,16 @@ from starlette.requests import ClientDisconnect
 
 from foredraft._server import limits
 from foredraft._server.errors import ApiError, Json
+from foredraft._server.fields import own_fields
 from foredraft._server.json_size import JsonSize
 from foredraft._server.memory import MemoryClaim
 
-_Body = TypeVar("_Body")
+_Body = TypeVar("_Body", bound=msgspec.Struct)
+_Value = TypeVar("_Value")
 
-# These fields of OpenAI's API only label a request.
-_IGNORED_FIELDS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
-# These fields are not supported, but with these values they ask for nothing.
-_NEUTRAL_VALUES: dict[str, list[object]] = {
-    "best_of": [1],
-    "function_call": ["none"],
-    "functions": [[]],
-    "modalities": [["text"]],
-    "service_tier": ["auto", "default"],
-    "store": [False],
-    "suffix": [""],
-}
 _GRAMMAR_FIELDS = ("response_format", "tools", "regex")
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.I)
 
 
 async def receive_body(request: Request, claim: MemoryClaim) -> bytearray:
@@ -53,22 +45,23 @@ async def receive_body(request: Request, claim: MemoryClaim) -> bytearray:
     return data
 
 
-def parse_body(data: bytearray, kind: type[_Body]) -> _Body:
-    fields = {
-        name: value
-        for name, value in _parse(data).items()
-        if not (value is None or name in _IGNORED_FIELDS or value in _NEUTRAL_VALUES.get(name, ()))
-    }
+def parse_fields(given: Json, kind: type[_Body]) -> _Body:
+    fields = own_fields(given, kind.__struct_fields__)
     sizes = {
         name: len(msgspec.json.encode(fields[name])) for name in _GRAMMAR_FIELDS if name in fields
     }
     if sum(sizes.values()) > limits.SCHEMA_BYTES:
         message = f"{' with '.join(sizes)} is over the limit of {limits.SCHEMA_BYTES} bytes"
         raise ApiError(400, message, param=max(sizes, key=sizes.__getitem__))
+    return convert(fields, kind)
+
+
+def convert(value: object, kind: type[_Value], path: str = "") -> _Value:
+    """`path` says where in the body the value is."""
     try:
-        return msgspec.convert(fields, kind, str_keys=True)
+        return msgspec.convert(value, kind, str_keys=True)
     except msgspec.ValidationError as error:
-        raise _validation_error(str(error)) from None
+        raise _validation_error(str(error), path) from None
 
 
 def _check_bytes(count: int) -> None:
@@ -76,10 +69,11 @@ def _check_bytes(count: int) -> None:
         raise ApiError(413, f"the body is over the limit of {limits.BODY_BYTES} bytes")
 
 
-def _parse(data: bytearray) -> Json:
+def parse_json(data: bytearray) -> Json:
     too_deep = f"the body is nested more than {limits.NESTING} levels deep"
     try:
-        body = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=Json)
+        text = _without_lone_surrogates(data.removeprefix(b"\xef\xbb\xbf"))
+        body = msgspec.json.decode(text, type=Json)
     except RecursionError:
         raise ApiError(400, too_deep) from None
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -93,10 +87,18 @@ def _parse(data: bytearray) -> Json:
     return body
 
 
-def _validation_error(error: str) -> ApiError:
+def _without_lone_surrogates(data: bytearray) -> bytes | bytearray:
+    """A client that cuts an emoji in half sends one in every later turn. It becomes U+FFFD."""
+    if not _SURROGATE.search(data):
+        return data
+    return _ESCAPE.sub(lambda match: rb"\ufffd" if match[1] else match[0], data)
+
+
+def _validation_error(error: str, prefix: str) -> ApiError:
     """Rewrites a message of msgspec, which has the form: problem - at `$.path`."""
     location = re.search(r" - at (?:`key` in )?`\$\.?([^`]*)`$", error)
     problem, path = (error[: location.start()], location[1]) if location else (error, "")
+    path = ".".join(filter(None, [prefix, path])).replace(".[", "[")
     field = re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.S)
     if not field:
         problem = problem.replace("`", "").replace("Invalid enum value", "unsupported value")

@@ -1,21 +1,23 @@
-"""Sends the response to one completion request, streamed or whole."""
+"""Reads a request and sends its response, streamed or whole."""
 
 import asyncio
-import secrets
-import time
+from collections.abc import Callable
 from functools import partial
 
-import msgspec
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from foredraft._server.active_request import ActiveRequest
 from foredraft._server.async_engine import AsyncEngine
+from foredraft._server.error_responses import error_response
 from foredraft._server.errors import ApiError, Json, json_response
 from foredraft._server.memory import MemoryClaim
-from foredraft._server.protocol import GenerationRequest, StreamOptions
-from foredraft._server.request_body import receive_body
-from foredraft._types.results import Completion, Piece
+from foredraft._server.protocol import Preparation
+from foredraft._server.request_body import parse_json, receive_body
+from foredraft._server.writer import ParsedRequest, ResponseWriter
+from foredraft._types.results import Completion
+
+Parser = Callable[[Json, str], ParsedRequest]  # It takes the body's fields and the model's name.
 
 _WRITE_BYTES = 64 << 10
 _STREAM_HEADERS = [
@@ -25,32 +27,23 @@ _STREAM_HEADERS = [
 ]
 
 
-class CompletionResponse(Response):
+class _CancellableResponse(Response):
     """Reads and runs a request, and cancels it as soon as the client disconnects.
 
     Starlette's own responses notice a disconnect only when they next write.
     """
 
-    def __init__(
-        self, engine: AsyncEngine, request: Request, kind: type[GenerationRequest]
-    ) -> None:
+    def __init__(self, engine: AsyncEngine, request: Request) -> None:
         super().__init__()
         self._engine = engine
         self._request = request
-        self._kind = kind
-        self._common_fields = {
-            "id": f"{kind.ID_PREFIX}-{secrets.token_hex(12)}",
-            "object": kind.OBJECT,
-            "created": int(time.time()),
-            "model": engine.name,
-        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._engine.memory.claim() as claim:
             try:
                 data = await receive_body(self._request, claim)
             except ApiError as error:
-                await _send_whole(_api_error(error).response(), send)
+                await _send_whole(error_response(_api_error(error), scope), send)
                 return
             async with asyncio.TaskGroup() as tasks:
                 responding = tasks.create_task(self._respond(data, claim, send))
@@ -61,48 +54,59 @@ class CompletionResponse(Response):
 
     async def _respond(self, data: bytearray, claim: MemoryClaim, send: Send) -> None:
         try:
-            body = await self._engine.parse(data, self._kind)
-            async with self._engine.run(body, len(data), claim) as active:
-                if body.stream:
-                    await self._stream(active, body.stream_options or StreamOptions(), send)
-                    return
-                response = await self._full_response(active, body, claim)
+            response = await self._run(data, claim, send)
         except Exception as error:
-            response = _api_error(error).response()
-        await _send_whole(response, send)
+            response = error_response(_api_error(error), self._request.scope)
+        if response:
+            await _send_whole(response, send)
 
-    async def _full_response(
-        self, active: ActiveRequest, body: GenerationRequest, claim: MemoryClaim
-    ) -> Response:
-        completions: dict[int, Completion] = {}
-        while active.unfinished:
-            index, piece = await active.next_piece()
-            if piece.completion:
-                completions[index] = piece.completion
-        usage = active.usage()
+    async def _run(self, data: bytearray, claim: MemoryClaim, send: Send) -> Response | None:
+        """Returns the response, unless it has streamed one."""
+        raise NotImplementedError
 
-        def encode() -> Response:
-            choices = [
-                {"index": index, **choice.full(completions[index])}
-                for index, choice in enumerate(active.choices)
-            ]
-            return json_response({**self._common_fields, "choices": choices, "usage": usage})
 
-        is_long = body.has_logprobs and claim.is_large
-        return await self._engine.logprobs_pool.run(encode) if is_long else encode()
+class TokenizerResponse(_CancellableResponse):
+    def __init__(
+        self, engine: AsyncEngine, request: Request, job: Callable[[Json, Preparation], Json]
+    ) -> None:
+        super().__init__(engine, request)
+        self._job = job
 
-    async def _stream(self, active: ActiveRequest, options: StreamOptions, send: Send) -> None:
-        common = self._common_fields | {"object": self._kind.CHUNK_OBJECT}
+    async def _run(self, data: bytearray, claim: MemoryClaim, send: Send) -> Response:
+        def run(preparation: Preparation) -> Response:
+            return json_response(self._job(parse_json(data), preparation))
 
-        def encode(index: int, piece: Piece, usage: Json) -> bytes:
-            deltas = active.choices[index].deltas(piece)
-            return b"".join(
-                _event({**common, "choices": [{"index": index, **delta}], **usage})
-                for delta in deltas
-            )
+        return await self._engine.run_tokenizer(run, claim)
 
+
+class CompletionResponse(_CancellableResponse):
+    def __init__(self, engine: AsyncEngine, request: Request, parser: Parser) -> None:
+        super().__init__(engine, request)
+        self._parser = parser
+
+    async def _run(self, data: bytearray, claim: MemoryClaim, send: Send) -> Response | None:
+        engine = self._engine
+        body, writer = await engine.parse(data, lambda: self._parser(parse_json(data), engine.name))
+        async with engine.run(body, len(data), claim) as active:
+            if body.stream:
+                await self._stream(active, writer, send)
+                return None
+            completions: dict[int, Completion] = {}
+            while active.unfinished:
+                index, piece = await active.next_piece()
+                if piece.completion:
+                    completions[index] = piece.completion
+
+            def encode() -> Response:
+                in_order = [completions[index] for index in sorted(completions)]
+                return json_response(writer.whole(active, in_order))
+
+            is_long = body.has_logprobs and claim.is_large
+            return await engine.logprobs_pool.run(encode) if is_long else encode()
+
+    async def _stream(self, active: ActiveRequest, writer: ResponseWriter, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        unsent = bytearray()
+        unsent = bytearray(writer.begin(active))
         try:
             while active.unfinished:
                 # Pieces that are ready together share a write, which costs more than they do.
@@ -110,17 +114,12 @@ class CompletionResponse(Response):
                     await _write(unsent, send, more=True)
                     unsent.clear()
                 index, piece = await active.next_piece()
-                usage: Json = {"usage": None} if options.include_usage else {}
-                if options.continuous_usage_stats:
-                    usage = {"usage": active.usage()}
-                job = partial(encode, index, piece, usage)
+                job = partial(writer.write, active, index, piece)
                 is_long = piece.prompt_logprobs is not None
                 unsent += await self._engine.logprobs_pool.run(job) if is_long else job()
-            if options.include_usage:
-                unsent += _event({**common, "choices": [], "usage": active.usage()})
-            unsent += b"data: [DONE]\n\n"
+            unsent += writer.end(active)
         except Exception as error:
-            unsent += _event(_api_error(error).body)
+            unsent += writer.fail(_api_error(error))
         await _write(unsent, send, more=False)
 
 
@@ -145,15 +144,6 @@ def _api_error(error: Exception) -> ApiError:
     # The traceback's frames hold the body, in a cycle that only a garbage collection would free.
     error.__traceback__ = error.__context__ = None
     return api_error
-
-
-def _event(body: Json) -> bytes:
-    # JSON allows these three characters unescaped, but clients that use str.splitlines would split
-    # the event at them.
-    data = msgspec.json.encode(body)
-    for char in "\x85\u2028\u2029":
-        data = data.replace(char.encode(), b"\\u%04x" % ord(char))
-    return b"data: " + data + b"\n\n"
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

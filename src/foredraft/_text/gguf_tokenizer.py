@@ -12,7 +12,15 @@ from foredraft._types.options import Count
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_GEMMA3_TURNS = ("<start_of_turn>", "<end_of_turn>")
+# These are special tokens in the checkpoints, while GGUF files may mark them as ordinary ones.
+_SPECIAL_BY_ARCHITECTURE = {
+    "gemma3": ("<start_of_turn>", "<end_of_turn>"),
+    "gemma4": (
+        *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+        *("<|tool_response>", "<tool_response|>"),
+    ),
+    "gpt-oss": ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+}
 
 _Merges = list[tuple[str, str]]
 
@@ -82,9 +90,8 @@ def read_tokenizer(file: GgufFile) -> tuple[Tokenizer, dict[str, Any]]:
 
     architecture = file.setting("general.architecture", str, "")
     is_gemma = architecture in ("gemma3", "gemma4")
-    if architecture == "gemma3":  # Google's own files may mark these as ordinary tokens.
-        for text in vocabulary.keys() & _GEMMA3_TURNS:
-            kinds[vocabulary[text]] = _CONTROL
+    for text in vocabulary.keys() & _SPECIAL_BY_ARCHITECTURE.get(architecture, ()):
+        kinds[vocabulary[text]] = _CONTROL
 
     model, adds_bos = file.setting("tokenizer.ggml.model", str), True
     if model == "llama":

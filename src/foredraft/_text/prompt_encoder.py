@@ -6,7 +6,6 @@ the context is full. Its ids always come from the whole text, because a cut can 
 """
 
 import threading
-from collections.abc import Callable
 
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._types.errors import AbandonedError, ContextError
@@ -24,28 +23,31 @@ class PromptEncoder:
         self._max_context = max_context
         self._long_text_lock = threading.Lock()
 
-    def encode(self, text: str, abandoned: threading.Event | None = None) -> list[int]:
-        return self._encode(self._tokenizer.encode, text, abandoned)
-
-    def encode_rendered(self, text: str, abandoned: threading.Event | None = None) -> list[int]:
-        return self._encode(self._tokenizer.encode_rendered, text, abandoned)
-
-    def _encode(
-        self, encode: Callable[[str], list[int]], text: str, abandoned: threading.Event | None
+    def encode(
+        self,
+        text: str,
+        abandoned: threading.Event | None = None,
+        *,
+        add_special_tokens: bool = True,
+        must_fit: bool = True,
     ) -> list[int]:
+        """Without `must_fit`, the text may be longer than the context."""
+        tokenizer = self._tokenizer
+        encode = tokenizer.encode if add_special_tokens else tokenizer.encode_rendered
         if len(text) > self._max_characters:
             raise ContextError(
                 f"the prompt has {len(text)} characters, and the memory budget has no room to "
-                f"tokenize more than {self._max_characters}; shorten it"
+                f"tokenize more than {self._max_characters}. This model's maximum context length "
+                f"is {self._max_context} tokens; shorten the prompt"
             )
-        if len(text) > _SLICE_CHARACTERS and self._cannot_fit(text, abandoned):
+        if must_fit and len(text) > _SLICE_CHARACTERS and self._cannot_fit(text, abandoned):
             raise too_long(f"{len(text)} characters", self._max_context)
         if len(text) > _LONG_CHARACTERS:
             with self._long_text_lock:
                 tokens = encode(text)
         else:
             tokens = encode(text)
-        if len(tokens) >= self._max_context:
+        if must_fit and len(tokens) >= self._max_context:
             raise too_long(f"{len(tokens)} tokens", self._max_context)
         return tokens
 
@@ -72,7 +74,9 @@ class PromptEncoder:
 
 
 def too_long(size: str, max_context: int) -> ContextError:
+    """Clients recognise this error by the start of its second sentence, which is OpenAI's."""
     return ContextError(
-        f"the prompt has {size}, which leaves no room in a context of {max_context}; "
-        "shorten it, or raise max_context and kv_cache_tokens if the model allows"
+        f"the prompt has {size}, which leaves no room for an answer. This model's maximum context "
+        f"length is {max_context} tokens; shorten the prompt, or raise max_context and "
+        "kv_cache_tokens if the model allows"
     )

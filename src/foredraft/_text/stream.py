@@ -20,7 +20,14 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
-        tail = list(prompt[-_PROMPT_TAIL:])
+        self._start_after(prompt)
+
+    def restart(self, token: int) -> None:
+        """Goes on after `token`, whose text the caller has dealt with, as it has with `flush`."""
+        self._start_after([*self._window, token] if self._decode([token, token]) else self._window)
+
+    def _start_after(self, tokens: Sequence[int]) -> None:
+        decode, tail = self._decode, list(tokens[-_PROMPT_TAIL:])
         while decode(tail).startswith(_INCOMPLETE) and decode(tail).strip(_INCOMPLETE):
             del tail[0]  # The window must not begin in the middle of a character.
         self._window = tail
@@ -79,22 +86,23 @@ class StopMatcher:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.matched = False
+        self.matched: str | None = None
 
     def push(self, new: str, *, may_stop: bool) -> str:
         text = self._held + new
         # Only a match that ends in the new text counts. An earlier match came while `may_stop` was
         # false.
-        starts = [text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops]
-        if may_stop and (found := [start for start in starts if start >= 0]):
-            self.matched, self._held = True, ""
-            return text[: min(found)]
+        starts = {s: text.find(s, max(0, len(self._held) - len(s) + 1)) for s in self._stops}
+        if may_stop and (found := [stop for stop, start in starts.items() if start >= 0]):
+            self.matched, self._held = min(found, key=starts.__getitem__), ""
+            return text[: starts[self.matched]]
         cut = next(start for start in range(len(text) + 1) if self._could_match(text[start:]))
         self._held = text[cut:]
         return text[:cut]
 
     def flush(self) -> str:
-        return self._held
+        held, self._held = self._held, ""
+        return held
 
     def _could_match(self, tail: str) -> bool:
         return not tail or any(stop.startswith(tail) for stop in self._stops)

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import tokenizers
@@ -11,8 +11,9 @@ import tokenizers
 from foredraft._checkpoint.files import CheckpointFiles
 from foredraft._checkpoint.gguf_file import GgufFile
 from foredraft._checkpoint.source import CheckpointSource
+from foredraft._text.chat.template import ChatTemplate, named_templates
 from foredraft._text.gguf_tokenizer import read_tokenizer
-from foredraft._text.template import ChatTemplate, named_templates
+from foredraft._text.quoting import SpecialTokenQuoter, is_quoted
 from foredraft._types.errors import ForedraftError, OptionError
 
 _SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
@@ -21,10 +22,14 @@ TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
 }
+# These end a turn of calls in Llama 3, Harmony and Gemma 4. Not every checkpoint lists them.
+_CALL_ENDS = ("<|eom_id|>", "<|call|>", "<|tool_response>")
+_CACHED_SPELLINGS = 1 << 12
 
 
 class Tokenizer:
-    def __init__(self, source: CheckpointSource) -> None:
+    def __init__(self, source: CheckpointSource, chat_template: str | None = None) -> None:
+        """`chat_template` is the text of a template that replaces the checkpoint's."""
         try:
             self._tokenizer, config = (
                 read_tokenizer(source) if isinstance(source, GgufFile) else _read_files(source)
@@ -39,12 +44,15 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._special = {role: text for role in _SPECIAL_ROLES if (text := _text_of(config, role))}
-        self.template = ChatTemplate(config.get("chat_template"), self._special, source.name)
+        templates = chat_template or config.get("chat_template")
+        self.template = ChatTemplate(templates, self._special, source.name)
+        # This gives a token's text as it reads in the middle of a text.
+        self.spell = lru_cache(_CACHED_SPELLINGS)(partial(_spell, self._tokenizer))
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        token = self._special_id("eos_token")
-        return frozenset([] if token is None else [token])
+        tokens = [self._special_id("eos_token"), *map(self.special_tokens.get, _CALL_ENDS)]
+        return frozenset(token for token in tokens if token is not None)
 
     @property
     def bos_token(self) -> int | None:
@@ -71,6 +79,10 @@ class Tokenizer:
         return {token.content: id_ for id_, token in added.items() if token.special}
 
     @cached_property
+    def quoter(self) -> SpecialTokenQuoter:
+        return SpecialTokenQuoter(self._tokenizer)
+
+    @cached_property
     def fingerprint(self) -> str:
         """A hash that is equal for tokenizers whose ids stand for the same text.
 
@@ -88,6 +100,8 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Encodes with special tokens such as BOS, but adds no BOS if the text begins with one."""
+        if is_quoted(text):
+            return self.encode("") + self.encode_rendered(text)
         encoding = self._encode(text, True)
         tokens, is_added = list(encoding.ids), [each is None for each in encoding.sequence_ids[:2]]
         begins_twice = (
@@ -97,14 +111,12 @@ class Tokenizer:
 
     def encode_rendered(self, text: str) -> list[int]:
         """Encodes without adding special tokens, because a chat template writes its own."""
+        if is_quoted(text):
+            return self.quoter.encode(_checked_unicode(text))
         return list(self._encode(text, False).ids)
 
-    def decode(self, tokens: Sequence[int], keep: Collection[int] = ()) -> str:
-        """Decodes the tokens, leaving out special tokens except those in `keep`."""
-        if keep:
-            hidden = set(self.special_tokens.values()).difference(keep)
-            tokens = [token for token in tokens if token not in hidden]
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=not keep))
+    def decode(self, tokens: Sequence[int], *, with_special: bool = False) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=not with_special))
 
     def _ordinary_tokens(self) -> dict[str, int]:
         vocabulary: dict[str, int] = self._tokenizer.get_vocab(with_added_tokens=False)
@@ -113,17 +125,27 @@ class Tokenizer:
         return vocabulary
 
     def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise OptionError(
-                f"the prompt is not valid Unicode at character {error.start}; save it as UTF-8"
-            ) from None
+        texts = [_checked_unicode(text)]
         # Unlike encode, encode_batch releases the GIL, so the engine's thread keeps running.
-        return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        return self._tokenizer.encode_batch(texts, add_special_tokens=add_special_tokens)[0]
 
     def _special_id(self, role: str) -> int | None:
         return self._tokenizer.token_to_id(self._special[role]) if role in self._special else None
+
+
+def _spell(tokenizer: tokenizers.Tokenizer, token: int) -> str:
+    """Some decoders strip the first token's space, so this takes the text of a second one."""
+    return str(tokenizer.decode([token, token])[len(tokenizer.decode([token])) :])
+
+
+def _checked_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise OptionError(
+            f"the prompt is not valid Unicode at character {error.start}; save it as UTF-8"
+        ) from None
+    return text
 
 
 def _read_files(files: CheckpointFiles) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:

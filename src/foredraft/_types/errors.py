@@ -10,6 +10,19 @@ class ContextError(OptionError):
     """A prompt so long that the context has no room for an answer."""
 
 
+class GrammarLimitError(OptionError):
+    """A grammar that takes too much time or memory."""
+
+
+class NestingError(GrammarLimitError):
+    def __init__(
+        self,
+        message: str = "the schema or regex cannot be enforced: it is too complex, with rules or "
+        "references nested too deeply",
+    ) -> None:
+        super().__init__(message)
+
+
 class ClosedError(ForedraftError):
     def __init__(self, message: str = "this LLM has been closed") -> None:
         super().__init__(message)

@@ -37,6 +37,7 @@ FanOut = Literal["adaptive", "geometric", "uniform"]
 Backup = Literal["auto", "draft", "lookup"]
 Quantization = Literal["int8", "int4"]
 KvQuantization = Literal["int8"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 BackendName = Literal["auto", "native", "torch"]
 
 
@@ -102,6 +103,12 @@ class SamplingParams:
     prediction: Annotated[
         str | None, _doc("Text that the answer will probably resemble. It changes only the speed.")
     ] = None
+    max_reasoning_tokens: Annotated[
+        Count | None, _doc("End the model's thought after this many tokens, so that it answers.")
+    ] = None
+    strict_schema: Annotated[
+        bool, _doc("Refuse a schema that cannot be enforced whole, and do not enforce just a part.")
+    ] = True
 
     def __post_init__(self) -> None:
         _validate(self)
@@ -234,6 +241,13 @@ class EngineOptions:
     weight_cache: Annotated[
         str | None, _doc("Where packed weights are kept for a quick start: auto, a folder or none.")
     ] = "auto"
+    chat_template: Annotated[
+        str | None,
+        _doc("A Jinja chat template to use in place of the model's: a file, or its text."),
+    ] = None
+    special_tokens_in_messages: Annotated[
+        bool, _doc("Read a special token's spelling inside a message as that token, not as text.")
+    ] = False
 
     def __post_init__(self) -> None:
         _validate(self)
@@ -269,6 +283,13 @@ class ServerOptions:
     drain_seconds: Annotated[
         Count, _doc("How long running requests have to finish after SIGTERM or Ctrl-C.")
     ] = 60
+    allow_origin: Annotated[
+        Sequence[str] | str,
+        _doc("Let web pages from this origin, such as http://localhost:5173, use the server."),
+    ] = ()
+    inline_reasoning: Annotated[
+        bool, _doc("Leave a thought in a chat completion's content, with its tags.")
+    ] = False
 
 
 def parse_option(name: str, text: str, annotation: Any) -> Any:

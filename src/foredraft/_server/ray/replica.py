@@ -10,6 +10,7 @@ from foredraft._runtime.service import Service
 from foredraft._server.api_key import read_key
 from foredraft._server.app import make_app
 from foredraft._server.async_engine import AsyncEngine
+from foredraft._server.origins import OriginPolicy, read_origins
 from foredraft._server.ray.config import RayConfig
 
 
@@ -19,8 +20,14 @@ class Replica:
     async def __init__(self, config: RayConfig, key: bytes | None) -> None:  # type: ignore[misc]
         model, server = config.deployment.model, config.server
         self._service = await asyncio.to_thread(Service, model, config.speculation, config.options)
-        engine = AsyncEngine(self._service, server.name or model, server.max_queue)
-        self._app = make_app(engine, key)
+        engine = AsyncEngine(
+            self._service,
+            server.name or model,
+            server.max_queue,
+            inline_reasoning=server.inline_reasoning,
+        )
+        origins = OriginPolicy(read_origins(server.allow_origin), guards_loopback=not key)
+        self._app = make_app(engine, key, origins)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -36,6 +43,7 @@ class Replica:
 
 
 def deploy(config: RayConfig) -> serve.Application:
+    read_origins(config.server.allow_origin)  # A mistake fails here, before a model is loaded.
     deployment: Any = serve.deployment(
         serve.ingress()(Replica),
         name="foredraft",

@@ -1,5 +1,6 @@
 """Checks a request's grammar before the request is queued."""
 
+import hashlib
 import threading
 from collections import OrderedDict
 from contextlib import closing
@@ -12,7 +13,7 @@ from foredraft._text.grammar.matcher import GrammarMatcher, wait_for_any
 from foredraft._text.grammar.pool import GrammarPool
 from foredraft._types.errors import AbandonedError, ForedraftError, OptionError
 
-_REMEMBERED_GRAMMARS = 64
+_REMEMBERED_GRAMMARS = 2048  # Loosening one request's schemas may try dozens.
 _POLL_SECONDS = 0.02
 
 
@@ -26,28 +27,34 @@ class CompiledGrammar(NamedTuple):
         return GrammarMatcher(self.processes, self.grammar)
 
 
+class _Problem(NamedTuple):
+    kind: type[OptionError]
+    message: str
+
+
 class GrammarCompiler:
     """Any thread may call it. Its methods block, but hold neither the GIL nor a core."""
 
     def __init__(self, processes: GrammarPool) -> None:
         self._pool = processes
-        self._problems: OrderedDict[Grammar, str | None] = OrderedDict()
+        self._problems: OrderedDict[bytes, _Problem | None] = OrderedDict()
         self._lock = threading.Lock()
         self._vocabularies: dict[tuple[int, ...], messages.Vocabulary] = {}
         self._vocabulary_lock = threading.Lock()
 
     def compile(self, grammar: Grammar, abandoned: threading.Event | None) -> CompiledGrammar:
+        key = hashlib.sha256(ascii(grammar).encode()).digest()
         with self._lock:
-            is_known, problem = grammar in self._problems, self._problems.get(grammar)
+            is_known, problem = key in self._problems, self._problems.get(key)
         if not is_known:
             problem = self._problem_of(grammar, abandoned)
         with self._lock:
-            self._problems[grammar] = problem
-            self._problems.move_to_end(grammar)
+            self._problems[key] = problem
+            self._problems.move_to_end(key)
             if len(self._problems) > _REMEMBERED_GRAMMARS:
                 self._problems.popitem(last=False)
         if problem:
-            raise OptionError(problem)
+            raise problem.kind(problem.message)
         return CompiledGrammar(self._pool, grammar)
 
     def vocabulary(self, end_tokens: tuple[int, ...]) -> messages.Vocabulary:
@@ -57,16 +64,18 @@ class GrammarCompiler:
                 self._vocabularies[end_tokens] = self._fetch_vocabulary(end_tokens)
             return self._vocabularies[end_tokens]
 
-    def _problem_of(self, grammar: Grammar, abandoned: threading.Event | None) -> str | None:
+    def _problem_of(self, grammar: Grammar, abandoned: threading.Event | None) -> _Problem | None:
         """The process then stays idle in the pool, where the request's sequence finds it."""
         with closing(GrammarMatcher(self._pool, grammar)) as matcher:
             while not matcher.poll():
                 if abandoned and abandoned.is_set():
                     raise AbandonedError
                 wait_for_any([matcher], _POLL_SECONDS)
-        if matcher.error and not isinstance(matcher.error, OptionError):
+        if isinstance(matcher.error, OptionError):
+            return _Problem(type(matcher.error), str(matcher.error))
+        if matcher.error:
             raise matcher.error
-        return str(matcher.error) if matcher.error else None
+        return None
 
     def _fetch_vocabulary(self, end_tokens: tuple[int, ...]) -> messages.Vocabulary:
         with closing(self._pool.fork(end_tokens)) as connection:

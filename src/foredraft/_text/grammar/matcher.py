@@ -25,9 +25,9 @@ from foredraft._core.records import Grammar, Mask
 from foredraft._text.grammar import messages, pool
 from foredraft._text.grammar.connection import GrammarConnection
 from foredraft._text.grammar.pool import GrammarPool, GrammarProcess
-from foredraft._types.errors import ForedraftError, OptionError
+from foredraft._types.errors import ForedraftError, GrammarLimitError, NestingError, OptionError
 
-_EMPTY_MASK: Mask = np.zeros(1, np.uint8)
+EMPTY_MASK: Mask = np.zeros(1, np.uint8)
 _SMALL_FAILURES = 2
 
 _Path = tuple[int, ...]
@@ -108,19 +108,29 @@ class GrammarMatcher:
         if self._asked is not None:
             self._asked = self._asked[count:] if self._asked[:count] == head else None
 
+    def restart(self) -> None:
+        """Forgets the committed tokens."""
+        if self._committed:
+            self._committed, self._num_sent, self._masks, self._asked = [], 0, {}, None
+
     def allowed(self, path: Sequence[int]) -> Mask:
         """The mask after `path`, computed once for the drafter and the verifier.
 
         It is empty if the path has ended or has left the grammar, and also if the mask does not
         come within the wait budget. No token is then drafted or accepted after the path.
         """
+        mask = self.find(path)
+        return EMPTY_MASK if mask is None else mask
+
+    def find(self, path: Sequence[int]) -> Mask | None:
+        """Like `allowed`, but None if the path has ended or its mask is late."""
         path = tuple(path)
         if path not in self._masks and not any(end in path for end in self._grammar.end_tokens):
             while not self.wait_budget.is_spent:
                 self._advance(path)
                 if path in self._masks or not self.wait_budget.wait([self]):
                     break
-        return self._masks.get(path, _EMPTY_MASK)
+        return self._masks.get(path)
 
     def close(self) -> None:
         """Gives the process back. One that is still at work is killed."""
@@ -174,7 +184,7 @@ def _error_for(reply: messages.Reply, memory_bytes: int) -> ForedraftError:
         case messages.ProcessEnded(signal.SIGABRT):
             cause = f"it needs more than {memory_bytes >> 20} MiB of memory"
         case messages.ProcessEnded(signal.SIGSEGV | signal.SIGBUS):
-            cause = "it is too complex, with rules or references nested too deeply"
+            return NestingError()
         case _:
             return ForedraftError("a grammar's process was killed, or could not be started")
-    return OptionError(f"the schema or regex cannot be enforced: {cause}")
+    return GrammarLimitError(f"the schema or regex cannot be enforced: {cause}")

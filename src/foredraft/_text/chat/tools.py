@@ -1,17 +1,17 @@
 """The functions that a model is offered, and which of them it may or must call."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct
 
 from foredraft._types.errors import OptionError
 from foredraft._types.validation import checked, json_object
 
 _NO_PARAMETERS: dict[str, Any] = {"properties": {}}
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
-_BOUNDS = {"pattern", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 
 
 class Function(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -38,7 +38,18 @@ class Tool(Struct, tag="function"):
     function: Function
 
 
-ToolChoice = Literal["auto", "none", "required"] | Tool
+class AllowedToolList(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class AllowedToolsChoice(Struct, tag="allowed_tools"):
+    """Limits the calls to some tools while the prompt shows them all, and so stays cached."""
+
+    allowed_tools: AllowedToolList
+
+
+ToolChoice = Literal["auto", "none", "required"] | Tool | AllowedToolsChoice
 
 
 @dataclass(frozen=True)
@@ -51,15 +62,28 @@ class ToolSet:
     @classmethod
     def of(cls, tools: object, choice: object, *, parallel: bool = True) -> "ToolSet | None":
         listed: list[Tool] = checked("tools", tools, list[Tool] | None) or []
+        if isinstance(choice, Mapping):
+            choice = {"type": "function", **choice}
         chosen: ToolChoice = checked("tool_choice", choice, ToolChoice)
+        parallel = checked("parallel_tool_calls", parallel, bool)
         functions = {tool.function.name: tool.function for tool in listed}
         if len(functions) < len(listed):
             raise OptionError("two of the tools have the same name")
         offered = msgspec.to_builtins(listed)
-        if isinstance(chosen, Tool):
-            if (name := chosen.function.name) not in functions:
+
+        def named(tool: Tool) -> Function:
+            if (name := tool.function.name) not in functions:
                 raise OptionError(f"tool_choice names {name}, which is not among the tools")
-            return cls(offered, [functions[name]], is_required=True, is_parallel=False)
+            return functions[name]
+
+        if isinstance(chosen, Tool):
+            return cls(offered, [named(chosen)], is_required=True, is_parallel=False)
+        if isinstance(chosen, AllowedToolsChoice):
+            if not (allowed := chosen.allowed_tools).tools:
+                raise OptionError("tool_choice allows no tool; use 'none' for that")
+            return cls(
+                offered, list(map(named, allowed.tools)), allowed.mode == "required", parallel
+            )
         if not listed:
             if chosen == "required":
                 raise OptionError("tool_choice is 'required', but there are no tools")
@@ -68,27 +92,6 @@ class ToolSet:
         if chosen == "none":
             return cls([], [], is_required=False, is_parallel=False)
         return cls(offered, list(functions.values()), chosen == "required", parallel)
-
-    def loosened(self) -> "ToolSet":
-        """Returns a copy without the patterns and numeric bounds of tools that are not strict."""
-        functions = [
-            each if each.strict else structs.replace(each, parameters=_unbounded(each.parameters))
-            for each in self.callable
-        ]
-        return replace(self, callable=functions)
-
-
-def _unbounded(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return list(map(_unbounded, schema))
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: value if key in ("const", "enum") else _unbounded(value)
-        for key, value in schema.items()
-        # A dict or bool here is the schema of a property that has a keyword's name.
-        if key not in _BOUNDS or isinstance(value, dict | bool)
-    }
 
 
 def _lists_all(properties: object, required: object) -> bool:

@@ -1,23 +1,13 @@
 """Turns messages as clients write them into what chat templates expect."""
 
-import json
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections.abc import Mapping
 from typing import Any
 
-from foredraft._text.calls import TAGGED
 from foredraft._types.errors import OptionError
 from foredraft._types.validation import checked, json_object
 
 Message = Mapping[str, Any]
 Conversation = list[dict[str, Any]]
-
-_TOOLS_PROMPT = """You can call these functions:
-{tools}
-
-When one of them would help, answer with a call in exactly this form:
-{call}
-Its result will come back in <tool_response> tags. Otherwise, answer in plain words."""
 
 
 def normalise(messages: object, *, knows_developer: bool) -> Conversation:
@@ -46,26 +36,6 @@ def normalise(messages: object, *, knows_developer: bool) -> Conversation:
     return conversation
 
 
-def tools_as_text(conversation: Conversation, tools: Sequence[Mapping[str, Any]]) -> Conversation:
-    """Writes tools, calls and results as plain messages, for a template with no tool support."""
-    plain = []
-    for is_result, group in groupby(conversation, lambda message: message["role"] == "tool"):
-        if is_result:
-            results = [f"<tool_response>\n{each['content']}\n</tool_response>" for each in group]
-            plain.append({"role": "user", "content": "\n".join(results)})
-        else:
-            plain += map(_with_calls_as_text, group)
-    if not tools:
-        return plain
-    note = _TOOLS_PROMPT.format(
-        tools="\n".join(_to_json(tool["function"]) for tool in tools),
-        call=TAGGED.write("NAME", '{"PARAMETER": VALUE}'),
-    )
-    if plain[0]["role"] == "system":
-        note = f"{plain.pop(0)['content']}\n\n{note}"
-    return [{"role": "system", "content": note}, *plain]
-
-
 def _text(content: object, location: str) -> str:
     if not isinstance(content, list):
         return str(checked(f"the content of {location}", content, str))
@@ -90,14 +60,3 @@ def _call(call: dict[str, Any], location: str) -> dict[str, Any]:
         if not isinstance(arguments, str):
             raise
     return {"type": "function", **call, "function": {"name": name, "arguments": arguments}}
-
-
-def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
-    rest = dict(message)
-    functions = [call["function"] for call in rest.pop("tool_calls", [])]
-    calls = [TAGGED.write(each["name"], _to_json(each["arguments"])) for each in functions]
-    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
-
-
-def _to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

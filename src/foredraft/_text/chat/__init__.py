@@ -1,0 +1,1 @@
+"""Turns a conversation into a prompt, in the way that the model's chat template expects."""

@@ -1,0 +1,198 @@
+"""Rewrites a conversation into the messages that one chat template can write.
+
+Many templates silently drop what they do not know, such as a second system message, or a call.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from foredraft._text.calls.formats import HERMES, MISTRAL, MISTRAL_LIST, CallFormat
+from foredraft._text.calls.json_arguments import JSON_ARGUMENTS
+from foredraft._text.calls.syntax import to_json
+from foredraft._text.chat.dialect import THOUGHT_FIELDS, Dialect
+from foredraft._text.chat.messages import Conversation
+
+_SYSTEM_ROLES = ("system", "developer")
+_TOOLS_PROMPT = """You can call these functions:
+{tools}
+
+When one of them would help, answer with a call in exactly this form:
+<tool_call>
+{{"name": "NAME", "arguments": {{"PARAMETER": VALUE}}}}
+</tool_call>
+Its result will come back in <tool_response> tags. Otherwise, answer in plain words."""
+
+_Message = dict[str, Any]
+
+
+def adapt(
+    conversation: Conversation,
+    tools: Sequence[Mapping[str, Any]],
+    dialect: Dialect,
+    *,
+    thinks: bool,
+) -> Conversation:
+    """If the template has no call format of its own, this describes the tools in a message."""
+    if tools or any("tool_calls" in message for message in conversation):
+        conversation = _with_calls_adapted(conversation, dialect)
+        if tools and not dialect.own_call_format:
+            conversation = _with_tools_described(conversation, tools)
+    conversation = [_with_thought_placed(each, dialect, thinks) for each in conversation]
+    return _with_system_placed(conversation, dialect)
+
+
+def alternating(conversation: Conversation) -> Conversation:
+    """For a template that wants the user and the assistant to take turns."""
+    merged: Conversation = []
+    for message in conversation:
+        last = merged[-1] if merged else {"role": "system"}
+        speaker = next((each for each in reversed(merged) if each["role"] not in _SYSTEM_ROLES), {})
+        role = message["role"]
+        if role == last["role"] and role in ("user", "assistant") and _can_join(last, message):
+            merged[-1] = last | message | {"content": _join(last["content"], message["content"])}
+            continue
+        if role == "user" and (speaker.get("role") in ("user", "tool") or "tool_calls" in speaker):
+            merged.append({"role": "assistant", "content": "OK."})
+        elif role == "assistant" and not speaker:
+            merged.append({"role": "user", "content": "Hello."})
+        merged.append(message)
+    return merged
+
+
+def _can_join(first: _Message, second: _Message) -> bool:
+    return "tool_calls" not in first and type(first["content"]) is type(second["content"]) is str
+
+
+def _with_calls_adapted(conversation: Conversation, dialect: Dialect) -> Conversation:
+    own = dialect.own_call_format
+    form = own or HERMES
+    if form.syntax is not JSON_ARGUMENTS:
+        conversation = list(map(_with_object_arguments, conversation))
+    if form in (MISTRAL, MISTRAL_LIST):
+        conversation = list(_with_short_ids(conversation))
+    if form.separator is None:
+        conversation = list(_one_call_at_a_time(conversation))
+    if not (own and dialect.writes_calls):
+        conversation = [_with_calls_as_text(message, form) for message in conversation]
+    if not (own and dialect.writes_results):
+        conversation = list(_with_results_as_text(conversation))
+    return conversation
+
+
+def _with_object_arguments(message: _Message) -> _Message:
+    """The arguments of a call that was cut short are a string, which only JSON can hold."""
+    for call in message.get("tool_calls", []):
+        if isinstance(text := call["function"]["arguments"], str):
+            call["function"]["arguments"] = {"arguments": text}
+    return message
+
+
+def _with_short_ids(conversation: Conversation) -> Iterator[_Message]:
+    """Mistral's templates refuse any id but one of nine letters and digits."""
+
+    def short(id_: object) -> str:
+        if isinstance(id_, str) and re.fullmatch("[A-Za-z0-9]{9}", id_):
+            return id_
+        return hashlib.sha256(ascii(id_).encode()).hexdigest()[:9]
+
+    unanswered: list[str] = []
+    for number, message in enumerate(conversation):
+        if calls := message.get("tool_calls"):
+            unanswered = [short(call.get("id") or (number, at)) for at, call in enumerate(calls)]
+            calls = [call | {"id": id_} for call, id_ in zip(calls, unanswered, strict=True)]
+            message = message | {"tool_calls": calls}
+        elif message["role"] == "tool":
+            in_order = unanswered.pop(0) if unanswered else None
+            message = message | {"tool_call_id": short(message.get("tool_call_id") or in_order)}
+        yield message
+
+
+def _one_call_at_a_time(conversation: Conversation) -> Iterator[_Message]:
+    """Gives each call a message of its own, followed by its result."""
+    at = 0
+    while at < len(conversation):
+        message, at = conversation[at], at + 1
+        if len(calls := message.get("tool_calls", [])) < 2:
+            yield message
+            continue
+        results = []
+        while at < len(conversation) and conversation[at]["role"] == "tool":
+            results.append(conversation[at])
+            at += 1
+        positions = {str(call.get("id")): index for index, call in enumerate(calls)}
+        results.sort(key=lambda result: positions.get(str(result.get("tool_call_id")), len(calls)))
+        for index, call in enumerate(calls):
+            yield (message if index == 0 else {"role": "assistant", "content": ""}) | {
+                "tool_calls": [call]
+            }
+            yield from results[index : index + 1]
+        yield from results[len(calls) :]
+
+
+def _with_calls_as_text(message: _Message, form: CallFormat) -> _Message:
+    rest = dict(message)
+    if not (functions := [call["function"] for call in rest.pop("tool_calls", [])]):
+        return message
+    return rest | {"content": "\n".join(filter(None, [message["content"], form.write(functions)]))}
+
+
+def _with_results_as_text(conversation: Conversation) -> Iterator[_Message]:
+    for is_result, group in groupby(conversation, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = [f"<tool_response>\n{each['content']}\n</tool_response>" for each in group]
+            yield {"role": "user", "content": "\n".join(results)}
+        else:
+            yield from group
+
+
+def _with_tools_described(
+    conversation: Conversation, tools: Sequence[Mapping[str, Any]]
+) -> Conversation:
+    note = _TOOLS_PROMPT.format(tools="\n".join(to_json(tool["function"]) for tool in tools))
+    first, *rest = conversation
+    if first["role"] in _SYSTEM_ROLES:
+        return [first | {"content": f"{first['content']}\n\n{note}"}, *rest]
+    return [{"role": "system", "content": note}, *conversation]
+
+
+def _with_thought_placed(message: _Message, dialect: Dialect, thinks: bool) -> _Message:
+    if message["role"] != "assistant":
+        return message
+    given = (message.get(field) for field in THOUGHT_FIELDS)
+    thought = next((each for each in given if each and isinstance(each, str)), "")
+    has_prose_and_calls = message["content"] and "tool_calls" in message
+    if has_prose_and_calls and dialect.thought_field and not dialect.writes_prose_before_calls:
+        thought = _join(thought, message["content"])
+        message = {key: value for key, value in message.items() if key not in THOUGHT_FIELDS}
+        message["content"] = ""
+    # With thinking turned off, a template that has no field for thoughts writes empty ones itself.
+    if thought and (thinks or dialect.thought_field):
+        return dialect.with_thought(message, thought)
+    return message
+
+
+def _with_system_placed(conversation: Conversation, dialect: Dialect) -> Conversation:
+    is_system = [message["role"] in _SYSTEM_ROLES for message in conversation]
+    if not any(is_system):
+        return conversation
+    if any(is_system[1:]) and not dialect.takes_later_system:
+        # Moving a later one to the front would change the prompt's start, and so miss the cache.
+        count = [*is_system, False].index(False)
+        text = _join(*(message["content"] for message in conversation[:count]))
+        conversation = [each | {"content": text} for each in conversation[: min(count, 1)]] + [
+            each | {"role": "user"} if each["role"] in _SYSTEM_ROLES else each
+            for each in conversation[count:]
+        ]
+    if is_system[0] and not dialect.takes_system:
+        first, *rest = conversation
+        if rest and rest[0]["role"] == "user":
+            return [rest[0] | {"content": _join(first["content"], rest[0]["content"])}, *rest[1:]]
+        return [first | {"role": "user"}, *rest]
+    return conversation
+
+
+def _join(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
