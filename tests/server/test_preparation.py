@@ -164,7 +164,7 @@ def test_the_first_wait_for_the_tokens_bytes_holds_up_no_plain_request(target, m
 
 def test_a_long_body_is_parsed_off_the_event_loop(server, monkeypatch):
     with (
-        held(monkeypatch, response, "parse_json", lambda data, _: len(data) > 1000) as calls,
+        held(monkeypatch, response, "parse_json", lambda data: len(data) > 1000) as calls,
         pending(server, {"prompt": [1] * 200_000}),
     ):
         eventually(lambda: calls)

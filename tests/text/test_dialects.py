@@ -225,6 +225,21 @@ def test_pythons_strings_may_be_escaped_or_not(llms, written, value):
     assert parsed(judge.read(text).calls) == [("read", {"path": value})]
 
 
+@pytest.mark.parametrize(
+    ("name", "written", "value"),
+    [
+        ("ratio", "1e999", "1e999"),
+        ("note", "null", "null"),
+        ("note", "[NaN]", '"[NaN]"'),
+        ("path", "5", '"5"'),
+    ],
+)
+def test_the_schema_tells_what_an_xml_parameter_is(llms, name, written, value):
+    text = f"</think><tool_call>\n<function=read>\n<parameter={name}>\n{written}\n</parameter>\n"
+    judge = ReplyJudge(llms("qwen xml"), ASK, tools=TOOLS)
+    assert judge.read(text + "</function>").calls == [("read", f'{{"{name}": {value}}}')]
+
+
 def test_harmonys_headers_are_no_part_of_the_content_even_without_a_grammar(llms):
     reply = ReplyJudge(llms("harmony"), ASK).read(
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"

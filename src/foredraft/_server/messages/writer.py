@@ -100,9 +100,9 @@ class MessageWriter:
         if block.kind == "reasoning":
             shown = "" if self._omits_thoughts else text
             return {"type": "thinking", "thinking": shown, "signature": self._signature(text)}
-        arguments = {}
+        arguments: object = {}
         with suppress(msgspec.DecodeError):  # The call has only begun, or was cut short.
-            arguments = msgspec.json.decode(text)
+            arguments = msgspec.json.decode(text, type=msgspec.Raw)
         return {"type": "tool_use", "id": new_id("toolu_"), "name": block.name, "input": arguments}
 
     def _signature(self, thought: str) -> str:

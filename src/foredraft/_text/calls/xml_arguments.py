@@ -4,10 +4,9 @@ A string is written as it is, and any other value as JSON. So only the schema ca
 a number or a string. Where it allows both, the value is read as JSON.
 """
 
+import json
 from contextlib import suppress
 from typing import Any
-
-import msgspec
 
 from foredraft._text import json_schemas
 from foredraft._text.calls.literals import WORDS, word_spellings
@@ -119,9 +118,11 @@ class _XmlReader:
         return self._kinds == {"string"}
 
     def _as_json(self, value: str) -> str:
-        with suppress(msgspec.DecodeError, RecursionError):
-            kind = json_schemas.kind_of(msgspec.json.decode(text := WORDS.get(value, value)))
-            if kind != "string" and kind.replace("integer", "number") in (self._kinds or ()):
+        with suppress(ValueError, RecursionError):
+            # Python's parser takes numbers of any size. NaN, which is not JSON, becomes a string.
+            text = WORDS.get(value, value)
+            kind = json_schemas.kind_of(json.loads(text, parse_int=float, parse_constant=_refuse))
+            if kind != "string" and kind in (self._kinds or ()):
                 return text
         return to_json(value)
 
@@ -139,6 +140,10 @@ class _XmlReader:
             others.append(node.get("additionalProperties"))
         schemas = schemas or [each for each in others if isinstance(each, dict)] or [{}]
         return set().union(*(json_schemas.possible_kinds(root, each) for each in schemas))
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(constant)
 
 
 XML_ARGUMENTS = ArgumentSyntax(_XmlRules, lambda schema, markup: _XmlReader(schema))
