@@ -81,6 +81,7 @@ def test_a_thought_ends_at_its_limit_and_the_answer_follows(llms, limit, thought
     llm = llms("agent")
     for answer in (*llm.chat(ASK, params), *llm.generate("!", params)):
         assert (answer.reasoning, answer.content) == (thought, PROSE)
+        assert answer.text == f"<think>{thought}\n</think>\n{PROSE}"
 
 
 def test_a_raw_prompt_has_no_thought_unless_it_limits_one(llms):
@@ -121,6 +122,27 @@ def test_a_regex_may_begin_with_white_space_after_a_thought(llms):
 @pytest.mark.parametrize("name", ["hermes", "hermes as text"])
 def test_text_that_does_not_begin_with_a_thought_is_all_content(llms, name, text):
     assert ReplyJudge(llms(name), ASK).read(text) == ("", text, [])
+
+
+def test_a_second_harmony_thought_is_reasoning_and_a_limit_forbids_it(llms):
+    thought = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant"
+    text = thought.format("A") + thought.format("B") + "<|channel|>final<|message|>Hi"
+    assert ReplyJudge(llms("harmony"), ASK).read(text) == ("A\n\nB", "Hi", [])
+    limited = ReplyJudge(llms("harmony"), ASK, SamplingParams(max_reasoning_tokens=5))
+    assert [limited.allows(each) for each in (text, text.replace(thought.format("B"), ""))] == [
+        0,
+        1,
+    ]
+
+
+@pytest.mark.parametrize("tools", [None, TOOLS])
+def test_granites_answer_loses_its_tags_though_a_token_spans_two(tmp_path, tools):
+    template = "{% if thinking %}<think></think><response></response>{% endif %}{{ messages }}"
+    family = FAMILIES["no tools"]._replace(template=template)
+    with LLM(write_family(tmp_path, family, words=["><"]), speculation="off") as llm:
+        judge = ReplyJudge(llm, ASK, tools=tools, reasoning_effort="high")
+        assert judge.read("<think>Hm</think><response>  Hi <b</response>") == ("Hm", "  Hi <b", [])
+        assert not ReplyJudge(llm, ASK, SamplingParams(json_schema=CITY)).allows("<think>")
 
 
 def test_a_special_tag_spelled_as_text_does_not_end_the_thought(llms):

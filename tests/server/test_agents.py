@@ -114,6 +114,8 @@ def test_a_tool_loop_through_responses(agent, streams):
     second = ask([*ASK, *first.output, result])
     assert second.output_text == ANSWER
     assert second.usage.input_tokens == chat_prompt_length(agent, HISTORY)
+    counted = agent.client.responses.input_tokens.count(input=ASK, tools=[FUNCTION])
+    assert counted.input_tokens == first.usage.input_tokens
     assert second.usage.input_tokens_details.cached_tokens > 0
 
 
@@ -144,6 +146,17 @@ def test_a_tool_loop_through_messages(agent, streams, display):
     counted = agent.claude.messages.count_tokens(**fields, messages=talk).input_tokens
     read = second.usage.input_tokens + second.usage.cache_read_input_tokens
     assert counted == read == chat_prompt_length(agent, HISTORY)
+
+
+def test_anthropics_tool_runner_falls_back_to_sending_the_whole_conversation(agent):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Sky."""
+        return "rain"
+
+    fields = {"model": "tiny", "max_tokens": 50, "messages": ASK, "tools": [weather]}
+    assert agent.claude.beta.messages.tool_runner(**fields).until_done().content[0].text == ANSWER
+    assert [model.display_name for model in agent.claude.with_options().models.list()] == ["tiny"]
 
 
 @STREAMED
@@ -261,7 +274,8 @@ def test_inline_reasoning_leaves_the_thought_in_the_content(tmp_path):
 
 def test_a_message_names_its_stop_sequence_and_continues_the_last_message(agent):
     fields = {"model": "tiny", "max_tokens": 50}
-    begun = [*ASK, {"role": "assistant", "content": [{"type": "text", "text": "It is"}]}]
+    begun = [*ASK, {"role": "assistant", "content": [{"type": "text", "text": "It "}]}]
+    begun.append({"role": "assistant", "content": "is"})
     for stops, text, reason in (([], " wet.", "end_turn"), (["x", "et"], " w", "stop_sequence")):
         reply = agent.claude.messages.create(**fields, messages=begun, stop_sequences=stops)
         assert (reply.content[0].text, reply.stop_reason) == (text, reason)
@@ -283,6 +297,8 @@ def test_messages_errors_have_anthropics_form(agent):
     assert metric(agent, 'requests_total{route="/v1/messages",status="401"}') == 1
 
 
+LOOKS_AHEAD = {"type": "grammar", "syntax": "regex", "definition": "(?=a)a"}
+UNIQUE = {"type": "json_schema", "schema": {"uniqueItems": True}}
 IMAGE = {"role": "user", "content": [{"type": "image", "source": {}}]}
 
 
@@ -302,6 +318,10 @@ IMAGE = {"role": "user", "content": [{"type": "image", "source": {}}]}
             "tools[1]: the tool 'web_search'",
         ),
         (RESPONSES, {"tools": [FUNCTION | {"name": f"f{n}"} for n in range(129)]}, "128"),
+        (RESPONSES, {"tools": [FUNCTION | {"name": "a b"}]}, "tools[0].name"),
+        (RESPONSES, {"tools": [{"type": "custom", "name": "c", "format": LOOKS_AHEAD}]}, "tool c"),
+        (RESPONSES, {"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options"),
+        (MESSAGES, {"output_config": {"format": UNIQUE}}, "uniqueItems"),
         (RESPONSES, {"tool_choice": {"type": "file_search"}}, "file_search"),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "logprobs"),
         (RESPONSES, {"text": {"format": {"type": "grammar"}}}, "text.format.type"),

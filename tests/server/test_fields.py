@@ -23,6 +23,7 @@ def said(server, **fields):
     [
         {"store": True, "verbosity": "low", "cache_prompt": False, "keep_alive": "5m"},
         {"reasoning_effort": "low", "service_tier": "flex", "mirostat": 0, "mirostat_tau": 5},
+        {"enable_thinking": True, "reasoning_effort": "low", "reasoning": {"enabled": True}},
         {"typical_p": 1.0, "repeat_penalty": 1, "top_a": 0, "n_predict": 24, "grammar": ""},
         {"model": "", "tool_choice": "", "response_format": {}, "logit_bias": [], "stop": []},
         {"max_completion_tokens": -1, "top_k": -1, "repetition_penalty": 0, "tools": []},
@@ -40,6 +41,11 @@ CONST = {"type": "json_schema", "json_schema": {"schema": {"const": [1]}}}
     [
         ({"repeat_penalty": 0.2}, {"repetition_penalty": 0.2}),
         ({"max_tokens": None, "n_predict": 3}, {"max_tokens": 3}),
+        ({"max_tokens": -1, "n_predict": 3}, {"max_tokens": 3}),
+        (
+            {"guided_json": '{"const": [1]}', "response_format": {"type": "text"}},
+            {"regex": r"\[1\]"},
+        ),
         ({"guided_json": {"const": [1]}}, {"response_format": CONST}),
         ({"structured_outputs": {"json": {"const": [1]}}}, {"response_format": CONST}),
         (

@@ -141,6 +141,64 @@ def test_arguments_that_break_the_schema_are_masked(llms, name, arguments):
     assert not judge.allows(as_written(llms(name), judge, message_with([("read", arguments)])))
 
 
+A, B = ({"properties": {name: {"type": "string", "minLength": 1}}} for name in "ab")
+BOTH = {"properties": A["properties"] | B["properties"]}
+PAIR = {"type": "array", "prefixItems": [{"type": "string"}, {"type": "integer"}], "items": False}
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen xml", "gemma", "lfm2"])
+@pytest.mark.parametrize(
+    ("schema", "wrong"),
+    [
+        ({"$ref": "#/$defs/both", "$defs": {"both": BOTH | {"type": "object"}}}, {"a": ""}),
+        (BOTH | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, {}),
+        (BOTH | {"minProperties": 1, "patternProperties": {"^x": {}}}, {"a": ""}),
+        ({"allOf": [A, B | {"required": ["b"]}]}, {"a": "x"}),
+        (BOTH | {"type": "dict", "additionalProperties": PAIR}, {"c": ["x", 1, 2]}),
+    ],
+)
+def test_arguments_come_in_any_order_however_their_schema_is_put_together(
+    llms, name, schema, wrong
+):
+    tools = [tool(schema, "f")]
+    judge = ReplyJudge(llms(name), ASK, tools=tools)
+    right = {"c": ["x", 1], "b": "it's", "a": "x\ny"}
+    texts = [as_written(llms(name), judge, message_with([("f", a)]), tools) for a in (right, wrong)]
+    assert list(map(judge.allows, texts)) == [True, False]
+    assert parsed(judge.read(texts[0]).calls) == [("f", right)]
+
+
+def test_shared_references_are_followed_once(llms):
+    """Following each path through these would never end."""
+    levels = {str(at): {"anyOf": [{"$ref": f"#/$defs/{at + 1}"}] * 2} for at in range(40)}
+    schema = {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": levels | {"40": {"enum": [7]}}}
+    tools = [tool(schema, "f")]
+    judge = ReplyJudge(llms("qwen xml"), ASK, tools=tools)
+    text = as_written(llms("qwen xml"), judge, message_with([("f", {"a": 7})]), tools)
+    assert judge.read(text).calls == [("f", '{"a": 7}')]
+
+
+def test_a_strict_xml_string_is_never_read_as_a_value_that_does_not_fit(llms):
+    def judge_of(other):
+        schema = {"properties": {"a": {"anyOf": [{"type": "string"}, other]}}}
+        return ReplyJudge(llms("qwen xml"), ASK, tools=[tool(schema, "f", strict=True)])
+
+    text = "</think><tool_call>\n<function=f>\n<parameter=a>\n1.10\n</parameter>\n</function>"
+    assert judge_of({"type": "integer"}).read(text).calls == [("f", '{"a": "1.10"}')]
+    with pytest.raises(ForedraftError, match="strict tool f"):
+        judge_of({"type": "integer", "minimum": 10})
+
+
+def test_a_system_message_stays_though_the_template_writes_it_only_before_a_question(target):
+    template = FAMILIES["hermes"].template.replace(
+        "m in messages %}", "m in messages if m.role != 'system' or messages[-1].role == 'user' %}"
+    )
+    with LLM(target, chat_template=template, speculation="off") as llm:
+        first, later = (rendered(llm, LOOP[:end], TOOLS).text for end in (4, 7))
+    assert "First rule." in first
+    assert later.startswith(first)
+
+
 def test_an_argument_cannot_come_twice(llms):
     judge = ReplyJudge(llms("hermes"), ASK, tools=TOOLS)
     text = as_written(llms("hermes"), judge, message_with([("read", {"path": "a", "offset": 1})]))
@@ -215,7 +273,7 @@ def test_a_model_may_write_a_call_otherwise_than_its_template(llms, name, text, 
         ("'it's'", "it's"),
         ("'a\nb'", "a\nb"),
         (r"'\x41\u00e9\'\n'", "Aé'\n"),
-        (r"'C:\users'", r"C:\users"),
+        (r"'C:\users\Up\U0001F600'", r"C:\users\Up😀"),
     ],
 )
 def test_pythons_strings_may_be_escaped_or_not(llms, written, value):

@@ -79,6 +79,7 @@ def test_a_strict_schema_is_refused_with_its_property_and_keyword(llm, name):
         {"items": "string"},
         {"properties": ["x"]},
         {"anyOf": []},
+        {"$ref": "#/properties/a"},
         "string",
     ],
     ids=str,

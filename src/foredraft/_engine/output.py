@@ -92,7 +92,7 @@ class OutputBuilder:
         is_last = is_stop or len(self.tokens) == self._request.max_tokens
         delta = self._reader.read(None if is_stop else token, is_last=is_last, may_stop=may_stop)
         calls = self._reader.calls
-        if is_stop or self._reader.matched_stop or (calls and calls.has_departed):
+        if is_stop or self._reader.matched_stop or (calls and calls.has_trailing_text):
             self._finish_reason = "tool_calls" if calls and calls.has_whole_calls else "stop"
         elif is_last:
             self._finish_reason = "length"

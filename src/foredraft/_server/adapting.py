@@ -7,7 +7,8 @@ import msgspec
 from foredraft._server.chat import ChatCompletionRequest
 from foredraft._server.errors import ApiError, Json
 from foredraft._server.protocol import SamplingFields
-from foredraft._server.request_body import parse_fields
+from foredraft._server.request_body import convert, parse_fields
+from foredraft._text.chat.tools import Function
 
 
 def chat_request(body: SamplingFields, **fields: Any) -> ChatCompletionRequest:
@@ -17,9 +18,18 @@ def chat_request(body: SamplingFields, **fields: Any) -> ChatCompletionRequest:
     return parse_fields(msgspec.to_builtins(shared, str_keys=True) | given, ChatCompletionRequest)
 
 
-def function_tool(name: str, description: str | None, parameters: Any, strict: Any) -> Json:
-    function = {"description": description, "parameters": parameters, "strict": strict}
-    return {"type": "function", "function": {"name": name, **function}}
+def function_tool(
+    path: str, name: str, description: str | None, parameters: Any, strict: Any
+) -> Json:
+    """`path` says where the client wrote the tool, for an error."""
+    function = {
+        "name": name,
+        "description": description,
+        "parameters": parameters,
+        "strict": strict,
+    }
+    convert(function, Function, path)
+    return {"type": "function", "function": function}
 
 
 def function_call(id_: str, name: str, arguments: str | Json) -> Json:

@@ -23,7 +23,7 @@ from foredraft._server.errors import ApiError, Json, json_response
 from foredraft._server.messages import request as messages
 from foredraft._server.metrics import Metrics
 from foredraft._server.origins import OriginPolicy
-from foredraft._server.response import CompletionResponse, TokenizerResponse
+from foredraft._server.response import GenerationResponse, TokenizerResponse
 from foredraft._server.responses import request as responses
 from foredraft._types.errors import ForedraftError
 
@@ -34,7 +34,7 @@ _Respond = Callable[[AsyncEngine, Request], Response]
 
 
 def _choices(kind: type[ChatCompletionRequest | CompletionRequest]) -> _Respond:
-    return partial(CompletionResponse, parser=partial(choices.parse_request, kind))
+    return partial(GenerationResponse, parser=partial(choices.parse_request, kind))
 
 
 # For each route that takes a body: the body's type, and what answers it.
@@ -43,11 +43,15 @@ _POST_ROUTES: dict[str, tuple[type[msgspec.Struct], _Respond]] = {
     "/v1/completions": (CompletionRequest, _choices(CompletionRequest)),
     "/v1/responses": (
         responses.ResponsesRequest,
-        partial(CompletionResponse, parser=responses.parse_request),
+        partial(GenerationResponse, parser=responses.parse_request),
+    ),
+    "/v1/responses/input_tokens": (
+        responses.ResponsesRequest,
+        partial(TokenizerResponse, job=tokens.count_input_tokens),
     ),
     "/v1/messages": (
         messages.MessagesRequest,
-        partial(CompletionResponse, parser=messages.parse_request),
+        partial(GenerationResponse, parser=messages.parse_request),
     ),
     "/v1/messages/count_tokens": (
         messages.TokenCountRequest,
@@ -76,6 +80,10 @@ def make_app(engine: AsyncEngine, api_key: bytes | None, origins: OriginPolicy) 
         "created": int(time.time()),
         "owned_by": "foredraft",
         "max_model_len": engine.service.inputs.max_context,
+        # Anthropic's clients read these.
+        "type": "model",
+        "display_name": engine.name,
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
     }
 
     @authenticated.api_route(
@@ -86,7 +94,7 @@ def make_app(engine: AsyncEngine, api_key: bytes | None, origins: OriginPolicy) 
 
     @authenticated.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model_card]})
+        return json_response({"object": "list", "data": [model_card], "has_more": False})
 
     @authenticated.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:

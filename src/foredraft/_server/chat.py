@@ -95,7 +95,7 @@ class ChatCompletionRequest(GenerationRequest, kw_only=True):
 
     @property
     def has_grammar(self) -> bool:
-        return super().has_grammar or bool(self.tools)
+        return super().has_grammar or bool(self.tools) or self.reasoning_effort == "none"
 
     @property
     def has_logprobs(self) -> bool:

@@ -70,8 +70,8 @@ def read_origins(given: Sequence[str] | str) -> list[str]:
             origins.append(
                 f"{match[1]}://{match[2].removesuffix(_DEFAULT_PORTS.get(match[1], ''))}"
             )
-        elif text in ("*", "null"):
-            origins.append(text)
+        elif text.strip() in ("*", "null"):
+            origins.append(text.strip())
         else:
             raise OptionError(
                 f"allow_origin cannot be {text!r:.200}: expected *, or a scheme and a host with no "
@@ -88,7 +88,7 @@ class _OriginGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and (refusal := self._refusal(scope)):
-            message = f"{refusal}; start the server with --allow-origin, or with an API key"
+            message = f"{refusal}; start the server with --allow-origin for that page"
             app = error_response(ApiError(403, message, code="origin_not_allowed"), scope)
         await app(scope, receive, send)
 

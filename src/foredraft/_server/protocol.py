@@ -134,7 +134,9 @@ class GenerationRequest(SamplingFields, kw_only=True):
 
     @property
     def has_grammar(self) -> bool:
-        return self.regex is not None or not isinstance(self.response_format, TextFormat)
+        """Whether it may have one. For some models, a limit on the thought needs a grammar."""
+        has_rule = self.regex is not None or not isinstance(self.response_format, TextFormat)
+        return has_rule or self.max_reasoning_tokens is not None
 
     @property
     def has_logprobs(self) -> bool:

@@ -79,7 +79,7 @@ class TokenizerResponse(_CancellableResponse):
         return await self._engine.run_tokenizer(run, claim)
 
 
-class CompletionResponse(_CancellableResponse):
+class GenerationResponse(_CancellableResponse):
     def __init__(self, engine: AsyncEngine, request: Request, parser: Parser) -> None:
         super().__init__(engine, request)
         self._parser = parser

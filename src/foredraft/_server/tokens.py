@@ -10,6 +10,7 @@ from foredraft._server.errors import ApiError, Json
 from foredraft._server.messages.request import TokenCountRequest
 from foredraft._server.protocol import Preparation, StrictStruct
 from foredraft._server.request_body import parse_fields
+from foredraft._server.responses import request as responses
 from foredraft._types.options import Count
 
 
@@ -29,7 +30,9 @@ class DetokenizeRequest(StrictStruct):
 
 
 def tokenize(fields: Json, preparation: Preparation) -> Json:
-    if "messages" in fields:
+    if fields.get("messages") is not None:
+        if fields.get("add_special_tokens") is False:  # The chat template adds its own.
+            del fields["add_special_tokens"]
         tokens = _chat_tokens(parse_fields(fields, ChatCompletionRequest), preparation)
     else:
         body = parse_fields(fields, TokenizeRequest)
@@ -62,6 +65,12 @@ def detokenize(fields: Json, preparation: Preparation) -> Json:
 def count_tokens(fields: Json, preparation: Preparation) -> Json:
     chat = parse_fields(fields, TokenCountRequest).chat()
     return {"input_tokens": len(_chat_tokens(chat, preparation))}
+
+
+def count_input_tokens(fields: Json, preparation: Preparation) -> Json:
+    chat = responses.parse_request(fields, "").generation
+    assert isinstance(chat, ChatCompletionRequest)
+    return {"object": "response.input_tokens", "input_tokens": len(_chat_tokens(chat, preparation))}
 
 
 def _chat_tokens(body: ChatCompletionRequest, preparation: Preparation) -> list[int]:

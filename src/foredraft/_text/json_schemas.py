@@ -1,7 +1,7 @@
 """Finds the subschemas of a JSON Schema, and follows its references."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -86,20 +86,68 @@ def kinds_in(node: Schema) -> list[str]:
     return implied or [kind for kind in KINDS if kind != "integer"]
 
 
-def possible_kinds(
-    root: Schema, node: object, seen: frozenset[SchemaPath] = frozenset()
-) -> set[str]:
-    """The kinds of value that may fit, with integers as numbers. There may be too many."""
-    if not isinstance(node, dict):
-        node = {}
+def combined_with(root: Schema, schema: object) -> list[Schema]:
+    """The schema, and once each that describes the same value: its references and alternatives."""
+    nodes = [schema] if isinstance(schema, dict) else []
+    seen = {id(schema)}
+    for node in nodes:
+        for part in (part for _, parts in _combinations(root, node) for part in parts):
+            if isinstance(part, dict) and id(part) not in seen:
+                seen.add(id(part))
+                nodes.append(part)
+    return nodes
+
+
+def possible_kinds(root: Schema, schema: object) -> set[str]:
+    """The kinds of value that may fit the schema. There may be too many."""
+    known: dict[int, set[str]] = {}  # Without this, shared references would take exponential time.
+
+    def visit(node: object) -> set[str]:
+        if not isinstance(node, dict):
+            return set(KINDS)
+        if id(node) not in known:
+            known[id(node)] = kinds = _own_kinds(node)
+            for combine, parts in _combinations(root, node):
+                kinds = kinds & combine(*map(visit, parts))
+            known[id(node)] = kinds
+        return known[id(node)]
+
+    return visit(schema)
+
+
+def _own_kinds(node: Schema) -> set[str]:
     kinds = set(kinds_in(node))
     if isinstance(values := [node["const"]] if "const" in node else node.get("enum"), list):
         kinds = {kind_of(value) for value in values}
-    kinds = {"number" if kind == "integer" else kind for kind in kinds}
-    if (target := resolve(root, node.get("$ref"))) and target[0] not in seen:
-        kinds &= possible_kinds(root, target[1], seen | {target[0]})
+    return kinds | {"integer"} if "number" in kinds else kinds
+
+
+def _combinations(
+    root: Schema, node: Schema
+) -> Iterator[tuple[Callable[..., set[str]], list[Any]]]:
+    """Yields each list of schemas that the node combines, with the operation that combines them."""
+    if target := resolve(root, node.get("$ref")):
+        yield set.intersection, [target[1]]
     for keyword in ("anyOf", "oneOf", "allOf"):
         if isinstance(parts := node.get(keyword), list) and parts:
-            combine = set.intersection if keyword == "allOf" else set.union
-            kinds &= combine(*(possible_kinds(root, part, seen) for part in parts))
-    return kinds
+            yield set.intersection if keyword == "allOf" else set.union, parts
+
+
+def merged(first: Schema, second: Schema) -> Schema | None:
+    """One schema for the values that fit both, or None if their keywords cannot just be pooled."""
+    result = first | second
+    for keyword in first.keys() & second.keys():
+        mine, theirs = first[keyword], second[keyword]
+        if keyword == "required" and isinstance(mine, list) and isinstance(theirs, list):
+            result[keyword] = mine + theirs
+        elif keyword == "properties" and isinstance(mine, dict) and isinstance(theirs, dict):
+            both = {name: {"allOf": [mine[name], theirs[name]]} for name in mine.keys() & theirs}
+            result[keyword] = mine | theirs | both
+        elif mine != theirs:
+            return None
+    # These keywords apply to what others in their own schema leave, so they may gain no such other.
+    for rest, listing in (("additionalProperties", "properties"), ("items", "prefixItems")):
+        for one, other in ((first, second), (second, first)):
+            if rest in one and (listing in other or "patternProperties" in other):
+                return None
+    return result

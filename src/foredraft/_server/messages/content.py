@@ -1,6 +1,7 @@
 """Turns messages and their blocks of content into chat messages."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Literal
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from foredraft._server.errors import Json
 from foredraft._server.request_body import convert
 
 Content = str | list[Json]
+_PlacedBlock = tuple[str, Json]  # A block, after its path in the body.
 
 # Claude Code begins its system prompt with a block that changes, and so would miss the cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -42,21 +44,24 @@ class _ToolResultBlock(Struct):
 def chat_messages(system: Content, messages: list[InputMessage]) -> list[Json]:
     texts = [each for each in _texts(system, "system") if not each.startswith(_BILLING_HEADER)]
     conversation = [{"role": "system", "content": "\n".join(texts)}] if any(texts) else []
-    for index, message in enumerate(messages):
-        path = f"messages[{index}].content"
-        if isinstance(message.content, str):
-            conversation.append({"role": message.role, "content": message.content})
-        elif message.role == "assistant":
-            conversation.append(_assistant_message(message.content, path))
+    # Messages of one role that follow each other are a single turn.
+    for role, run in groupby(enumerate(messages), lambda each: each[1].role):
+        blocks = [each for index, message in run for each in _blocks(index, message.content)]
+        if role == "assistant":
+            conversation.append(_assistant_message(blocks))
         else:
-            conversation += _results_and_text(message.role, message.content, path)
+            conversation += _results_and_text(role, blocks)
     return conversation
 
 
-def _assistant_message(blocks: list[Json], path: str) -> Json:
+def _blocks(index: int, content: Content) -> list[_PlacedBlock]:
+    listed = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return [(f"messages[{index}].content[{at}]", block) for at, block in enumerate(listed)]
+
+
+def _assistant_message(blocks: list[_PlacedBlock]) -> Json:
     thoughts, texts, calls = [], [], []
-    for index, block in enumerate(blocks):
-        place = f"{path}[{index}]"
+    for place, block in blocks:
         if block.get("type") == "thinking":
             thought = convert(block, _ThinkingBlock, place)
             thoughts.append(thought.thinking or unpack_thought(thought.signature))
@@ -66,15 +71,14 @@ def _assistant_message(blocks: list[Json], path: str) -> Json:
         elif block.get("type") != "redacted_thinking":  # Only Anthropic can read that.
             texts.append(_text(block, place))
     optional = {"reasoning_content": "\n\n".join(filter(None, thoughts)), "tool_calls": calls}
-    message = {"role": "assistant", "content": "\n".join(texts)}
+    message = {"role": "assistant", "content": "".join(texts)}
     return message | {name: value for name, value in optional.items() if value}
 
 
-def _results_and_text(role: str, blocks: list[Json], path: str) -> Iterator[Json]:
+def _results_and_text(role: str, blocks: list[_PlacedBlock]) -> Iterator[Json]:
     """Results come first, because a template expects them right after their calls."""
     texts = []
-    for index, block in enumerate(blocks):
-        place = f"{path}[{index}]"
+    for place, block in blocks:
         if block.get("type") != "tool_result":
             texts.append(_text(block, place))
             continue

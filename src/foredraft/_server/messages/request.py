@@ -9,7 +9,7 @@ from foredraft._server.adapting import chat_request, function_tool, schema_forma
 from foredraft._server.chat import ChatCompletionRequest
 from foredraft._server.errors import ApiError, Json
 from foredraft._server.messages.content import Content, InputMessage, chat_messages
-from foredraft._server.messages.writer import MessageWriter
+from foredraft._server.messages.writer import NO_THREADS, MessageWriter
 from foredraft._server.protocol import SamplingFields, StopStrings, StrictStruct
 from foredraft._server.request_body import convert, parse_fields
 from foredraft._server.writer import ParsedRequest
@@ -30,15 +30,18 @@ class ToolUseChoice(StrictStruct):
     disable_parallel_tool_use: bool | None = None
 
 
-class ThinkingSettings(StrictStruct):
+class ThinkingSettings(Struct):
+    """Its other fields concern signatures, which are not checked here."""
+
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Count | None = None
-    display: Literal["summarized", "omitted"] | None = None
+    display: str | None = None  # Unless it is "omitted", the whole thought is shown.
 
 
 class OutputFormat(StrictStruct):
     type: Literal["json_schema"]
     schema: Json
+    strict: bool = True  # Anthropic's answers always fit. This field is an extension.
 
 
 class OutputSettings(StrictStruct):
@@ -63,17 +66,17 @@ class TokenCountRequest(SamplingFields, kw_only=True):
         form, thinking = self.output_config.format or self.output_format, self.thinking
         is_off = thinking and thinking.type == "disabled"
         switch = {"enable_thinking": True, "thinking": True} if thinking and not is_off else {}
-        last = messages[-1]
+        last, stops = messages[-1], [self.stop] if isinstance(self.stop, str) else self.stop
         return chat_request(
             self,
             messages=messages,
             continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,
             max_tokens=self.max_tokens,
-            stop=self.stop_sequences,
+            stop=[*(self.stop_sequences or ()), *filter(None, stops)],
             tools=[_function(tool, f"tools[{index}]") for index, tool in enumerate(self.tools)],
             tool_choice=_chat_tool_choice(self.tool_choice),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
-            response_format=schema_format(form.schema, None) if form else None,
+            response_format=schema_format(form.schema, form.strict) if form else None,
             reasoning_effort="none" if is_off else self.output_config.effort,
             max_reasoning_tokens=thinking.budget_tokens if thinking else None,
             chat_template_kwargs=switch | (self.chat_template_kwargs or {}),
@@ -85,6 +88,9 @@ class MessagesRequest(TokenCountRequest, kw_only=True):
 
 
 def parse_request(fields: Json, model: str) -> ParsedRequest:
+    if fields.get("thread"):
+        message = "thread: this server stores no state; send all the messages each time"
+        raise ApiError(400, message, param="thread", code=NO_THREADS)
     body = parse_fields(fields, MessagesRequest)
     omits_thoughts = bool(body.thinking and body.thinking.display == "omitted")
     writer = MessageWriter(model, body.max_tokens, omits_thoughts=omits_thoughts)
@@ -98,7 +104,7 @@ def _function(given: Json, path: str) -> Json:
     if tool.input_examples:
         examples = json.encode(tool.input_examples).decode()
         tool.description = f"{tool.description or ''}\nExamples of its input: {examples}".lstrip()
-    return function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+    return function_tool(path, tool.name, tool.description, tool.input_schema, tool.strict)
 
 
 def _chat_tool_choice(choice: ToolUseChoice) -> str | Json:

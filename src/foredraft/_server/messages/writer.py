@@ -12,6 +12,8 @@ from foredraft._server.protocol import new_id
 from foredraft._server.writer import event
 from foredraft._types.results import Completion, Piece
 
+NO_THREADS = "thread_unsupported_request"  # On this code, the SDK sends the whole conversation.
+
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -27,12 +29,15 @@ _DELTAS = {  # The type and the field of each kind of block's delta.
 }
 
 
-def error_body(error: ApiError) -> Json:
+def anthropic_error(error: ApiError) -> Json:
     details = error.body["error"]
     # Anthropic's clients shorten a conversation when they see these words.
     start = "prompt is too long: " if details["code"] == "context_length_exceeded" else ""
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": start + details["message"]}}
+    body = {"type": kind, "message": start + details["message"]}
+    if details["code"] == NO_THREADS:
+        body["details"] = {"error_code": NO_THREADS}
+    return {"type": "error", "error": body}
 
 
 class MessageWriter:
@@ -73,7 +78,7 @@ class MessageWriter:
         return b""
 
     def fail(self, error: ApiError) -> bytes:
-        return event(error_body(error), is_named=True)
+        return event(anthropic_error(error), is_named=True)
 
     def _events(self, step: BlockEvent) -> Iterator[Json]:
         block, place = step.block, {"index": step.block.index}
@@ -112,8 +117,8 @@ class MessageWriter:
     def _ending(self, active: ActiveRequest, completion: Completion) -> Json:
         stop = active.sequences[0].output.matched_stop
         if completion.finish_reason == "length":
-            has_room = len(completion.token_ids) == self._max_tokens
-            reason = "max_tokens" if has_room else "model_context_window_exceeded"
+            is_at_limit = len(completion.token_ids) == self._max_tokens
+            reason = "max_tokens" if is_at_limit else "model_context_window_exceeded"
         elif completion.finish_reason == "tool_calls":
             reason, stop = "tool_use", None
         else:
@@ -129,4 +134,5 @@ def _usage(active: ActiveRequest) -> Json:
         "cache_read_input_tokens": counts.cached,
         "cache_creation_input_tokens": 0,
         "output_tokens": counts.generated,
+        "output_tokens_details": {"thinking_tokens": counts.reasoning},
     }

@@ -47,6 +47,7 @@ def messages_of(items: list[Json]) -> list[Json]:
     messages: list[Json] = []
 
     def turn(*later_fields: str) -> Json:
+        """The assistant's current message, or a new one if that has one of these fields already."""
         last = messages[-1] if messages else {}
         if last.get("role") != "assistant" or any(map(last.get, later_fields)):
             messages.append({"role": "assistant", "content": ""})

@@ -6,7 +6,7 @@ from msgspec import Meta, field, structs, to_builtins
 
 from foredraft._server import limits
 from foredraft._server.adapting import chat_request, schema_format, unsupported
-from foredraft._server.errors import Json
+from foredraft._server.errors import ApiError, Json
 from foredraft._server.protocol import NamedSchema, SamplingFields, StreamOptions, StrictStruct
 from foredraft._server.request_body import convert, parse_fields
 from foredraft._server.responses.items import messages_of
@@ -78,7 +78,8 @@ def parse_request(fields: Json, model: str) -> ParsedRequest:
 
 def _messages(body: ResponsesRequest) -> list[Json]:
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    messages = messages_of(items)
+    if not ((messages := messages_of(items)) or body.instructions):
+        raise ApiError(400, "input holds no message", param="input")
     if body.reasoning.context == "current_turn":
         asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
         for message in messages[: max(asked, default=0)]:

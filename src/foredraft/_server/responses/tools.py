@@ -59,12 +59,18 @@ def offered_tools(
             )
         tool = convert(given, _ToolDefinition, place)
         if kind == "namespace":
-            yield from offered_tools(tool.tools or [], f"{place}.tools", tool.name)
+            for member in offered_tools(tool.tools or [], f"{place}.tools", tool.name):
+                function = member.function["function"]
+                texts = filter(None, [tool.description, function["description"]])
+                function["description"] = "\n".join(texts) or None
+                yield member
             continue
         if kind == "custom":
             tool.parameters = _custom_parameters(tool.format)
+            # A regex that cannot be enforced is then refused.
+            tool.strict = bool(tool.format and tool.format.syntax == "regex") or None
         name = qualified(namespace, tool.name)
-        function = function_tool(name, tool.description, tool.parameters, tool.strict)
+        function = function_tool(place, name, tool.description, tool.parameters, tool.strict)
         yield OfferedTool(namespace, tool.name, kind == "custom", function)
 
 

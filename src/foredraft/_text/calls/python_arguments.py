@@ -4,6 +4,7 @@ Its template does not escape the apostrophes in a string. So a single quote clos
 a comma, a colon or a closing bracket follows it.
 """
 
+import json
 import re
 from typing import Any
 
@@ -17,8 +18,9 @@ _SINGLE_QUOTED = r"/'([^'\\]|\\[^\n]|'+([^'\\,:)\]}]|\\[^\n]))*'+/"
 _UNESCAPED = r"/[^'\\]*/"
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = re.compile(
-    rf"\\(?:x{_HEX}{{2}}|u{_HEX}{{4}}|[^xu]"
-    rf"|x(?={_HEX}?(?!{_HEX}).)|u(?={_HEX}{{0,3}}(?!{_HEX}).))",
+    rf"\\(?:x{_HEX}{{2}}|u{_HEX}{{4}}|U000{_HEX}{{5}}|[^xuU]"
+    rf"|x(?={_HEX}?(?!{_HEX}).)|u(?={_HEX}{{0,3}}(?!{_HEX}).)"
+    rf"|U(?={_HEX}{{0,7}}(?!{_HEX}).|(?!000){_HEX}{{8}}))",
     re.S,
 )
 _PART = re.compile(rf"((?:[^'\\]|{_ESCAPE.pattern}|'(?=[^,:)\]}}]))*+)('(?=.))?", re.S)
@@ -46,8 +48,14 @@ class _PythonRules(ValueRules):
 
     def _string(self, node: Schema) -> str:
         single = _SINGLE_QUOTED
-        if node.keys() & {"minLength", "maxLength", "pattern"}:
-            single = f'"\'" ({raw_string_pattern(node)} & {_UNESCAPED}) "\'"'
+        plain = raw_string_pattern(node)
+        if "pattern" in node:
+            single = f'"\'" ({plain} & {_UNESCAPED}) "\'"'
+        elif node.keys() & {"minLength", "maxLength"}:
+            # A bare apostrophe and the character after it count as one, which is not exact.
+            apostrophe = "" if self._is_strict else r"|'[^'\\,:)\]}]"
+            repeats = f"{node.get('minLength', 0)},{node.get('maxLength', '')}"
+            single = rf"""/'([^'\\]|\\[nrt'"\\]{apostrophe}){{{repeats}}}'/"""
         if "format" in node and self._is_strict:
             return self._delegated(node)
         return f"({self._rules.terminal(single)} | {self._delegated(node)})"
@@ -76,7 +84,7 @@ def _read_single_quoted(text: str) -> StringPart:
 
 def _json_escape(escape: str) -> str:
     if len(escape) > 2:
-        return f"\\u{escape[2:]:0>4}"
+        return json.dumps(chr(int(escape[2:], 16)))[1:-1]
     # Python keeps the backslash of an escape that it does not know.
     return escaped(_ESCAPED_CHARACTERS.get(escape[1], escape))
 

@@ -31,7 +31,7 @@ class CallReader:
             pattern(*form.closings) + pattern(form.separator or "") + head
         )
         self._before_later_name = markup.mark(form.closings[0] + (form.separator or ""))
-        self._may_depart = may_depart(form)
+        self._text_may_follow = text_may_follow(form)
         self._openings = [markup.mark(each) for each in form.openings]  # Those still possible.
         self._after_prose = after_prose
         self._syntax, self._markup, self._schemas = form.syntax, markup, schemas
@@ -53,11 +53,11 @@ class CallReader:
         return bool(self._parts) and self._arguments is None
 
     @property
-    def has_departed(self) -> bool:
+    def has_trailing_text(self) -> bool:
         """Whether something other than a call has followed the calls, which ends the turn."""
         expected = self._before_later_name
         is_on_track = expected.startswith(self._held[: len(expected)])
-        return self._may_depart and self.has_whole_calls and not is_on_track
+        return self._text_may_follow and self.has_whole_calls and not is_on_track
 
     def push(self, new: str, *, is_last: bool) -> tuple[str, list[ToolCall]]:
         """Takes more text, and returns the prose and the parts of calls that are now certain."""
@@ -109,7 +109,7 @@ class CallReader:
         return replace(self._parts[-1][0], arguments=text) if text else None
 
 
-def may_depart(form: CallFormat) -> bool:
+def text_may_follow(form: CallFormat) -> bool:
     """Whether a model may go on with something else after the newline that precedes a later call.
 
     It often begins a new line for prose, or for the call's result. If only a call could follow,

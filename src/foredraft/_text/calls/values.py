@@ -8,19 +8,19 @@ here, in a way that each syntax can adapt. The rest is delegated to llguidance, 
 import copy
 import json
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
 from foredraft._text import json_schemas
-from foredraft._text.json_schemas import Schema, SchemaPath
+from foredraft._text.json_schemas import Schema
 from foredraft._text.lark_rules import LarkRules, any_of, quoted
 from foredraft._types.errors import OptionError
 
 _TRACKED = 64  # A rule's parameter has this many bits, each of which says that a property was seen.
 _PLAIN_OBJECT = {"properties", "required", "additionalProperties"}
-_PLAIN_ARRAY = {"items", "minItems", "maxItems"}
+_PLAIN_ARRAY = {"items", "prefixItems", "minItems", "maxItems"}
 _BY_KIND = {"type"}.union(*json_schemas.KEYWORDS_BY_KIND.values())
 _JSON_STRING = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00[01][0-9a-fA-F])*"/'
 _UNESCAPED_STRING = r'/"[^"\\\x00-\x1f]*"/'
@@ -44,7 +44,7 @@ class ValueRules:
         self._rules = rules
         self._root = root
         self._is_strict = is_strict
-        self._named: dict[SchemaPath | None, str] = {}
+        self._named: dict[str, str] = {}
 
     def arguments(self) -> str:
         return self.value(self._root)
@@ -54,42 +54,59 @@ class ValueRules:
             return self.value({}) if schema is True else self._delegated({"allOf": [schema]})
         node = self._constraints(schema)
         if not node:
-            return self._recursive(None, {"type": json_schemas.kinds_in({})})
-        if target := self._target(node):
-            return self._recursive(*target)
+            return self.value({"type": json_schemas.kinds_in({})})
+        # A schema gets its name before its rule, which may refer to it.
+        if (key := json.dumps(node)) not in self._named:
+            self._named[key] = self._rules.new_name()
+            self._rules.define(self._named[key], self._rule_for(node))
+        return self._named[key]
+
+    def _rule_for(self, node: Schema) -> str:
         if options := self._options(node):
-            return self._rules.rule(any_of(map(self.value, options)))
+            return any_of(map(self.value, options))
         if constants := self._constants_in(node):
             return self._constants(constants)
         if node.keys() <= _BY_KIND and (kinds := json_schemas.kinds_in(node)):
-            return self._rules.rule(any_of(self._of_kind(kind, node) for kind in kinds))
+            return any_of(self._of_kind(kind, node) for kind in kinds)
         return self._delegated(node)
 
     def _constraints(self, schema: Schema) -> Schema:
         """Leaves out annotations. A strict schema keeps what llguidance will refuse by name."""
-        return {
+        node = {
             keyword: value
             for keyword, value in schema.items()
             if keyword in json_schemas.ENFORCED
             or (self._is_strict and keyword in json_schemas.NEVER_ENFORCED)
         }
-
-    def _target(self, node: Schema) -> tuple[SchemaPath, object] | None:
-        return json_schemas.resolve(self._root, node["$ref"]) if node.keys() == {"$ref"} else None
+        # Delegating would fix the order, and a lost argument is worse than one of these unenforced.
+        if not self._is_strict and node.get("properties"):
+            if node.pop("patternProperties", None):
+                node.pop("additionalProperties", None)
+            node.pop("minProperties", None)
+            node.pop("maxProperties", None)
+        return node
 
     def _options(self, node: Schema) -> list[Schema] | None:
-        """If the schema only lists alternatives, these, each with any type that it gives them."""
-        shared = {"type": node["type"]} if "type" in node else {}
-        match [item for item in node.items() if item[0] != "type"]:
-            case [("anyOf", list(options))] | [("allOf", [_] as options)]:
-                pass
-            case [("oneOf", list(options))] if not self._is_strict:
-                pass
-            case _:
-                return None
-        if not all(isinstance(each, dict) and shared | each == each | shared for each in options):
+        """Resolves a reference or a combination into simpler schemas, of which any one must fit."""
+        keywords = ["$ref", "allOf", "anyOf"] + ["oneOf"] * (not self._is_strict)
+        if not (keyword := next((each for each in keywords if each in node), None)):
             return None
-        return [shared | each for each in options]
+        rest, parts = {key: each for key, each in node.items() if key != keyword}, node[keyword]
+        if keyword == "$ref":
+            target = json_schemas.resolve(self._root, parts)
+            parts = [target[1]] if target else []
+        if not (isinstance(parts, list) and parts):
+            return None
+        if keyword == "allOf" and len(parts) > 1:
+            first = self._merged(rest, parts[0])
+            return None if first is None or "allOf" in first else [first | {"allOf": parts[1:]}]
+        options = [self._merged(rest, part) for part in parts]
+        return None if None in options else [each for each in options if each is not None]
+
+    def _merged(self, node: Schema, part: object) -> Schema | None:
+        if not isinstance(part, dict):
+            return node if part is True else None
+        return json_schemas.merged(node, self._constraints(part))
 
     def _constants_in(self, node: Schema) -> list[Any] | None:
         values = [node["const"]] if "const" in node else node.get("enum")
@@ -98,12 +115,6 @@ class ValueRules:
         kinds = json_schemas.kinds_in(node) if "type" in node else list(json_schemas.KINDS)
         kinds += ["integer"] * ("number" in kinds)
         return [value for value in values if json_schemas.kind_of(value) in kinds]
-
-    def _recursive(self, key: SchemaPath | None, schema: object) -> str:
-        if key not in self._named:
-            self._named[key] = name = self._rules.new_name()
-            self._rules.define(name, self.value(schema))
-        return self._named[key]
 
     def _of_kind(self, kind: str, node: Schema) -> str:
         keywords = json_schemas.KEYWORDS_BY_KIND.get("number" if kind == "integer" else kind, set())
@@ -120,12 +131,17 @@ class ValueRules:
     def _items(self, node: Schema) -> str:
         least: int = node.get("minItems", 0)
         most: int | None = node.get("maxItems")
-        if most == 0:
-            return '""'
-        item = self._rules.rule(self.value(node.get("items", True)))
-        repeats = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-        later = "" if most == 1 else f"({quoted(self.SEPARATOR)} {item}){repeats}"
-        return f"({item} {later})" + "?" * (least == 0)
+        # The first item has no separator before it, so it is always listed.
+        rest = node.get("items", True)
+        listed = (node.get("prefixItems") or [rest])[:most]
+        separator, items = quoted(self.SEPARATOR), '""'
+        if rest is not False and most != len(listed):
+            repeats = f"{max(least - len(listed), 0)},{'' if most is None else most - len(listed)}"
+            items = f"({separator} {self._rules.rule(self.value(rest))}){{{repeats}}}"
+        for index in reversed(range(len(listed))):
+            body = f"{separator if index else ''} {self.value(listed[index])} {items}"
+            items = self._rules.rule(body) + "?" * (index >= least)
+        return items
 
     def _members(self, node: Schema, syntax: MemberSyntax) -> str:
         """Each property may come once, in any order, and the required ones must."""
@@ -161,13 +177,11 @@ class ValueRules:
     def _bare_members(self, syntax: MemberSyntax) -> str:
         """The arguments of a syntax that has a form of its own for them, and so cannot delegate."""
 
-        def members(schema: object) -> str:
-            node = self._constraints(schema) if isinstance(schema, dict) else {}
-            untyped = {key: value for key, value in node.items() if key != "type"}
-            if (target := self._target(untyped)) and target[0]:
-                return members(target[1])
+        @cache
+        def members(text: str) -> str:
+            node = self._constraints(json.loads(text))
             if options := self._options(node):
-                return self._rules.rule(any_of(map(members, options)))
+                return self._rules.rule(any_of(members(json.dumps(each)) for each in options))
             if not _is_plain_object(node) and self._is_strict:
                 raise OptionError("this model's calls can hold only a list of properties")
             if "patternProperties" in node:
@@ -175,7 +189,7 @@ class ValueRules:
             plain = {key: value for key, value in node.items() if key in _PLAIN_OBJECT}
             return self._members(plain if _is_plain_object(plain) else {}, syntax)
 
-        return members(self._root)
+        return members(json.dumps(self._root))
 
     def _key(self, name: str) -> str:
         return f'{quoted(json.dumps(name, ensure_ascii=False))} ": "'
@@ -243,11 +257,17 @@ def _is_plain_object(node: Schema) -> bool:
 
 def _is_plain_array(node: Schema) -> bool:
     least, most = node.get("minItems", 0), node.get("maxItems", 2**31)
+    listed, rest = node.get("prefixItems", []), node.get("items", True)
     return (
         node.keys() <= {"type", *_PLAIN_ARRAY}
-        and (node.get("items", True) is True or isinstance(node["items"], dict))
+        and isinstance(listed, list)
         and type(least) is type(most) is int
         and 0 <= least <= most <= 2**31
+        and (
+            isinstance(rest, dict)
+            or rest is True
+            or (rest is False and len(listed) >= max(least, 1))
+        )
     )
 
 

@@ -18,6 +18,10 @@ from foredraft._text.markup import unfinished_length
 from foredraft._types.errors import OptionError
 
 _OPENING, _AFTER_NAME, _CLOSING = "<parameter=", ">\n", "\n</parameter>"
+_OTHERS = "additionalProperties"
+_BEYOND_STRINGS = {"enum", "const"}.union(
+    *(json_schemas.KEYWORDS_BY_KIND[kind] for kind in ("number", "array", "object"))
+)
 
 
 class _XmlRules(ValueRules):
@@ -32,7 +36,19 @@ class _XmlRules(ValueRules):
 
     def _line(self, schema: object) -> str:
         """The last newline is not part of the closing, or a string could run on into it."""
+        if self._is_strict and self._is_ambiguous(schema):
+            raise OptionError("this model's calls cannot tell a string from a constrained value")
         return f'{self.value(schema)} "\\n"'
+
+    def _is_ambiguous(self, schema: object) -> bool:
+        """Whether a string could be read as another kind of value, which it may then not fit."""
+        kinds = json_schemas.possible_kinds(self._root, schema)
+        nodes = json_schemas.combined_with(self._root, schema)
+        return (
+            "string" in kinds
+            and bool(kinds - {"string", "null", "boolean"})
+            and any(node.keys() & _BEYOND_STRINGS for node in nodes)
+        )
 
     def _key(self, name: str) -> str:
         return quoted(_OPENING + name + _AFTER_NAME)
@@ -119,30 +135,24 @@ class _XmlReader:
 
     def _as_json(self, value: str) -> str:
         with suppress(ValueError, RecursionError):
-            # Python's parser takes numbers of any size. NaN, which is not JSON, becomes a string.
+            # Only the kind matters, so an integer of any length is read as that length.
             text = WORDS.get(value, value)
-            kind = json_schemas.kind_of(json.loads(text, parse_int=float, parse_constant=_refuse))
+            kind = json_schemas.kind_of(json.loads(text, parse_int=len, parse_constant=_refuse))
             if kind != "string" and kind in (self._kinds or ()):
                 return text
         return to_json(value)
 
     def _kinds_of(self, name: str) -> set[str]:
         """Looks in each object that the arguments may be: the root, or one that it leads to."""
-        root, nodes, schemas, others = self._schema, [self._schema], [], []
-        for node in nodes:
-            target = json_schemas.resolve(root, node.get("$ref"))
-            reached = [target[1]] if target else []
-            for keyword in ("anyOf", "oneOf", "allOf"):
-                reached += node[keyword] if isinstance(node.get(keyword), list) else []
-            nodes += [each for each in reached if isinstance(each, dict) and each not in nodes]
-            if isinstance(listed := node.get("properties"), dict) and name in listed:
-                schemas.append(listed[name])
-            others.append(node.get("additionalProperties"))
-        schemas = schemas or [each for each in others if isinstance(each, dict)] or [{}]
-        return set().union(*(json_schemas.possible_kinds(root, each) for each in schemas))
+        nodes = json_schemas.combined_with(self._schema, self._schema)
+        listings = (node.get("properties") for node in nodes)
+        schemas = [each[name] for each in listings if isinstance(each, dict) and name in each]
+        others = [each for node in nodes if isinstance(each := node.get(_OTHERS), dict)]
+        return json_schemas.possible_kinds(self._schema, {"anyOf": schemas or others})
 
 
 def _refuse(constant: str) -> None:
+    """NaN and Infinity are not JSON."""
     raise ValueError(constant)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from foredraft._text.calls.formats import CALL_FORMATS, GRANITE_3, HERMES, LFM2, CallFormat
 from foredraft._text.chat.messages import Conversation
 from foredraft._text.lark_rules import CALL_ID
-from foredraft._text.reply.thought import THOUGHT_FORMATS, ThoughtFormat
+from foredraft._text.reply.thought import GRANITE_THINK, THOUGHT_FORMATS, ThoughtFormat
 from foredraft._types.errors import OptionError
 
 THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -60,6 +60,11 @@ class Dialect:
         return self._keeps("Sample0System", [_SYSTEM, _USER])
 
     @cached_property
+    def keeps_system_after_results(self) -> bool:
+        """Mistral Nemo's template writes it only if the last message is the user's."""
+        return "Sample0System" in self._sample([_SYSTEM, _USER, _CALL, _RESULT], [_TOOL])
+
+    @cached_property
     def takes_later_system(self) -> bool:
         return self._keeps("Sample0System", [_USER, _ANSWER, _SYSTEM, _USER])
 
@@ -94,6 +99,10 @@ class Dialect:
 
     @cached_property
     def thought_format(self) -> ThoughtFormat | None:
+        if all(
+            tag in self._source for tag in (GRANITE_THINK.opening, *GRANITE_THINK.around_answer)
+        ):
+            return GRANITE_THINK
         for form in THOUGHT_FORMATS:
             if form.opening in self._source or form.closing in self._source:
                 return form

@@ -36,34 +36,41 @@ def adapt(
     thinks: bool,
 ) -> Conversation:
     """If the template has no call format of its own, this describes the tools in a message."""
-    if tools or any("tool_calls" in message for message in conversation):
+    if uses_tools := bool(tools) or any("tool_calls" in message for message in conversation):
         conversation = _with_calls_adapted(conversation, dialect)
         if tools and not dialect.own_call_format:
             conversation = _with_tools_described(conversation, tools)
     conversation = [_with_thought_placed(each, dialect, thinks) for each in conversation]
-    return _with_system_placed(conversation, dialect)
+    return _with_system_placed(conversation, dialect, uses_tools)
 
 
 def alternating(conversation: Conversation) -> Conversation:
     """For a template that wants the user and the assistant to take turns."""
-    merged: Conversation = []
-    for message in conversation:
-        last = merged[-1] if merged else {"role": "system"}
-        speaker = next((each for each in reversed(merged) if each["role"] not in _SYSTEM_ROLES), {})
-        role = message["role"]
-        if role == last["role"] and role in ("user", "assistant") and _can_join(last, message):
-            merged[-1] = last | message | {"content": _join(last["content"], message["content"])}
-            continue
-        if role == "user" and (speaker.get("role") in ("user", "tool") or "tool_calls" in speaker):
-            merged.append({"role": "assistant", "content": "OK."})
-        elif role == "assistant" and not speaker:
-            merged.append({"role": "user", "content": "Hello."})
-        merged.append(message)
-    return merged
+    turns: Conversation = []
+    awaits_reply = has_begun = False
+    for message in _with_runs_joined(conversation):
+        if (role := message["role"]) == "user" and awaits_reply:
+            turns.append({"role": "assistant", "content": "OK."})
+        elif role == "assistant" and not has_begun:
+            turns.append({"role": "user", "content": "Hello."})
+        turns.append(message)
+        if role not in _SYSTEM_ROLES:
+            awaits_reply, has_begun = role != "assistant" or "tool_calls" in message, True
+    return turns
 
 
-def _can_join(first: _Message, second: _Message) -> bool:
-    return "tool_calls" not in first and type(first["content"]) is type(second["content"]) is str
+def _with_runs_joined(conversation: Conversation) -> Iterator[_Message]:
+    for role, group in groupby(conversation, lambda message: message["role"]):
+        *earlier, last = run = list(group)
+        is_text = all(isinstance(each["content"], str) for each in run)
+        if (
+            role in ("user", "assistant")
+            and is_text
+            and all("tool_calls" not in m for m in earlier)
+        ):
+            yield run[0] | last | {"content": _join(*(each["content"] for each in run))}
+        else:
+            yield from run
 
 
 def _with_calls_adapted(conversation: Conversation, dialect: Dialect) -> Conversation:
@@ -174,11 +181,17 @@ def _with_thought_placed(message: _Message, dialect: Dialect, thinks: bool) -> _
     return message
 
 
-def _with_system_placed(conversation: Conversation, dialect: Dialect) -> Conversation:
+def _with_system_placed(
+    conversation: Conversation, dialect: Dialect, uses_tools: bool
+) -> Conversation:
     is_system = [message["role"] in _SYSTEM_ROLES for message in conversation]
     if not any(is_system):
         return conversation
-    if any(is_system[1:]) and not dialect.takes_later_system:
+    has_results = uses_tools and dialect.own_call_format and dialect.writes_results
+    is_dropped = not dialect.takes_system or (
+        has_results and not dialect.keeps_system_after_results
+    )
+    if any(is_system[1:]) and (is_dropped or not dialect.takes_later_system):
         # Moving a later one to the front would change the prompt's start, and so miss the cache.
         count = [*is_system, False].index(False)
         text = _join(*(message["content"] for message in conversation[:count]))
@@ -186,7 +199,7 @@ def _with_system_placed(conversation: Conversation, dialect: Dialect) -> Convers
             each | {"role": "user"} if each["role"] in _SYSTEM_ROLES else each
             for each in conversation[count:]
         ]
-    if is_system[0] and not dialect.takes_system:
+    if is_system[0] and is_dropped:
         first, *rest = conversation
         if rest and rest[0]["role"] == "user":
             return [rest[0] | {"content": _join(first["content"], rest[0]["content"])}, *rest[1:]]

@@ -12,7 +12,13 @@ from foredraft._text.chat import history
 from foredraft._text.chat.dialect import THOUGHT_FIELDS, Dialect
 from foredraft._text.chat.messages import Conversation, Message, normalise
 from foredraft._text.chat.tools import ToolSet
-from foredraft._text.reply.thought import HARMONY_ANALYSIS, THINK, Stage, ThoughtFormat
+from foredraft._text.reply.thought import (
+    GRANITE_THINK,
+    HARMONY_ANALYSIS,
+    THINK,
+    Stage,
+    ThoughtFormat,
+)
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._types.errors import OptionError
 from foredraft._types.options import ReasoningEffort
@@ -130,9 +136,8 @@ class ChatRenderer:
         dialect: Dialect,
     ) -> ReplyContext:
         form = dialect.thought_format
-        # Granite 3 has no tokens for its thoughts, and mentions their tags if it is to think.
-        if dialect.reads("thinking") and form is THINK and not variables.get("thinking"):
-            form = form if form.opening in self._tokenizer.added_tokens else None
+        if form is GRANITE_THINK and not variables.get("thinking"):
+            form = None  # Its tags are text, which a schema would otherwise have to let pass.
         if form is None and text.rstrip().endswith(THINK.opening):
             form = THINK
         stage = _stage_after(text, continued, form) if form else Stage.ANSWER

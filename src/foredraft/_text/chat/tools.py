@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from foredraft._text.json_schemas import KINDS
 from foredraft._types.errors import OptionError
 from foredraft._types.validation import checked, json_object
 
@@ -26,6 +27,8 @@ class Function(Struct, omit_defaults=True, forbid_unknown_fields=True):
         If the schema just lists its properties, no other property is allowed.
         """
         schema = json_object(f"the parameters of {self.name}", self.parameters or _NO_PARAMETERS)
+        if not self.strict and schema.get("type") not in KINDS:  # It may be "dict", for example.
+            schema["type"] = "object"
         if schema.setdefault("type", "object") != "object":
             raise OptionError(f"the parameters of {self.name} must have the type 'object'")
         properties, required = schema.get("properties"), schema.get("required", [])

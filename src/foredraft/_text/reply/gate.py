@@ -51,8 +51,10 @@ class ThoughtGate:
         rule, matcher = self._rule, self._matcher
         state, answer, has_opened = self._follow(path)
         if state.stage is Stage.THOUGHT:
-            if rule.max_tokens is not None and state.length >= rule.max_tokens:
-                return _with_tokens(EMPTY_MASK, [rule.scanner.closing_token(state)])
+            if rule.max_tokens is not None and state.num_tokens >= rule.max_tokens:
+                return _with_tokens(
+                    EMPTY_MASK, [rule.scanner.closing_token(state, rule.max_tokens)]
+                )
             return rule.thought_mask
         if not matcher:
             return None

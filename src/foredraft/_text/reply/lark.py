@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from llguidance import regex_to_lark
 
 from foredraft._text.calls.formats import HARMONY, HERMES, RESULT_TAGS, CallFormat
-from foredraft._text.calls.reader import may_depart
+from foredraft._text.calls.reader import text_may_follow
 from foredraft._text.chat.tools import ToolSet
 from foredraft._text.json_schemas import Schema
 from foredraft._text.lark_rules import ANYTHING, LarkRules, any_of, json_expression, quoted
@@ -65,21 +65,22 @@ class AnswerGrammar:
         return rules.text(calls if tool_set.is_required else f"{rules.rule(answer)} | {calls}")
 
     def _prose(self, rules: LarkRules) -> str:
-        return f"{self._atoms(rules)} {self._plain_text(rules)}?"
+        return f"{self._prose_to_last_token(rules)} {self._plain_text(rules)}?"
 
     def _plain_text(self, rules: LarkRules) -> str:
         """Text that holds no call's opening, and no result that the model has made up."""
         form = self.form
         anywhere = [form.openings[0]] if form.may_follow_prose else []
         if form is HERMES and self.tool_set and self.tool_set.callable:
-            # Only the start is banned, or a model would go on to misspell the tag.
-            anywhere += [tag.removesuffix("esponse>") for tag in RESULT_TAGS]
+            # Where the tags are text, their start is banned, or a model would just misspell them.
+            ending = "" if self.result_tokens else "esponse>"
+            anywhere += [tag.removesuffix(ending) for tag in RESULT_TAGS]
         banned = [f"{ANYTHING} {quoted(text)}" for text in anywhere]
         if form is not HARMONY:  # There, prose comes after a header and so never at the start.
             banned += [quoted(text) for text in form.openings if text not in anywhere]
         return rules.terminal(f"/(?s:.+)/ & ~(({' | '.join(banned)}) {ANYTHING})")
 
-    def _atoms(self, rules: LarkRules) -> str:
+    def _prose_to_last_token(self, rules: LarkRules) -> str:
         """Prose up to the last of its added tokens."""
         if not self.prose_tokens:
             return '""'
@@ -97,7 +98,7 @@ class AnswerGrammar:
         if self.markup.mark(first) in self.markup.ids:
             return f"{self._prose(rules)} {at_start}"
         lead = rules.terminal(f"{self._plain_text(rules)}? {quoted(first)}")
-        return f"{self._atoms(rules)} {rules.rule(lead, '[lazy]')}"
+        return f"{self._prose_to_last_token(rules)} {rules.rule(lead, '[lazy]')}"
 
     def _calls(self, rules: LarkRules, tool_set: ToolSet, schemas: Sequence[Schema]) -> str:
         form, functions = self.form, []
@@ -111,11 +112,11 @@ class AnswerGrammar:
         calls = f"{rules.literal(*form.list_openings)} {call}"
         if tool_set.is_parallel and form.separator:
             calls += f" ({rules.literal(form.separator)} {call})*"
-            if may_depart(form):
-                calls += f" {self._departure(rules, form.separator)}?"
+            if text_may_follow(form):
+                calls += f" {self._trailing_text(rules, form.separator)}?"
         return f"{calls} {rules.literal(form.ending)}"
 
-    def _departure(self, rules: LarkRules, separator: str) -> str:
+    def _trailing_text(self, rules: LarkRules, separator: str) -> str:
         """A new line that holds no call. The reader ends the turn as soon as it sees one."""
         text = rules.terminal(f'("\\n" {ANYTHING}) & ~({quoted(separator)} {ANYTHING})')
         tokens = [*self.prose_tokens, *self.result_tokens]

@@ -25,6 +25,7 @@ _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _RISKY = {"pattern", "patternProperties", "multipleOf", "minProperties", "maxProperties", *_BOUNDS}
 _LOOK_AROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 _EXACT_DOUBLES = 2**53 - 1
+_LONGEST_CHAIN = 32
 _MOST_ATTEMPTS = 48
 _SLOW_ATTEMPT = 16  # An attempt that ran into a limit on time or memory counts as this many.
 
@@ -75,6 +76,7 @@ class _KeywordSearch(Generic[_Compiled]):
         self._missing = set(self._keywords)
 
     def run(self) -> _Compiled:
+        # With no keyword put back, only the types and the properties are tried.
         if not (self._keywords and self._put_back([])):
             raise self._refusal_of_skeleton()
         strict = [each for each in self._keywords if self._schemas[each.owner].is_strict]
@@ -165,8 +167,19 @@ def _is_hopeless(root: Schema, name: str, value: Any) -> bool:
         case "patternProperties", dict():
             return any(map(_LOOK_AROUND.search, value))
         case "$ref", str() if value.startswith("#/"):
-            return json_schemas.resolve(root, value) is None
+            return not _leads_to_a_value(root, value)
     return name in _BOUNDS and isinstance(value, int | float) and abs(value) >= _EXACT_DOUBLES
+
+
+def _leads_to_a_value(root: Schema, reference: str) -> bool:
+    """False for a reference that is lost, or that only leads around a circle of references."""
+    for _ in range(_LONGEST_CHAIN):
+        if not (target := json_schemas.resolve(root, reference)):
+            return False
+        if not (isinstance(target[1], dict) and "$ref" in target[1]):
+            return True
+        reference = target[1]["$ref"]
+    return False
 
 
 def _mend_skeleton(node: Schema) -> None:
@@ -182,11 +195,13 @@ def _mend_skeleton(node: Schema) -> None:
     for name, schema in node.get("properties", {}).items():
         if not isinstance(schema, dict | bool):
             node["properties"][name] = {}
-    for keyword in ("items", "prefixItems"):
-        value = node.get(keyword, [])
-        parts = value if isinstance(value, list) else [value if keyword == "items" else None]
-        if not all(isinstance(each, dict | bool) for each in parts):
-            del node[keyword]
+    if isinstance(node.get("items", {}), list):  # This is how drafts before 2020 wrote a tuple.
+        node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", True)
+    if not isinstance(node.get("items", {}), dict | bool):
+        del node["items"]
+    listed = node.get("prefixItems", [])
+    if not (isinstance(listed, list) and all(isinstance(each, dict | bool) for each in listed)):
+        del node["prefixItems"]
 
 
 def _remove(node: Schema, name: str) -> None:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from foredraft._text.calls.reader import CallReader
 from foredraft._text.markup import Markup, unfinished_length
 from foredraft._text.reply.channels import HeaderFilter
-from foredraft._text.reply.thought import Stage, ThoughtScanner, ThoughtState
+from foredraft._text.reply.thought import ThoughtScanner
+from foredraft._text.reply.thought_reader import ThoughtReader, ThoughtText
 from foredraft._text.stream import Detokenizer, StopMatcher
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._types.results import ToolCall
@@ -31,21 +32,17 @@ class ReplyDelta(NamedTuple):
     calls: list[ToolCall]
 
 
-class _Split(NamedTuple):
-    written: str  # The thought as the model wrote it, with its tags and white space.
-    reasoning: str
-    answer: str
-
-
 class ReplyReader:
     """Each step holds back the text that later tokens could change the meaning of."""
 
     def __init__(self, form: ReplyFormat, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._form, self._markup, self._tokenizer = form, form.markup, tokenizer
         self._detokenizer = Detokenizer(tokenizer.decode, prompt)
-        self._thought = _ThoughtReader(form.thought) if form.thought else None
+        self._thought = ThoughtReader(form.thought) if form.thought else None
         self.calls = form.new_call_reader() if form.new_call_reader else None
         self._headers = HeaderFilter(form.markup) if form.has_headers else None
+        tags = form.thought.form.around_answer if form.thought else ()
+        self._answer_tags = _TagFilter(tags) if tags else None
         self._has_content = False
         # A stop string can hold a special token only if that token's mark gets as far as the stops.
         self._unmarking = form.markup.unmarking()
@@ -69,17 +66,27 @@ class ReplyReader:
         text = "" if token is None else self._text_of(token)
         if is_last:
             text += self._detokenizer.flush()
-        written = reasoning = ""
+        thought = ThoughtText("", "", "", text)
         if self._thought:
-            keeps_rest = not (self._form.has_answer_rule or self.calls)
-            written, reasoning, text = self._thought.read(token, text, is_last, keeps_rest)
-        text, parts = self.calls.push(text, is_last=is_last) if self.calls else (text, [])
-        lead, text = self._split_lead(text)
+            thought = self._thought.read(token, text, is_last)
+        text, parts = thought.answer, list[ToolCall]()
+        if self.calls:
+            text, parts = self.calls.push(text, is_last=is_last)
+        # A grammar has not seen this text, so it can only be prose.
+        text = text if self._form.has_answer_rule else thought.after_closing + text
+        if self._answer_tags and not self._form.has_answer_rule:
+            text = self._answer_tags.push(text, is_last=is_last)
+        header, analysis, text = self._headers.push(text) if self._headers else ("", "", text)
+        newlines, text = self._split_newlines(text)
+        written, reasoning = (
+            thought.written + header + analysis + newlines,
+            thought.reasoning + analysis,
+        )
         content = self._stops.push(text.translate(self._unmarking_for_stops), may_stop=may_stop)
         if is_last or (self.calls and self.calls.is_calling):
             content += self._stops.flush()
         content = content.translate(self._unmarking)
-        before = (written + lead).translate(self._unmarking) if self._form.text_has_thought else ""
+        before = written.translate(self._unmarking) if self._form.text_has_thought else ""
         return ReplyDelta(before + content, reasoning.translate(self._unmarking), content, parts)
 
     def _text_of(self, token: int) -> str:
@@ -90,65 +97,28 @@ class ReplyReader:
         self._detokenizer.restart(token)
         return text + mark
 
-    def _split_lead(self, text: str) -> tuple[str, str]:
-        """Splits off what precedes the content: a header, or white space after a thought."""
-        header, text = self._headers.push(text) if self._headers else ("", text)
-        if self._has_content:
+    def _split_newlines(self, text: str) -> tuple[str, str]:
+        """Splits off the newlines between a thought and the content."""
+        is_after_thought = self._thought and self._thought.has_thought
+        if self._has_content or self._form.has_answer_rule or not is_after_thought:
             return "", text
-        is_trimmed = self._thought and self._thought.has_thought and not self._form.has_answer_rule
-        content = text.lstrip() if is_trimmed else text
+        content = text.lstrip("\n")
         self._has_content = bool(content)
-        return header + text[: len(text) - len(content)], content
+        return text[: len(text) - len(content)], content
 
 
-class _ThoughtReader:
-    def __init__(self, scanner: ThoughtScanner) -> None:
-        self._scanner = scanner
-        self._state: ThoughtState = scanner.start
-        self.has_thought = scanner.start.stage is Stage.THOUGHT
-        self.num_tokens = 0
-        self._held = ""  # What may be the start of a tag.
-        self._spaces: list[str] | None = None  # Trailing white space. None until the first word.
+class _TagFilter:
+    def __init__(self, tags: Sequence[str]) -> None:
+        self._tags = tags
+        self._held = ""
 
-    def read(self, token: int | None, text: str, is_last: bool, keeps_rest: bool) -> _Split:
-        """`keeps_rest` is false under a grammar, which never sees a closing token's last text."""
-        before = self._state.stage
-        if token is not None:
-            self._state = self._scanner.after(self._state, token)
-        stage = self._state.stage
-        if before is Stage.THOUGHT:
-            self.num_tokens += token is not None
-            return self._read_thought(text, is_last, keeps_rest)
-        if stage is Stage.GAP:
-            return _Split(text, "", "")
-        text, self._held = self._held + text, ""
-        if stage is Stage.THOUGHT:
-            self.has_thought = True
-            self.num_tokens += 1
-            return _Split(text, self._trimmed(text.partition(self._scanner.opening)[2]), "")
-        if stage is Stage.START and not is_last:
-            text, self._held = "", text
-        return _Split("", "", text)
-
-    def _read_thought(self, new: str, is_last: bool, keeps_rest: bool) -> _Split:
-        text, closing, rest = self._held + new, self._scanner.closing, ""
-        if self._state.stage is Stage.THOUGHT:
-            end = len(text) - (0 if is_last else unfinished_length(text, closing))
-            text, self._held = text[:end], text[end:]
-        else:
-            (text, _, rest), self._held = text.partition(closing), ""
-        rest *= keeps_rest
-        return _Split(new[: len(new) - len(rest)], self._trimmed(text), rest)
-
-    def _trimmed(self, text: str) -> str:
-        """Leaves out the white space at both ends of the thought."""
-        words = text.rstrip()
-        if not words:
-            if self._spaces is not None:
-                self._spaces.append(text)
-            return ""
-        before, self._spaces = self._spaces, [text[len(words) :]]
-        return words.lstrip() if before is None else "".join(before) + words
+    def push(self, new: str, *, is_last: bool) -> str:
+        text = self._held + new
+        for tag in self._tags:
+            text = text.replace(tag, "")
+        end = len(text) - (0 if is_last else max(unfinished_length(text, t) for t in self._tags))
+        self._held = text[end:]
+        return text[:end]
 
 
 def special_tokens_in(stops: Sequence[str], tokenizer: Tokenizer) -> list[str]:

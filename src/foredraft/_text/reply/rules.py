@@ -46,12 +46,14 @@ class ReplyCompiler:
         """Waits for any grammar to compile. Once `abandoned` is set, it stops and raises."""
         has_answer_rule = params.json_schema is not None or params.regex is not None
         form = self._format(params, context, has_answer_rule)
-        grammar = None
-        if has_answer_rule or context.tool_set:
-            form, grammar = self._constrained(form, params, context, abandoned)
         limit = params.max_reasoning_tokens
         if limit is None:
             limit = context.max_reasoning_tokens
+        # In Harmony, only a grammar keeps a model from beginning a second thought.
+        is_one_thought = form.has_headers and limit is not None and not params.ignore_eos
+        grammar = None
+        if has_answer_rule or context.tool_set or is_one_thought:
+            form, grammar = self._constrained(form, params, context, abandoned)
         if not form.thought or (limit is None and not grammar):
             return ReplyRules(form, grammar)
         must_answer = has_answer_rule or (context.tool_set and context.tool_set.is_required)

@@ -8,7 +8,7 @@ machine, so they agree on the token at which the answer begins.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -24,11 +24,18 @@ class ThoughtFormat:
     closing: str
     tags: tuple[str, ...]  # The parts of those two that may be single tokens.
     newlines: int = 0  # How many may follow the closing.
+    closes_on_new_line: bool = False
+    around_answer: tuple[str, ...] = ()  # Tags that open and close the answer after it.
 
 
-THINK = ThoughtFormat("<think>", "</think>", ("<think>", "</think>"), newlines=2)
+THINK = ThoughtFormat(
+    "<think>", "</think>", ("<think>", "</think>"), newlines=2, closes_on_new_line=True
+)
+GRANITE_THINK = replace(THINK, around_answer=("<response>", "</response>"))
 MISTRAL_THINK = ThoughtFormat("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]"))
-GEMMA_CHANNEL = ThoughtFormat("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"))
+GEMMA_CHANNEL = ThoughtFormat(
+    "<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"), closes_on_new_line=True
+)
 HARMONY_ANALYSIS = ThoughtFormat(
     "<|channel|>analysis<|message|>",
     "<|end|><|start|>assistant",
@@ -47,7 +54,8 @@ class Stage(Enum):
 class ThoughtState(NamedTuple):
     stage: Stage
     partial: str = ""  # The last text, if it may be the start of the tag that ends this stage.
-    length: int = 0  # The thought's tokens, or the gap's newlines.
+    num_tokens: int = 0  # In the thought.
+    num_newlines: int = 0  # In the gap.
 
 
 class ThoughtScanner:
@@ -58,10 +66,11 @@ class ThoughtScanner:
     ) -> None:
         self.start = ThoughtState(start)
         self.opening, self.closing = markup.mark(form.opening), markup.mark(form.closing)
-        self._newlines = form.newlines
+        self.form = form
         self._spell: Callable[[int], str] = lambda t: markup.mark_of(t) or tokenizer.spell(t)
         self._opening_tokens = self._tokens_by_partial(Stage.START, form.opening, tokenizer)
         self._closing_tokens = self._tokens_by_partial(Stage.THOUGHT, form.closing, tokenizer)
+        self._newline = tokenizer.encode_rendered("\n")[-1]
         runs = ("\n" * count for count in range(1, form.newlines + 1))
         self._gap_tokens = {token for run in runs for token in tokenizer.encode_rendered(run)}
 
@@ -73,11 +82,12 @@ class ThoughtScanner:
             if self.closing in text:
                 return ThoughtState(Stage.GAP)
             partial = text[len(text) - unfinished_length(text, self.closing) :]
-            return ThoughtState(Stage.THOUGHT, partial, state.length + 1)
+            return ThoughtState(Stage.THOUGHT, partial, state.num_tokens + 1)
         if state.stage is Stage.GAP:
-            length = state.length + len(text)
-            is_gap = text and not text.strip("\n") and length <= self._newlines
-            return ThoughtState(Stage.GAP, "", length) if is_gap else ThoughtState(Stage.ANSWER)
+            count = state.num_newlines + len(text)
+            if text and not text.strip("\n") and count <= self.form.newlines:
+                return ThoughtState(Stage.GAP, num_newlines=count)
+            return ThoughtState(Stage.ANSWER)
         tag = text.lstrip()
         if len(text) - len(tag) <= _LEADING_SPACES:
             if tag.startswith(self.opening):
@@ -93,8 +103,13 @@ class ThoughtScanner:
         token = self._opening_tokens.get(state.partial)
         return [] if token is None else [token]
 
-    def closing_token(self, state: ThoughtState) -> int:
-        """The next token of a closing that is forced."""
+    def closing_token(self, state: ThoughtState, limit: int) -> int:
+        """The next token of a closing that is forced.
+
+        Without the newline that it expects before the tag, SmolLM3 starts its thought again.
+        """
+        if self.form.closes_on_new_line and state.num_tokens == limit and not state.partial:
+            return self._newline
         return self._closing_tokens.get(state.partial, self._closing_tokens[""])
 
     def _tokens_by_partial(self, stage: Stage, tag: str, tokenizer: Tokenizer) -> dict[str, int]:
