@@ -25,7 +25,6 @@ from support.schemas import CITY, TOOLS
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation
 
 ASK = [{"role": "user", "content": "Rain?"}]
-THINKERS = [name for name, family in FAMILIES.items() if family.thinks]
 CALL = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
 
 
@@ -63,6 +62,13 @@ def test_a_completions_message_goes_back_with_its_thought_and_calls(llms):
     assert second.message == {"role": "assistant", "content": ANSWER}
     prompt = llm._service.tokenizer.decode(second.prompt_token_ids)
     assert f"<think>\n{THOUGHT}\n</think>\n\n{PROSE}\n<tool_call>" in prompt
+
+
+def test_a_template_that_knows_nothing_of_earlier_thoughts_is_not_given_them(llms):
+    talk = [*ASK, {"role": "assistant", "content": "No.", "reasoning_content": "Dry."}, *ASK]
+    judge = ReplyJudge(llms("smollm3"), talk, tools=TOOLS)
+    assert "Dry." not in judge.prompt
+    assert judge.read(f"<think>Hm.</think>\n{CALL}") == ("Hm.", "", [("time", "{}")])
 
 
 def test_a_stop_string_counts_only_after_the_thought(llms):
@@ -109,7 +115,7 @@ def test_the_rules_begin_after_the_thought(llms, name):
     tools = ReplyJudge(llms(name), ASK, tools=TOOLS)
     assert tools.allows(f"{free}Fine.")
     assert tools.read(f"{free}Fine.")[1:] == ("Fine.", [])
-    assert not tools.allows(f"{free}<tool_call>x")
+    assert not any(map(tools.allows, [f"{free}<tool_call>x", f"{opening}unclosed"]))
 
 
 def test_a_regex_may_begin_with_white_space_after_a_thought(llms):

@@ -22,7 +22,7 @@ class Family(NamedTuple):
     template: str
     special: tuple = ()
     visible: tuple = ()  # Added tokens that are not special.
-    thinks: bool = False
+    thinks: bool = False  # Whether its template writes earlier thoughts.
     is_parallel: bool = True
     has_prose: bool = True  # Whether its template keeps prose before calls.
 
@@ -159,7 +159,7 @@ FAMILIES = {
         visible=_THINK_TAGS,
         thinks=True,
     ),
-    # These three show tools, but leave it to their caller to write calls into the content.
+    # These four show tools, but leave it to their caller to write calls into the content.
     "early lfm2": Family(
         _turns("{{ m.content }}"), special=("<|tool_call_start|>", "<|tool_call_end|>")
     ),
@@ -167,6 +167,14 @@ FAMILIES = {
     "smollm3": Family(
         _turns("{{ m.content }}", tools="Use <think></think> and <tool_call>." + _TOOLS),
         visible=(*_THINK_TAGS, *_HERMES_TAGS),
+    ),
+    "inline thoughts": Family(
+        _turns(
+            "{% set later = messages[loop.index:] | selectattr('role', 'eq', 'assistant') | list %}"
+            "{{ m.content.split('</think>')[-1] if later else m.content }}"
+        ),
+        special=("<|tool_call_start|>", "<|tool_call_end|>"),
+        visible=_THINK_TAGS,
         thinks=True,
     ),
     "no tools": Family(_turns("{{ m.content }}", tools="")),

@@ -122,10 +122,24 @@ class Dialect:
     def with_thought(self, message: dict[str, Any], thought: str) -> dict[str, Any]:
         if self.thought_field:
             return _in_field(message, self.thought_field, thought)
-        if (form := self.thought_format) and form.closing in self._source:
-            written = f"{form.opening}\n{thought}\n{form.closing}" + "\n" * bool(form.newlines)
-            return message | {"content": written + message["content"]}
-        return message
+        return (
+            self._with_thought_inline(message, thought) if self._reads_inline_thoughts else message
+        )
+
+    @cached_property
+    def _reads_inline_thoughts(self) -> bool:
+        """Whether the template looks for thoughts in the content, as it must to drop old ones.
+
+        SmolLM3's does not, and that model makes worse calls if it is shown its earlier thoughts.
+        """
+        answer = self._with_thought_inline(_ANSWER, _THOUGHT)
+        text = self._sample([_USER, answer, _USER, _ANSWER, _USER])
+        return "Sample0Answer" in text and _THOUGHT not in text
+
+    def _with_thought_inline(self, message: dict[str, Any], thought: str) -> dict[str, Any]:
+        if not (form := self.thought_format):
+            return message
+        return message | {"content": form.opening + thought + form.closing + message["content"]}
 
     def _keeps(self, text: str, conversation: Conversation) -> bool:
         """A template that cannot render the simplest sample is given the benefit of the doubt."""

@@ -29,18 +29,14 @@ _Message = dict[str, Any]
 
 
 def adapt(
-    conversation: Conversation,
-    tools: Sequence[Mapping[str, Any]],
-    dialect: Dialect,
-    *,
-    thinks: bool,
+    conversation: Conversation, tools: Sequence[Mapping[str, Any]], dialect: Dialect
 ) -> Conversation:
     """If the template has no call format of its own, this describes the tools in a message."""
     if uses_tools := bool(tools) or any("tool_calls" in message for message in conversation):
         conversation = _with_calls_adapted(conversation, dialect)
         if tools and not dialect.own_call_format:
             conversation = _with_tools_described(conversation, tools)
-    conversation = [_with_thought_placed(each, dialect, thinks) for each in conversation]
+    conversation = [_with_thought_placed(each, dialect) for each in conversation]
     return _with_system_placed(conversation, dialect, uses_tools)
 
 
@@ -165,7 +161,7 @@ def _with_tools_described(
     return [{"role": "system", "content": note}, *conversation]
 
 
-def _with_thought_placed(message: _Message, dialect: Dialect, thinks: bool) -> _Message:
+def _with_thought_placed(message: _Message, dialect: Dialect) -> _Message:
     if message["role"] != "assistant":
         return message
     given = (message.get(field) for field in THOUGHT_FIELDS)
@@ -175,10 +171,7 @@ def _with_thought_placed(message: _Message, dialect: Dialect, thinks: bool) -> _
         thought = _join(thought, message["content"])
         message = {key: value for key, value in message.items() if key not in THOUGHT_FIELDS}
         message["content"] = ""
-    # With thinking turned off, a template that has no field for thoughts writes empty ones itself.
-    if thought and (thinks or dialect.thought_field):
-        return dialect.with_thought(message, thought)
-    return message
+    return dialect.with_thought(message, thought) if thought else message
 
 
 def _with_system_placed(

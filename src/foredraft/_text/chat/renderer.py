@@ -188,8 +188,7 @@ def _render(
     dialect: Dialect,
 ) -> str:
     """If the template refuses, it is tried once more with what templates commonly insist on."""
-    thinks = variables.get("enable_thinking") is not False
-    conversation = history.adapt(conversation, tools, dialect, thinks=thinks)
+    conversation = history.adapt(conversation, tools, dialect)
     shown = tools if tools and dialect.own_call_format else []
     try:
         return dialect.render(conversation, shown, variables)

@@ -17,7 +17,7 @@ class ThoughtRule:
     scanner: ThoughtScanner
     max_tokens: int | None
     vocabulary: int
-    banned: Collection[int]  # The end tokens, if a certain kind of answer has to follow.
+    banned: Collection[int]  # The end tokens, under a schema, a regex or tools.
 
     @cached_property
     def thought_mask(self) -> Mask | None:

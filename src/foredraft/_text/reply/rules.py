@@ -56,8 +56,8 @@ class ReplyCompiler:
             form, grammar = self._constrained(form, params, context, abandoned)
         if not form.thought or (limit is None and not grammar):
             return ReplyRules(form, grammar)
-        must_answer = has_answer_rule or (context.tool_set and context.tool_set.is_required)
-        banned = self.grammar_ends if must_answer else ()
+        # A turn that ended inside its thought would have neither the answer nor a call.
+        banned = self.grammar_ends if has_answer_rule or context.tool_set else ()
         return ReplyRules(form, grammar, ThoughtRule(form.thought, limit, self.vocabulary, banned))
 
     def _format(
