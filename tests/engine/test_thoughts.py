@@ -118,6 +118,11 @@ def test_the_rules_begin_after_the_thought(llms, name):
     assert not any(map(tools.allows, [f"{free}<tool_call>x", f"{opening}unclosed"]))
 
 
+def test_a_closing_tag_that_the_model_repeats_is_no_part_of_the_content(llms):
+    judge = ReplyJudge(llms("hermes"), ASK, tools=TOOLS)
+    assert judge.read("<think>a</think>\n</think>\n\n  b</think>") == ("a", "  b</think>", [])
+
+
 def test_a_regex_may_begin_with_white_space_after_a_thought(llms):
     judge = ReplyJudge(llms("hermes"), ASK, SamplingParams(regex=" \n?a"))
     assert judge.allows("<think>b</think>\n \na")

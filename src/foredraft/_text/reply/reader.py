@@ -43,6 +43,8 @@ class ReplyReader:
         self._headers = HeaderFilter(form.markup) if form.has_headers else None
         tags = form.thought.form.around_answer if form.thought else ()
         self._answer_tags = _TagFilter(tags) if tags else None
+        closing = form.thought.closing if form.thought else ""
+        self._closing_mark = closing if closing in form.markup.ids else ""
         self._has_content = False
         # A stop string can hold a special token only if that token's mark gets as far as the stops.
         self._unmarking = form.markup.unmarking()
@@ -77,9 +79,9 @@ class ReplyReader:
         if self._answer_tags and not self._form.has_answer_rule:
             text = self._answer_tags.push(text, is_last=is_last)
         header, analysis, text = self._headers.push(text) if self._headers else ("", "", text)
-        newlines, text = self._split_newlines(text)
+        gap, text = self._split_gap(text)
         written, reasoning = (
-            thought.written + header + analysis + newlines,
+            thought.written + header + analysis + gap,
             thought.reasoning + analysis,
         )
         content = self._stops.push(text.translate(self._unmarking_for_stops), may_stop=may_stop)
@@ -97,12 +99,12 @@ class ReplyReader:
         self._detokenizer.restart(token)
         return text + mark
 
-    def _split_newlines(self, text: str) -> tuple[str, str]:
-        """Splits off the newlines between a thought and the content."""
+    def _split_gap(self, text: str) -> tuple[str, str]:
+        """Splits off the newlines between a thought and the content, and any repeated closing."""
         is_after_thought = self._thought and self._thought.has_thought
         if self._has_content or self._form.has_answer_rule or not is_after_thought:
             return "", text
-        content = text.lstrip("\n")
+        content = text.lstrip("\n" + self._closing_mark)
         self._has_content = bool(content)
         return text[: len(text) - len(content)], content
 
