@@ -168,7 +168,9 @@ def open_engine(name, target, draft, rng, counts):
             raise MemoryError
 
     def schedule():
-        if scheduler.running and strikes("forced preemptions", 0.03):
+        # A quick run has about 40 rounds, which at the usual chance would often have none.
+        chance = 0.03 if scheduler.preemptions else 0.3
+        if scheduler.running and strikes("forced preemptions", chance):
             scheduler._preempt(rng.choice(scheduler.running))
         return Scheduler.schedule(scheduler)
 
