@@ -71,6 +71,20 @@ def test_a_template_that_knows_nothing_of_earlier_thoughts_is_not_given_them(llm
     assert judge.read(f"<think>Hm.</think>\n{CALL}") == ("Hm.", "", [("time", "{}")])
 
 
+def test_such_a_template_is_given_the_thoughts_of_the_current_loop_and_tagged_results(llms):
+    call = {"id": "a", "function": {"name": "time", "arguments": "{}"}}
+    loop = [
+        *ASK,
+        {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "Noon"},
+    ]
+    result = "</s><s>user:<tool_response>\nNoon\n</tool_response></s>"
+    prompt = ReplyJudge(llms("smollm3"), loop, tools=TOOLS).prompt
+    assert prompt.endswith(f":<think>Hm.</think>\n{CALL}{result}<s>assistant:")
+    prompt = ReplyJudge(llms("smollm3"), [*loop, *ASK], tools=TOOLS).prompt
+    assert f"<s>assistant:{CALL}{result}" in prompt
+
+
 def test_a_stop_string_counts_only_after_the_thought(llms):
     [answer] = llms("agent").chat(ASK, SamplingParams(stop=["ook", "\n"]))
     assert (answer.reasoning, answer.content, answer.finish_reason) == (THOUGHT, "L", "stop")

@@ -165,7 +165,9 @@ FAMILIES = {
     ),
     "granite": Family(_turns("{{ m.content }}"), special=("<|tool_call|>",)),
     "smollm3": Family(
-        _turns("{{ m.content }}", tools="Use <think></think> and <tool_call>." + _TOOLS),
+        _turns("{{ m.content }}", tools="Use <think></think> and <tool_call>." + _TOOLS).replace(
+            "{{ m.role }}", "{{ 'user' if m.role == 'tool' else m.role }}"
+        ),
         visible=(*_THINK_TAGS, *_HERMES_TAGS),
     ),
     "inline thoughts": Family(

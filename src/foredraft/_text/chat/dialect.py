@@ -8,7 +8,7 @@ from typing import Any
 from foredraft._text.calls.formats import CALL_FORMATS, GRANITE_3, HERMES, LFM2, CallFormat
 from foredraft._text.chat.messages import Conversation
 from foredraft._text.lark_rules import CALL_ID
-from foredraft._text.reply.thought import GRANITE_THINK, THOUGHT_FORMATS, ThoughtFormat
+from foredraft._text.reply.thought import GRANITE_THINK, THINK, THOUGHT_FORMATS, ThoughtFormat
 from foredraft._types.errors import OptionError
 
 THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -90,7 +90,10 @@ class Dialect:
 
     @cached_property
     def writes_results(self) -> bool:
-        return "Sample0Result" in self._sample([_USER, _CALL, _RESULT], [_TOOL])
+        """SmolLM3's template writes a result as if the user had said it, which does not count."""
+        text = self._sample([_USER, _CALL, _RESULT], [_TOOL])
+        as_users = self._sample([_USER, _CALL, _RESULT | {"role": "user"}], [_TOOL])
+        return "Sample0Result" in text and text != as_users
 
     @cached_property
     def writes_prose_before_calls(self) -> bool:
@@ -119,6 +122,12 @@ class Dialect:
                 return field
         return None
 
+    @property
+    def leaves_thoughts_to_caller(self) -> bool:
+        """Whether its model thinks, but the template neither writes thoughts nor drops them."""
+        handles_thoughts = self.thought_field or self._reads_inline_thoughts
+        return self.thought_format is THINK and not handles_thoughts
+
     def with_thought(self, message: dict[str, Any], thought: str) -> dict[str, Any]:
         if self.thought_field:
             return _in_field(message, self.thought_field, thought)
@@ -128,10 +137,7 @@ class Dialect:
 
     @cached_property
     def _reads_inline_thoughts(self) -> bool:
-        """Whether the template looks for thoughts in the content, as it must to drop old ones.
-
-        SmolLM3's does not, and that model makes worse calls if it is shown its earlier thoughts.
-        """
+        """Whether the template looks for thoughts in the content, as it must to drop old ones."""
         answer = self._with_thought_inline(_ANSWER, _THOUGHT)
         text = self._sample([_USER, answer, _USER, _ANSWER, _USER])
         return "Sample0Answer" in text and _THOUGHT not in text

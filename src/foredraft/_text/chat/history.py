@@ -14,6 +14,7 @@ from foredraft._text.calls.json_arguments import JSON_ARGUMENTS
 from foredraft._text.calls.syntax import to_json
 from foredraft._text.chat.dialect import THOUGHT_FIELDS, Dialect
 from foredraft._text.chat.messages import Conversation
+from foredraft._text.reply.thought import THINK
 
 _SYSTEM_ROLES = ("system", "developer")
 _TOOLS_PROMPT = """You can call these functions:
@@ -79,6 +80,8 @@ def _with_calls_adapted(conversation: Conversation, dialect: Dialect) -> Convers
     if form.separator is None:
         conversation = list(_one_call_at_a_time(conversation))
     if not (own and dialect.writes_calls):
+        if own and dialect.leaves_thoughts_to_caller:
+            conversation = _with_current_thoughts_as_text(conversation)
         conversation = [_with_calls_as_text(message, form) for message in conversation]
     if not (own and dialect.writes_results):
         conversation = list(_with_results_as_text(conversation))
@@ -135,6 +138,21 @@ def _one_call_at_a_time(conversation: Conversation) -> Iterator[_Message]:
         yield from results[len(calls) :]
 
 
+def _with_current_thoughts_as_text(conversation: Conversation) -> Conversation:
+    """Keeps the thoughts behind the calls since the user last spoke, as most templates do.
+
+    Without them, SmolLM3 often repeats a call in place of an answer.
+    """
+    written = list(conversation)
+    for at, message in reversed(list(enumerate(conversation))):
+        if message["role"] == "user":
+            break
+        if "tool_calls" in message and (thought := _thought_of(message)):
+            parts = [THINK.opening + thought + THINK.closing, message["content"]]
+            written[at] = message | {"content": "\n".join(filter(None, parts))}
+    return written
+
+
 def _with_calls_as_text(message: _Message, form: CallFormat) -> _Message:
     rest = dict(message)
     if not (functions := [call["function"] for call in rest.pop("tool_calls", [])]):
@@ -164,14 +182,18 @@ def _with_tools_described(
 def _with_thought_placed(message: _Message, dialect: Dialect) -> _Message:
     if message["role"] != "assistant":
         return message
-    given = (message.get(field) for field in THOUGHT_FIELDS)
-    thought = next((each for each in given if each and isinstance(each, str)), "")
+    thought = _thought_of(message)
     has_prose_and_calls = message["content"] and "tool_calls" in message
     if has_prose_and_calls and dialect.thought_field and not dialect.writes_prose_before_calls:
         thought = _join(thought, message["content"])
         message = {key: value for key, value in message.items() if key not in THOUGHT_FIELDS}
         message["content"] = ""
     return dialect.with_thought(message, thought) if thought else message
+
+
+def _thought_of(message: _Message) -> str:
+    given = (message.get(field) for field in THOUGHT_FIELDS)
+    return next((each for each in given if each and isinstance(each, str)), "")
 
 
 def _with_system_placed(
