@@ -64,14 +64,14 @@ def test_a_completions_message_goes_back_with_its_thought_and_calls(llms):
     assert f"<think>\n{THOUGHT}\n</think>\n\n{PROSE}\n<tool_call>" in prompt
 
 
-def test_a_template_that_knows_nothing_of_earlier_thoughts_is_not_given_them(llms):
+def test_a_template_that_cannot_drop_thoughts_is_not_given_those_of_finished_turns(llms):
     talk = [*ASK, {"role": "assistant", "content": "No.", "reasoning_content": "Dry."}, *ASK]
     judge = ReplyJudge(llms("smollm3"), talk, tools=TOOLS)
     assert "Dry." not in judge.prompt
     assert judge.read(f"<think>Hm.</think>\n{CALL}") == ("Hm.", "", [("time", "{}")])
 
 
-def test_such_a_template_is_given_the_thoughts_of_the_current_loop_and_tagged_results(llms):
+def test_smollm3_is_given_tagged_results_and_the_thoughts_of_the_current_tool_loop(llms):
     call = {"id": "a", "function": {"name": "time", "arguments": "{}"}}
     loop = [
         *ASK,

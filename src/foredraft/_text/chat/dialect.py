@@ -90,10 +90,10 @@ class Dialect:
 
     @cached_property
     def writes_results(self) -> bool:
-        """SmolLM3's template writes a result as if the user had said it, which does not count."""
+        """Whether a tool's result is written, and can be told from a message of the user's."""
         text = self._sample([_USER, _CALL, _RESULT], [_TOOL])
-        as_users = self._sample([_USER, _CALL, _RESULT | {"role": "user"}], [_TOOL])
-        return "Sample0Result" in text and text != as_users
+        as_user_message = self._sample([_USER, _CALL, _RESULT | {"role": "user"}], [_TOOL])
+        return "Sample0Result" in text and text != as_user_message
 
     @cached_property
     def writes_prose_before_calls(self) -> bool:

@@ -141,7 +141,7 @@ def _one_call_at_a_time(conversation: Conversation) -> Iterator[_Message]:
 def _with_current_thoughts_as_text(conversation: Conversation) -> Conversation:
     """Keeps the thoughts behind the calls since the user last spoke, as most templates do.
 
-    Without them, SmolLM3 often repeats a call in place of an answer.
+    SmolLM3 ends a tool loop with an answer more often when it sees them.
     """
     written = list(conversation)
     for at, message in reversed(list(enumerate(conversation))):
