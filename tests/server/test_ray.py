@@ -1,5 +1,6 @@
 """Replicas on Ray Serve, all on loopback."""
 
+import asyncio
 import json
 import os
 import socket
@@ -159,6 +160,21 @@ def test_a_killed_replica_is_replaced_while_the_other_serves(cluster, expected):
     assert len(by_replica(cluster, "running")) == 2
     assert survivor in replicas(cluster)
     assert len(set(replicas(cluster)) - {victim}) == 2
+
+
+def test_a_replica_has_the_short_name_and_the_hints_under_its_prefix(target):
+    from foredraft._server.ray.replica import Replica
+
+    async def get(*paths):
+        replica = Replica.__new__(Replica)  # Ray awaits the constructor in this way.
+        await replica.__init__(RayConfig.of({"model": str(target), "threads": 1}), None)
+        transport = httpx.ASGITransport(replica.__serve_build_asgi_app__(), root_path="/llm")
+        async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
+            return [(await client.get(path)).json() for path in paths]
+
+    models, mistake = asyncio.run(get("/llm/v1/models", "/llm/models"))
+    assert [card["id"] for card in models["data"]] == [str(target), target.name]
+    assert "add /v1" in mistake["error"]["message"]
 
 
 def test_rays_router_answers_503_once_its_queue_is_full():

@@ -41,7 +41,7 @@ def invoke(*arguments, stdin=b""):
         mock.patch.multiple(
             sys,
             argv=argv,
-            stdin=io.TextIOWrapper(io.BytesIO(stdin), "utf-8"),
+            stdin=io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin)), "utf-8"),
             stdout=stdout,
             stderr=io.StringIO(),
             excepthook=sys.excepthook,
@@ -100,9 +100,10 @@ def draft_worker(model, *arguments, listen="tcp://127.0.0.1:0"):
 
 
 @contextmanager
-def served(model, *arguments, env=None, command=COMMAND):
+def served(model, *arguments, env=None, command=COMMAND, name="tiny"):
     """Yields a server's process, which has its `url`, a `client` and its `log()` so far."""
-    command = list(map(str, [*command, "serve", model, "--port", 0, "--name", "tiny", *arguments]))
+    naming = ["--name", name] if name else []
+    command = list(map(str, [*command, "serve", model, "--port", 0, *naming, *arguments]))
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {})) as process,
@@ -126,14 +127,16 @@ def served_in_thread(model, speculation="auto", name="tiny", max_queue=256, **op
     The server also has its `engine` and `llm`.
     """
     from foredraft._server.async_engine import AsyncEngine
-    from foredraft._server.listening import DrainingServer, listen
+    from foredraft._server.listening import DrainingServer, listen, url_of
+    from foredraft._server.model_names import ModelNames
     from foredraft._server.origins import OriginPolicy
 
     with listen("127.0.0.1", 0) as listener, LLM(model, speculation=speculation, **options) as llm:
-        engine = AsyncEngine(llm._service, name, max_queue)
-        server = DrainingServer(engine, None, OriginPolicy(), 0)
+        engine = AsyncEngine(llm._service, ModelNames.of(str(model), name), max_queue)
+        server = DrainingServer(None, OriginPolicy(), max_queue, 0)
+        server.set_engine(engine)
         server.engine, server.llm = engine, llm
-        server.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server.url = url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

@@ -5,7 +5,7 @@ import logging
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -48,24 +48,30 @@ def serve(
         from foredraft._runtime.service import Service
         from foredraft._server.api_key import read_key
         from foredraft._server.async_engine import AsyncEngine
-        from foredraft._server.listening import DrainingServer, is_loopback, listen
+        from foredraft._server.listening import DrainingServer, is_loopback, listen, url_of
+        from foredraft._server.model_names import ModelNames
         from foredraft._server.origins import OriginPolicy, read_origins
 
     given, key = flags.given(option_flags), read_key(api_key)
     allowed = read_origins(allow_origin or ())
     speculation, options = flags.split_options(given)
-    # uvicorn lets running requests finish, and then passes the signal on to this handler.
+    # This interrupts a load. After the load, the server first lets running requests finish.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with listen(host, port) as listener, closing(Service(model, speculation, options)) as service:
+    with listen(host, port) as listener, ExitStack() as stack:
+        url = url_of(listener)
+        origins = OriginPolicy(allowed, guards_loopback=not key and is_loopback(listener))
+        server = DrainingServer(key, origins, max_queue, drain_seconds)
+        serving = stack.enter_context(server.running(listener))
+        _log.info("Until the model is loaded, %s answers 503", url)
+        service = stack.enter_context(closing(Service(model, speculation, options)))
         if not (key or is_loopback(listener)):
             _log.warning("Anyone who can reach %s can use this server; consider --api-key", host)
-        engine = AsyncEngine(service, name or model, max_queue, inline_reasoning=inline_reasoning)
-        origins = OriginPolicy(allowed, guards_loopback=not key and is_loopback(listener))
-        server = DrainingServer(engine, key, origins, drain_seconds)
+        names = ModelNames.of(model, name)
+        engine = AsyncEngine(service, names, max_queue, inline_reasoning=inline_reasoning)
         gc.freeze()  # A full collection stops every thread, and need not scan what is loaded.
         # The event loop and the engine wait this long for the GIL whenever another thread has it.
         sys.setswitchinterval(0.001)
-        server.run([listener])
+        server.serve_until_signal(engine, serving, url)
 
 
 @contextmanager

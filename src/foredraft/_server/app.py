@@ -1,6 +1,5 @@
 """The server's routes and middleware."""
 
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -11,7 +10,7 @@ import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from foredraft._server import choices, tokens
 from foredraft._server.api_key import KeyCheck
@@ -21,15 +20,14 @@ from foredraft._server.completions import CompletionRequest
 from foredraft._server.error_responses import error_response
 from foredraft._server.errors import ApiError, Json, json_response
 from foredraft._server.messages import request as messages
-from foredraft._server.metrics import Metrics
 from foredraft._server.origins import OriginPolicy
+from foredraft._server.request_log import RequestLogger
 from foredraft._server.response import GenerationResponse, TokenizerResponse
 from foredraft._server.responses import request as responses
+from foredraft._server.route_hints import RouteHints, method_not_allowed
 from foredraft._types.errors import ForedraftError
 
-_log = logging.getLogger("foredraft")
-
-_CLIENT_LEFT = 499  # The status that nginx logs when a client disconnects first.
+_LOADING_RETRY_SECONDS = 5
 _Respond = Callable[[AsyncEngine, Request], Response]
 
 
@@ -70,36 +68,21 @@ def make_app(engine: AsyncEngine, api_key: bytes | None, origins: OriginPolicy) 
         [kind for kind, _ in _POST_ROUTES.values()], ref_template="#/components/schemas/{name}"
     )
     for (path, (kind, respond)), schema in zip(_POST_ROUTES.items(), schemas, strict=True):
-        components[kind.__name__]["properties"]["model"] = {"enum": [engine.name, None]}
+        components[kind.__name__]["properties"]["model"] = {"enum": [*engine.names.accepted, None]}
         name = path.removeprefix("/v1").strip("/").replace("/", "_")
         route = authenticated.post(path, name=name, openapi_extra=_request_body(schema))
         route(_endpoint(engine, respond))
-    model_card = {
-        "id": engine.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "foredraft",
-        "max_model_len": engine.service.inputs.max_context,
-        # Anthropic's clients read these.
-        "type": "model",
-        "display_name": engine.name,
-        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-    }
-
-    @authenticated.api_route(
-        "/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False
-    )
-    async def stored_response() -> Response:
-        raise ApiError(404, "this server stores no responses; use POST /v1/responses alone")
+    model_cards = {name: _model_card(name, engine) for name in engine.names.accepted}
 
     @authenticated.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model_card], "has_more": False})
+        cards = [model_cards[name] for name in engine.names.listed]
+        return json_response({"object": "list", "data": cards, "has_more": False})
 
     @authenticated.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        engine.check_model(name)
-        return json_response(model_card)
+        engine.names.check(name)
+        return json_response(model_cards[name])
 
     @authenticated.get("/metrics")
     async def metrics() -> Response:
@@ -111,12 +94,39 @@ def make_app(engine: AsyncEngine, api_key: bytes | None, origins: OriginPolicy) 
         return json_response({"status": "ok"})
 
     app.include_router(authenticated)
+    hints = RouteHints(app)
     for error_type in (ApiError, ForedraftError, HTTPException):
-        app.add_exception_handler(error_type, _error_response)
+        app.add_exception_handler(error_type, partial(_error_response, hints))
     app.add_middleware(origins.middleware)
-    app.add_middleware(_RequestLogger, metrics=engine.metrics)
+    app.add_middleware(RequestLogger, metrics=engine.metrics, hints=hints)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(components)
     return app
+
+
+def make_loading_app(origins: OriginPolicy) -> ASGIApp:
+    """Answers every request until there is an engine. It checks no key, so it names no model."""
+
+    async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
+        message = "the model is loading; try again shortly"
+        headers = {"Retry-After": str(_LOADING_RETRY_SECONDS)}
+        error = ApiError(503, message, code="model_loading", headers=headers)
+        await error_response(error, scope)(scope, receive, send)
+
+    return origins.middleware(refuse)
+
+
+def _model_card(name: str, engine: AsyncEngine) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "foredraft",
+        "max_model_len": engine.service.inputs.max_context,
+        # Anthropic's clients read these.
+        "type": "model",
+        "display_name": name,
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+    }
 
 
 def _endpoint(engine: AsyncEngine, respond: _Respond) -> Callable[[Request], Awaitable[Response]]:
@@ -131,30 +141,10 @@ def _request_body(schema: Json) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+async def _error_response(hints: RouteHints, request: Request, error: Exception) -> Response:
+    match error:
+        case HTTPException(status_code=404):
+            error = hints.not_found(request.scope)
+        case HTTPException(status_code=405, headers={"Allow": allow}):
+            error = method_not_allowed(request.scope, allow)
     return error_response(ApiError.of(error), request.scope)
-
-
-class _RequestLogger:
-    """Counts and logs each request by its route's pattern, never by text that a client wrote."""
-
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app = app
-        self._metrics = metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
-        started, status = time.perf_counter(), _CLIENT_LEFT
-
-        async def send_and_record(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        await self._app(scope, receive, send_and_record)
-        route = getattr(scope.get("route"), "path", "other")
-        self._metrics.count_request(route, status)
-        if route not in ("/health", "/metrics"):
-            _log.info("%s %d in %.2f s", route, status, time.perf_counter() - started)

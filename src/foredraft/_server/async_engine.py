@@ -9,9 +9,10 @@ from typing import TypeVar
 
 from foredraft._runtime.service import EncodedPrompt, Service
 from foredraft._server.active_request import ActiveRequest
-from foredraft._server.errors import ApiError, overloaded
+from foredraft._server.errors import overloaded
 from foredraft._server.memory import MemoryClaim, RequestMemory
 from foredraft._server.metrics import Metrics
+from foredraft._server.model_names import ModelNames
 from foredraft._server.protocol import GenerationRequest, Preparation
 from foredraft._server.thread_pool import ThreadPool
 from foredraft._types.errors import ClosedError, ForedraftError
@@ -30,10 +31,10 @@ class AsyncEngine:
     """
 
     def __init__(
-        self, service: Service, name: str, max_queue: int, *, inline_reasoning: bool = False
+        self, service: Service, names: ModelNames, max_queue: int, *, inline_reasoning: bool = False
     ) -> None:
         self.service = service
-        self.name = name
+        self.names = names
         self.max_queue = max_queue
         self.metrics = Metrics(service)
         self.memory = RequestMemory(service.budget.request_bytes)
@@ -48,11 +49,6 @@ class AsyncEngine:
         self._is_closed = False
         # Finding this holds the GIL, so the first long prompt would stall every other request.
         _ = service.tokenizer.longest_token
-
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            message = f"this server has the model {self.name}, and not {name!r}"
-            raise ApiError(404, message, param="model", code="model_not_found")
 
     async def parse(self, data: bytearray, parser: Callable[[], _Result]) -> _Result:
         return await self._long_pool.run(parser) if len(data) > _SHORT_BYTES else parser()
@@ -69,7 +65,7 @@ class AsyncEngine:
         self, body: GenerationRequest, body_bytes: int, claim: MemoryClaim
     ) -> AsyncIterator[ActiveRequest]:
         """Submits a request. Leaving the block in any way ends all work on it."""
-        self.check_model(body.model)
+        self.names.check(body.model)
         self._check_room(body.choice_count)
         active = await self._prepare(body, body_bytes, claim)
         try:
@@ -128,7 +124,7 @@ class AsyncEngine:
         self._preparing.add(abandoned := threading.Event())
         try:
             yield Preparation(
-                self.service, claim, abandoned, self.check_model, self._inline_reasoning
+                self.service, claim, abandoned, self.names.check, self._inline_reasoning
             )
         except ForedraftError:
             if self._is_closed:

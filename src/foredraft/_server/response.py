@@ -86,7 +86,7 @@ class GenerationResponse(_CancellableResponse):
 
     async def _run(self, data: bytearray, claim: MemoryClaim, send: Send) -> Response | None:
         engine = self._engine
-        body, writer = await engine.parse(data, lambda: self._parser(parse_json(data), engine.name))
+        body, writer = await engine.parse(data, partial(self._parse, data))
         async with engine.run(body, len(data), claim) as active:
             if body.stream:
                 await self._stream(active, writer, send)
@@ -103,6 +103,10 @@ class GenerationResponse(_CancellableResponse):
 
             is_long = body.has_logprobs and claim.is_large
             return await engine.logprobs_pool.run(encode) if is_long else encode()
+
+    def _parse(self, data: bytearray) -> ParsedRequest:
+        fields = parse_json(data)
+        return self._parser(fields, self._engine.names.for_response(fields.get("model")))
 
     async def _stream(self, active: ActiveRequest, writer: ResponseWriter, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

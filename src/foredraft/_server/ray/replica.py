@@ -10,6 +10,7 @@ from foredraft._runtime.service import Service
 from foredraft._server.api_key import read_key
 from foredraft._server.app import make_app
 from foredraft._server.async_engine import AsyncEngine
+from foredraft._server.model_names import ModelNames
 from foredraft._server.origins import OriginPolicy, read_origins
 from foredraft._server.ray.config import RayConfig
 
@@ -22,7 +23,7 @@ class Replica:
         self._service = await asyncio.to_thread(Service, model, config.speculation, config.options)
         engine = AsyncEngine(
             self._service,
-            server.name or model,
+            ModelNames.of(model, server.name),
             server.max_queue,
             inline_reasoning=server.inline_reasoning,
         )
