@@ -9,6 +9,7 @@ from foredraft._types.results import Completion, Piece, Stats, TokenLogprob, Too
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "Completion",
     "ForedraftError",
     "Piece",
@@ -24,15 +25,26 @@ for _name in ("errors", "options", "results"):
     sys.modules[f"foredraft._{_name}"] = sys.modules[f"foredraft._types.{_name}"]
 
 if TYPE_CHECKING:
+    from foredraft._api.async_llm import AsyncLLM
     from foredraft._api.llm import LLM
+
+    __version__: str
 else:
     # The engine takes most of a second to import, which `foredraft --help` should not wait for.
     def __getattr__(name: str) -> object:
-        if name != "LLM":
-            raise AttributeError(f"module 'foredraft' has no attribute {name!r}")
-        from foredraft._api.llm import LLM
+        if name == "LLM":
+            from foredraft._api.llm import LLM
 
-        return LLM
+            return LLM
+        if name == "AsyncLLM":
+            from foredraft._api.async_llm import AsyncLLM
+
+            return AsyncLLM
+        if name == "__version__":
+            from importlib.metadata import version
+
+            return version("foredraft")
+        raise AttributeError(f"module 'foredraft' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *__all__, "__version__"})

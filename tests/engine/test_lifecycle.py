@@ -105,7 +105,7 @@ def test_one_requests_failure_touches_no_other(target, draft, method, stage):
         sound = getattr(owner, name)
         setattr(owner, name, lambda x, *a, **k: 1 / 0 if is_poisoned(x) else sound(x, *a, **k))
         ends, service = {}, llm._service
-        requests = [service.inputs.make(llm._encode(p).tokens, params) for p in [*prompts, poison]]
+        requests = llm._calls.generate([*prompts, poison], params).requests
         service.submit(service.new_sequences(requests, ends.__setitem__))
         eventually(lambda: len(ends) == 4 and all(ends[index].completion for index in range(3)))
         assert isinstance(ends[3], ZeroDivisionError)

@@ -1,1 +1,1 @@
-"""The library's entry points: the LLM class, and the files of prompts that feed it."""
+"""The library's entry points: LLM and AsyncLLM, and the files of prompts that feed them."""

@@ -2,18 +2,23 @@
 
 import weakref
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
-from functools import cache
 from os import PathLike
 from queue import SimpleQueue
 from typing import Any, Literal, Self
 
-from foredraft._engine.request import EngineRequest
-from foredraft._engine.sequence import Event
-from foredraft._runtime.service import EncodedPrompt, Service
+from foredraft._api.requests import (
+    Call,
+    CallBuilder,
+    Conversations,
+    Params,
+    Prompt,
+    ToolChoiceArgument,
+    Tools,
+    chat_options,
+)
+from foredraft._api.submission import IndexedEvent, Submission
+from foredraft._runtime.service import Service
 from foredraft._text.chat.messages import Message
-from foredraft._text.chat.renderer import ChatOptions
-from foredraft._text.chat.tools import ToolSet
 from foredraft._types.errors import OptionError
 from foredraft._types.options import (
     BackendName,
@@ -29,11 +34,7 @@ from foredraft._types.options import (
 from foredraft._types.results import Completion, Piece
 from foredraft._types.validation import checked
 
-Prompt = str | Sequence[int]
-Params = SamplingParams | Sequence[SamplingParams] | None
 NameOrPath = str | PathLike[str]
-Tools = Sequence[Mapping[str, Any]] | None
-ToolChoiceArgument = Literal["auto", "none", "required"] | Mapping[str, Any]
 
 
 class LLM:
@@ -94,6 +95,7 @@ class LLM:
             special_tokens_in_messages=special_tokens_in_messages,
         )
         self._service = Service(checked("model", model, str), speculation, options)
+        self._calls = CallBuilder(self._service)
         # The finalizer also runs at garbage collection and when the interpreter exits.
         self._close = weakref.finalize(self, self._service.close)
 
@@ -107,17 +109,32 @@ class LLM:
         """Stops the worker and frees the memory. Requests that are still running fail."""
         self._close()
 
+    @property
+    def max_context(self) -> int:
+        """The most tokens in a sequence: its prompt and its answer together."""
+        return self._service.inputs.max_context
+
+    def tokenize(self, text: str) -> list[int]:
+        """Returns the ids that `generate` would read for this text. It need not fit the context."""
+        if not isinstance(text, str):
+            raise OptionError(f"text must be a string, not {type(text).__name__}")
+        return self._service.encoder.encode(text, must_fit=False)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """Returns the text of these ids, with any special tokens spelt out."""
+        tokens, tokenizer = checked("ids", ids, list[Count]), self._service.tokenizer
+        size = max(tokenizer.size, self._service.inputs.vocabulary)
+        if (highest := max(tokens, default=0)) >= size:
+            raise OptionError(f"ids has the id {highest}, but the model's ids end at {size - 1}")
+        return tokenizer.decode(tokens, with_special=True)
+
     def generate(self, prompts: str | Sequence[Prompt], params: Params = None) -> list[Completion]:
         """Completes one string, or each prompt in a list of strings or of token-id lists."""
-        listed = checked("prompts", prompts, str | list[str | list[Count]])
-        if isinstance(listed, str):
-            listed = [listed]
-        encoded = [self._encode(prompt) for prompt in listed]
-        return self._complete(self._requests_for(encoded, params))
+        return self._complete(self._calls.generate(prompts, params))
 
     def chat(
         self,
-        conversations: Sequence[Message] | Sequence[Sequence[Message]],
+        conversations: Conversations,
         params: Params = None,
         *,
         tools: Tools = None,
@@ -128,23 +145,21 @@ class LLM:
         reasoning_effort: ReasoningEffort | None = None,
     ) -> list[Completion]:
         """Answers one conversation, or each in a list of them. Tools have OpenAI's form."""
-        listed = checked("conversations", conversations, list[Any])
-        if not (listed and isinstance(listed[0], list)):
-            listed = [listed]
-        options = ChatOptions(
-            tool_set=ToolSet.of(tools, tool_choice, parallel=parallel_tool_calls),
-            template_options=template_options,
-            reasoning_effort=reasoning_effort,
-            continue_final_message=continue_final_message,
+        options = chat_options(
+            tools,
+            tool_choice,
+            template_options,
+            parallel_tool_calls,
+            continue_final_message,
+            reasoning_effort,
         )
-        encoded = [self._service.encode_chat(each, options) for each in listed]
-        return self._complete(self._requests_for(encoded, params))
+        return self._complete(self._calls.chat(conversations, params, options))
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> Generator[Piece, None, None]:
         """Streams a completion. It starts at the first `next`; closing the iterator cancels it."""
-        return self._stream(self._requests_for([self._encode(prompt)], params))
+        return self._stream(self._calls.generate([prompt], params))
 
     def stream_chat(
         self,
@@ -159,65 +174,25 @@ class LLM:
         reasoning_effort: ReasoningEffort | None = None,
     ) -> Generator[Piece, None, None]:
         """Streams the answer to a conversation. It starts and is cancelled like `stream`."""
-        options = ChatOptions(
-            tool_set=ToolSet.of(tools, tool_choice, parallel=parallel_tool_calls),
-            template_options=template_options,
-            reasoning_effort=reasoning_effort,
-            continue_final_message=continue_final_message,
+        options = chat_options(
+            tools,
+            tool_choice,
+            template_options,
+            parallel_tool_calls,
+            continue_final_message,
+            reasoning_effort,
         )
-        prompt = self._service.encode_chat(messages, options)
-        return self._stream(self._requests_for([prompt], params))
+        return self._stream(self._calls.chat_each([messages], params, options))
 
-    def _encode(self, prompt: Prompt) -> EncodedPrompt:
-        if not isinstance(prompt, str):
-            return EncodedPrompt(list(checked("a prompt", prompt, list[Count])))
-        return EncodedPrompt(self._service.encode(prompt))
+    def _complete(self, call: Call) -> list[Completion]:
+        events: SimpleQueue[IndexedEvent] = SimpleQueue()
+        with Submission(self._service, call, events.put, streams=False) as submission:
+            while submission.is_running:
+                submission.read(events.get())
+        return submission.completions
 
-    def _requests_for(self, prompts: list[EncodedPrompt], params: Params) -> list[EngineRequest]:
-        if params is None or isinstance(params, SamplingParams):
-            params = [params or SamplingParams()] * len(prompts)
-        if not isinstance(params, list | tuple) or not all(
-            isinstance(each, SamplingParams) for each in params
-        ):
-            raise OptionError("params must be a SamplingParams, or a list of them")
-        if len(params) != len(prompts):
-            raise OptionError(f"there are {len(params)} params for {len(prompts)} prompts")
-        make, predict = self._service.inputs.make, cache(self._service.encode_prediction)
-        return [
-            make(prompt.tokens, each, prompt.context, prediction=predict(each.prediction))
-            for prompt, each in zip(prompts, params, strict=True)
-        ]
-
-    def _complete(self, requests: list[EngineRequest]) -> list[Completion]:
-        with closing(self._run(requests, streams=False)) as pieces:
-            finished = {index: piece.completion for index, piece in pieces if piece.completion}
-        return [finished[index] for index in range(len(requests))]
-
-    def _stream(self, requests: list[EngineRequest]) -> Generator[Piece, None, None]:
-        with closing(self._run(requests, streams=True)) as pieces:
-            for _, piece in pieces:
-                yield piece
-
-    def _run(
-        self, requests: list[EngineRequest], *, streams: bool
-    ) -> Generator[tuple[int, Piece], None, None]:
-        events: SimpleQueue[tuple[int, Event]] = SimpleQueue()
-
-        def emit(index: int, event: Event) -> None:
-            # Waking the caller takes a core from the kernels. So unless the caller streams, it is
-            # woken only for an error or a finished answer.
-            if streams or not isinstance(event, Piece) or event.completion:
-                events.put((index, event))
-
-        sequences = dict(enumerate(self._service.new_sequences(requests, emit)))
-        try:
-            self._service.submit(list(sequences.values()))
-            while sequences:
-                index, event = events.get()
-                if not isinstance(event, Piece):
-                    raise event
-                if event.completion:
-                    del sequences[index]
-                yield index, event
-        finally:
-            self._service.cancel(sequences.values())
+    def _stream(self, call: Call) -> Generator[Piece, None, None]:
+        events: SimpleQueue[IndexedEvent] = SimpleQueue()
+        with Submission(self._service, call, events.put, streams=True) as submission:
+            while submission.is_running:
+                yield submission.read(events.get())

@@ -1,3 +1,7 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
 class ForedraftError(Exception):
     """The base of every error that foredraft raises on purpose. The message names the cause."""
 
@@ -40,3 +44,14 @@ class AbandonedError(ForedraftError):
 
     def __init__(self, message: str = "the request was abandoned") -> None:
         super().__init__(message)
+
+
+@contextmanager
+def located(location: str) -> Iterator[None]:
+    """Puts the place of a prompt in front of the message of an error that it may have caused."""
+    try:
+        yield
+    except ForedraftError as error:
+        if not location or isinstance(error, ClosedError | ForkedError):
+            raise
+        raise type(error)(f"{location}: {error}") from None

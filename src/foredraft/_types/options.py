@@ -4,7 +4,7 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, runtime_checkable
 
 from msgspec import Meta
 
@@ -39,6 +39,19 @@ Quantization = Literal["int8", "int4"]
 KvQuantization = Literal["int8"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 BackendName = Literal["auto", "native", "torch"]
+
+
+@runtime_checkable
+class _SchemaClass(Protocol):
+    """A pydantic model, for example."""
+
+    def model_json_schema(self) -> dict[str, Any]: ...
+
+
+if TYPE_CHECKING:
+    _Schema = str | Mapping[str, Any] | _SchemaClass
+else:  # A class is replaced by its schema before the fields are validated.
+    _Schema = str | Mapping[str, Any]
 
 
 def _doc(description: str) -> Meta:
@@ -95,7 +108,8 @@ class SamplingParams:
         Count | None, _doc("Report each prompt token's logprob, and this many top logprobs.")
     ] = None
     json_schema: Annotated[
-        str | Mapping[str, Any] | None, _doc("Constrain the answer to JSON that fits this schema.")
+        _Schema | None,
+        _doc("Constrain the answer to JSON that fits this schema: a file, or its text."),
     ] = None
     regex: Annotated[
         str | None, _doc("Constrain the whole answer to match this regular expression.")
@@ -107,12 +121,17 @@ class SamplingParams:
         Count | None, _doc("End the model's thought after this many tokens, so that it answers.")
     ] = None
     strict_schema: Annotated[
-        bool, _doc("Refuse a schema that cannot be enforced whole, and do not enforce just a part.")
-    ] = True
+        bool | None,
+        _doc("Refuse a schema that cannot be enforced whole, and do not enforce just a part."),
+    ] = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.json_schema, type | _SchemaClass):
+            object.__setattr__(self, "json_schema", _schema_of(self.json_schema))
+            # Its user did not write the keywords, and checks the answer with the class anyway.
+            object.__setattr__(self, "strict_schema", bool(self.strict_schema))
         _validate(self)
-        if self.json_schema is not None:
+        if isinstance(self.json_schema, str | Mapping):
             object.__setattr__(self, "json_schema", json_object("json_schema", self.json_schema))
             if self.regex is not None:
                 raise OptionError("an answer can follow json_schema or regex, but not both")
@@ -275,7 +294,8 @@ class ServerOptions:
         str | None, _doc("The key that clients must send. If unset, $FOREDRAFT_API_KEY is used.")
     ] = None
     name: Annotated[
-        str | None, _doc("The name by which clients ask for the model. If unset, it is MODEL.")
+        str | None,
+        _doc("The name by which clients ask for the model. If unset, MODEL or its file's stem."),
     ] = None
     max_queue: Annotated[
         Size, _doc("The most sequences that may be running or waiting. More get status 503.")
@@ -296,6 +316,19 @@ def parse_option(name: str, text: str, annotation: Any) -> Any:
     """Converts an option's text from a command line to its declared type."""
     value = None if name in OPTIONS_ACCEPTING_NONE and text.lower() == "none" else text
     return checked(name, value, annotation, strict=False)
+
+
+def _schema_of(model: object) -> dict[str, Any]:
+    name = getattr(model, "__name__", type(model).__name__)
+    if not isinstance(model, _SchemaClass):
+        raise OptionError(
+            f"json_schema cannot be the class {name}, which has no model_json_schema; "
+            "give a pydantic model, or the schema itself"
+        )
+    try:
+        return model.model_json_schema()
+    except Exception as error:
+        raise OptionError(f"the class {name} gives no JSON schema: {error}") from error
 
 
 def _validate(options: Any) -> None:

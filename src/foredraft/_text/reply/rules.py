@@ -92,7 +92,7 @@ class ReplyCompiler:
         functions = context.tool_set.callable if context.tool_set else []
         schemas = [RequestSchema(f.arguments_schema(), bool(f.strict), f.name) for f in functions]
         if isinstance(params.json_schema, dict):
-            schemas.append(RequestSchema(params.json_schema, params.strict_schema))
+            schemas.append(RequestSchema(params.json_schema, params.strict_schema is not False))
         grammar = self._grammar(form.markup, params, context)
 
         def compile_grammar(loosened: list[Schema]) -> tuple[CompiledGrammar, list[Schema]]:
@@ -132,7 +132,7 @@ class ReplyCompiler:
             markup=markup,
             regex=params.regex,
             has_schema=params.json_schema is not None,
-            is_strict=params.strict_schema,
+            is_strict=params.strict_schema is not False,
             tool_set=context.tool_set,
             form=context.call_format,
             has_begun=context.has_begun,
