@@ -389,7 +389,7 @@ def main() -> None:
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_descriptors, 10_000), most_descriptors))
 
-    runs, checks, arguments = [], [], [str(args.memory), "serve", args.model, *flags]
+    runs, checks, arguments = [], [], [str(args.memory), "serve", args.model, "--verbose", *flags]
     for title, hostile in (("Without hostile clients", ()), ("With them", args.hostile)):
         schedule = _schedule(args.requests, hostile)
         runs.append(asyncio.run(_measure(arguments, schedule, args.rate)))

@@ -1,16 +1,21 @@
 """The public interface, and what it says of bad input."""
 
+import importlib.metadata
 import logging
+import pickle
 import socket
 import subprocess
 import sys
+from typing import Literal
 from unittest import mock
 
 import numpy as np
+import pydantic
 import pytest
 from support.checkpoints import BOS, VOCABULARY, edit_json, ids
 from support.engines import drafter_of
 
+import foredraft
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation, Stats
 from foredraft._drafters.ssd.client import SsdDrafter
 from foredraft._runtime import drafts
@@ -208,7 +213,7 @@ def test_an_unknown_option_is_an_error(target):
         (lambda llm: llm.stream(""), "empty"),
         (lambda llm: llm.generate("x" * 63), "64 tokens"),
         (lambda llm: llm.generate([[VOCABULARY]]), "token id 261"),
-        (lambda llm: llm.generate([[-1]]), "prompts"),
+        (lambda llm: llm.generate([[-1]]), r"a prompt cannot be \[-1\]"),
         (lambda llm: llm.generate([1, 2]), "prompts"),
         (lambda llm: llm.generate(None), "prompts"),
         (lambda llm: llm.generate("a\ud800"), "Unicode"),
@@ -245,10 +250,10 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(target, monkeypa
 def test_auto_takes_a_known_sibling_or_else_looks_up(target, draft, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "foredraft")
     for names, has_model, words in (
-        ([str(draft)], True, f"Drafting with {draft}"),
+        ([str(draft)], True, f"drafting with {draft};"),
         ([str(tmp_path), str(draft)], True, "Passing over a better draft"),
         ([str(tmp_path)], False, "without a draft model"),
-        ([], False, "No draft model is known"),
+        ([], False, "with no draft model"),
     ):
         monkeypatch.setattr(drafts, "automatic_drafts", lambda *_, names=names: names)
         with LLM(target) as llm:
@@ -296,3 +301,72 @@ def test_a_script_needs_no_main_guard_no_close_and_no_torch(target, draft, tmp_p
     )
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout, done.stderr) == (0, "1 False\n", "")
+
+
+def test_the_tokenizer_gives_the_ids_that_generate_reads(target):
+    with LLM(target, max_context=64) as llm:
+        [answer] = llm.generate("Héllo", SamplingParams(max_tokens=1))
+        assert llm.tokenize("Héllo") == answer.prompt_token_ids
+        assert llm.tokenize(llm.detokenize(answer.prompt_token_ids)) == answer.prompt_token_ids
+        assert llm.detokenize(np.array(answer.prompt_token_ids[1:])) == "Héllo"
+        assert (llm.max_context, len(llm.tokenize("#" * 200))) == (64, 201)
+        for call, argument, words in (
+            (llm.tokenize, b"text", "must be a string"),
+            (llm.tokenize, "\ud800", "not valid Unicode"),
+            (llm.detokenize, [10**6], "ids end at"),
+            (llm.detokenize, [-1], "ids cannot be"),
+            (llm.detokenize, "text", "ids cannot be"),
+        ):
+            with pytest.raises(ForedraftError, match=words):
+                call(argument)
+
+
+def test_an_error_names_the_prompt_at_fault(target):
+    fine, hello = SamplingParams(max_tokens=2), [{"role": "user", "content": "Hello"}]
+    hopeless = SamplingParams(regex="ab", logit_bias={ids("b")[0]: -np.inf})  # It fails as it runs.
+    with LLM(target) as llm:
+        for bad, params, words in (
+            ("", fine, "the prompt is empty"),
+            ("#" * 2000, fine, "the prompt has"),
+            ([10**6], fine, "the prompt has the token id"),
+            (1.5, fine, "a prompt cannot be"),
+            ("a", SamplingParams(regex="("), "the .*regex"),
+            ("a", hopeless, "logit_bias bans"),
+        ):
+            with pytest.raises(ValueError, match=rf"^prompts\[2\]: {words}"):
+                llm.generate(["a", "b", bad, "c"], [fine, fine, params, fine])
+            with pytest.raises(ValueError, match=f"^{words}"):
+                llm.generate([bad], params)
+        with pytest.raises(ValueError, match=r"^conversations\[1\]: the content of message 1"):
+            llm.chat([hello, [{"role": "user"}]], fine)
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    likes: set[Literal["fish", "wool"]] = pydantic.Field(max_length=2)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    is_good: bool
+
+
+class Home(pydantic.BaseModel):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+
+
+def test_a_pydantic_class_is_a_schema(target):
+    params = [SamplingParams(json_schema=Home, temperature=2, seed=seed) for seed in range(8)]
+    assert pickle.loads(pickle.dumps(params[0])).json_schema == Home.model_json_schema()
+    with LLM(target) as llm:
+        homes = [Home.model_validate_json(each.text) for each in llm.generate(["a"] * 8, params)]
+        assert {home.pet.kind for home in homes} == {"cat", "dog"}
+        with pytest.raises(ForedraftError, match="uniqueItems"):
+            llm.generate("a", SamplingParams(json_schema=Cat, strict_schema=True))
+    for kind, words in ((dict, "has no model_json_schema"), (pydantic.BaseModel, "no JSON schema")):
+        with pytest.raises(ForedraftError, match=words):
+            SamplingParams(json_schema=kind)
+
+
+def test_the_version_is_the_packages():
+    assert foredraft.__version__ == importlib.metadata.version("foredraft")

@@ -136,7 +136,7 @@ def test_a_local_worker_is_counted_as_a_second_process(set_free):
 
 
 def test_the_modern_model_keeps_most_of_its_context_in_900_megabytes(modern, set_free, caplog):
-    caplog.set_level(logging.INFO, "foredraft")
+    caplog.set_level(logging.DEBUG, "foredraft")
     set_free(900 * MB)
     with LLM(modern) as llm:
         budget, pool = llm._service.budget, engine_of(llm).pools.pages

@@ -1,14 +1,10 @@
-import os
-import pty
 import re
-import select
 import signal
-import subprocess
 from contextlib import contextmanager
 
 import pytest
 from support.checkpoints import EOS, ids, random_checkpoint, reciting_checkpoint
-from support.commands import COMMAND, assert_refused, invoke
+from support.commands import assert_refused, invoke, terminal
 
 from foredraft import LLM, SamplingParams
 
@@ -35,6 +31,17 @@ def test_a_conversation_keeps_its_history_until_cleared(target):
     assert "32 prompt tokens were cached" in done.stderr
 
 
+def test_commands_are_obeyed_and_other_slashes_go_to_the_model(target):
+    typed = b"/help\n/system Be  terse.\n/system\n/no_think\n/clear\n/system none\none\n/bye\ntwo"
+    typed = b"/system " + b"x" * 2000 + b"\n/system\n" + typed
+    done = invoke("chat", target, "--regex", LETTERS.regex, stdin=typed)
+    expected = answers(target, ["/no_think"], [{"role": "system", "content": "Be  terse."}])
+    assert expected != answers(target, ["/no_think"])
+    assert done.stdout.split() == expected + answers(target, ["one"])
+    for words in ("Error: the prompt has", "no system message", "/system TEXT", "\nBe  terse.\n"):
+        assert words in done.stderr
+
+
 def test_a_full_context_forgets_the_start_and_bad_input_loses_nothing(target):
     typed = b"one\n" + b"x" * 200 + b"\ntwo\nsix\n"
     done = invoke("chat", target, "--max-context", 84, "--regex", LETTERS.regex, stdin=typed)
@@ -51,37 +58,16 @@ def test_what_can_never_work_is_refused_at_the_start(target):
 
 
 @contextmanager
-def terminal(*arguments):
-    """Yields the process, and a function that types and then reads up to a pattern."""
-    ours, theirs = pty.openpty()
-
-    def type_until(keys, pattern):
-        os.write(ours, keys)
-        seen = b""
-        while not re.search(pattern, seen, re.S):
-            assert select.select([ours], [], [], 60)[0], seen
-            seen += os.read(ours, 4096)
-        return seen
-
-    with subprocess.Popen(
-        [*COMMAND, "chat", *map(str, arguments)],
-        **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
-        env=os.environ | {"TERM": "dumb"},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-    ) as process:
-        try:
-            type_until(b"", b"> $")
-            yield process, type_until
-        finally:
-            process.kill()
-            os.close(ours)
-            os.close(theirs)
+def chat_on_terminal(*arguments):
+    with terminal("chat", *arguments) as (process, type_until):
+        type_until(b"", b"> $")
+        yield process, type_until
 
 
 def test_lines_can_be_edited_and_recalled(target):
     pytest.importorskip("readline")
     expected = answers(target, ["one", "one"])
-    with terminal(target, "--regex", LETTERS.regex) as (process, type_until):
+    with chat_on_terminal(target, "--regex", LETTERS.regex) as (process, type_until):
         assert expected[0].encode() in type_until(b"ne\x01o\n", b"first in.*> $")
         assert expected[1].encode() in type_until(b"\x10\n", b"first in.*> $")
         type_until(b"\x04", b"")
@@ -90,7 +76,10 @@ def test_lines_can_be_edited_and_recalled(target):
 
 def test_ctrl_c_stops_an_answer_and_not_the_chat(tmp_path):
     endless = random_checkpoint(tmp_path, max_position_embeddings=300_000)
-    with terminal(endless, "--regex", "z+", "--min-tokens", 200_000) as (process, type_until):
+    with chat_on_terminal(endless, "--regex", "z+", "--min-tokens", 200_000) as (
+        process,
+        type_until,
+    ):
         for _ in range(2):
             type_until(b"go\n", b"zz")
             process.send_signal(signal.SIGINT)

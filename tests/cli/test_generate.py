@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from support.dialects import PROSE, THOUGHT, write_agent
 from foredraft import LLM
 from foredraft._api.prompt_files import PromptRecord
 from foredraft._cli import display
+from foredraft._cli.batch.tally import Tally
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +22,9 @@ def reciter(tmp_path_factory):
 def test_text_goes_to_stdout_and_statistics_to_stderr(reciter):
     done = foredraft("generate", reciter, "hello", "--draft", reciter, "--draft-tokens", 4)
     assert (done.returncode, done.stdout) == (0, "[b]é😀!\n")
-    assert done.stderr.startswith("Memory budget: ")
-    assert done.stderr.splitlines()[1].startswith("11 tokens, first in")
+    starts = [line.split()[0] for line in done.stderr.splitlines()]
+    assert starts == ["Loading", "Ready:", "11"]
+    assert "11 tokens, first in" in done.stderr
     assert "100% accepted" in done.stderr
 
 
@@ -35,6 +38,39 @@ def test_the_prompt_may_come_raw_from_standard_input(reciter):
     done = invoke("generate", reciter, "--raw", "--json", stdin=b"\xef\xbb\xbfab\r\n")
     completion = json.loads(done.stdout)
     assert (completion["prompt_token_ids"], completion["text"]) == ([BOS, *ids("ab")], "]é😀!")
+
+
+def test_piped_text_follows_the_prompt_and_the_system_message_leads(reciter):
+    done = invoke("generate", reciter, "Sum up", "--system", "Obey", "--json", stdin=b"a\r\nb\n")
+    expected = "system: Obey\nuser: Sum up\n\na\nb\n>"
+    assert json.loads(done.stdout)["prompt_token_ids"] == [BOS, *ids(expected)]
+
+
+def test_a_pipe_that_stays_silent_is_explained_and_still_read(reciter):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*COMMAND, "generate", reciter, "a", "--raw", "--json"], **pipes) as run:
+        assert b"add </dev/null" in run.stderr.readline()
+        output, _ = run.communicate(b"b")
+    assert json.loads(output)["prompt_token_ids"] == [BOS, *ids("a\n\nb")]
+
+
+def test_a_standard_input_that_cannot_be_read_adds_nothing(reciter):
+    with open(os.devnull, "wb") as as_nohup_leaves_it:  # noqa: PTH123
+        output = subprocess.check_output(
+            [*COMMAND, "generate", reciter, "hi"], stdin=as_nohup_leaves_it
+        )
+    assert output.decode() == "[b]é😀!\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_schema_may_be_a_file_and_json_that_is_cut_short_gets_a_notice(
+    target, tmp_path, encoding
+):
+    (tmp_path / "schema.json").write_text('{"const": {"answer": 42}}', encoding)
+    command = "generate", target, "hi", "--json-schema", tmp_path / "schema.json"
+    whole, cut = invoke(*command), invoke(*command, "--max-tokens", 4)
+    assert json.loads(whole.stdout) == {"answer": 42}
+    assert ["answer is incomplete" in each.stderr for each in (whole, cut)] == [False, True]
 
 
 def test_flags_mean_what_the_options_do(target, draft):
@@ -101,7 +137,8 @@ def test_a_long_file_is_read_no_faster_than_it_is_answered(reciter, tmp_path, mo
 
     (tmp_path / "p").write_text("!\n" * 50_000)
     lines, made, make = [], [], PromptRecord.__init__
-    monkeypatch.setattr(PromptRecord, "__init__", lambda *fields: made.append(0) or make(*fields))
+    monkeypatch.setattr(PromptRecord, "__init__", lambda *a, **k: made.append(0) or make(*a, **k))
+    monkeypatch.setattr(Tally, "count_in_background", lambda *_: None)  # It keeps no record.
     monkeypatch.setattr(display, "write", interrupt_the_tenth)
     done = invoke("generate", reciter, "--raw", "--json", "--prompts", tmp_path / "p")
     assert (done.returncode, len(lines)) == (130, 10)
@@ -139,6 +176,10 @@ def test_a_bad_record_near_the_start_is_named_before_any_is_answered(reciter, tm
         (["hi", "--outcomes", "4"], "'ssd'"),
         (["hi", "--prompts", "file"], "not both"),
         (["--prompts", "no-such-file"], "cannot read"),
+        (["hi", "--raw", "--system", "Be brief."], "--system acts through the chat template"),
+        (["hi", "--json-schema", "no-such-file"], "a JSON object or a file, but cannot read"),
+        (["hi", "--json-schema", "{oops"], "not a JSON object"),
+        (["--prompts", "-"], "standard input holds no prompts"),
         (["hi", "--colour"], "--colour"),
     ],
 )

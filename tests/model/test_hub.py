@@ -367,7 +367,7 @@ def test_a_gated_draft_gives_way_to_its_ungated_copy(hub, draft, caplog, name, o
         for _ in ("download", "cached"):
             hub.requests.clear()
             LLM(f"someone/{name}", threads=1).close()
-    assert caplog.text.count(f"Drafting with {mirror if is_gated else original}\n") == 2
+    assert caplog.text.count(f"drafting with {mirror if is_gated else original}") == 2
     assert not hub.requests
 
 
@@ -462,3 +462,40 @@ def test_a_failed_request_does_not_keep_a_closed_models_weights(hub):
             assert len(native_weights._loaded) == loaded
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("flags", [[], ["--draft", "someone/other"]])
+def test_what_is_pulled_runs_offline_with_its_draft(hub, large, draft, flags):
+    name, sibling = "someone/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    hub.folders |= {name: large, sibling: draft}
+    with hub.client():
+        pulled = invoke("pull", name, *flags)
+    wanted = flags[-1] if flags else sibling
+    assert re.findall(r"^The (\w+) (\S+) is in /", pulled.stdout, re.M) == [
+        ("model", name),
+        ("draft", wanted),
+    ]
+    hub.stop()
+    done = hub.generate(name, *flags, HF_HUB_OFFLINE="1")
+    assert (done.returncode, f"drafting with {wanted};" in done.stderr) == (0, True)
+    assert "Cannot ask the hub" not in done.stderr
+
+
+def test_a_name_that_leads_nowhere_suggests_the_models_on_disk(hub, large, tmp_path, monkeypatch):
+    hub.folders["someone/Large-GGUF"] = large
+    with hub.client():
+        for name in ("someone/Tiny3-2B-Instruct", "someone/Large-GGUF:F32"):
+            assert invoke("pull", name, "--draft", "none").returncode == 0
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(large, "models/my-finetune")
+    for typed, meant in (
+        ("somone/Tiny3-2B-Instruct", "someone/Tiny3-2B-Instruct"),
+        ("tiny3-2b-instrcut", "someone/Tiny3-2B-Instruct"),
+        ("tiny3:2b", "someone/Tiny3-2B-Instruct"),
+        ("large:latest", "someone/Large-GGUF:large-F32.gguf"),
+        ("./models/my-fintune/", "models/my-finetune"),
+        ("models/my-finetune/large-F32", "models/my-finetune/large-F32.gguf"),
+    ):
+        for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
+            assert_refused(hub.generate(typed, **variables), f"Did you mean {meant}")
+    assert "Did you mean" not in hub.generate("nobody/gemma").stderr

@@ -3,7 +3,9 @@
 import io
 import logging
 import os
+import pty
 import re
+import select
 import signal
 import subprocess
 import sys
@@ -57,6 +59,33 @@ def invoke(*arguments, stdin=b""):
         stdout.seek(0)
         output, errors = stdout.buffer.read().decode(), sys.stderr.getvalue()
     return subprocess.CompletedProcess(argv, ending.value.code, output, errors)
+
+
+@contextmanager
+def terminal(*arguments, term="dumb"):
+    """Yields the process, and a function that types and then reads up to a pattern."""
+    ours, theirs = pty.openpty()
+
+    def type_until(keys, pattern):
+        os.write(ours, keys)
+        seen = b""
+        while not re.search(pattern, seen, re.S):
+            assert select.select([ours], [], [], 60)[0], seen
+            seen += os.read(ours, 4096)
+        return seen
+
+    with subprocess.Popen(
+        [*COMMAND, *map(str, arguments)],
+        **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+        env=os.environ | {"TERM": term},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        try:
+            yield process, type_until
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)
 
 
 def assert_refused(done, *words):

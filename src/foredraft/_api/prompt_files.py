@@ -1,73 +1,31 @@
-"""Reads files of prompts: JSON Lines, a JSON array, or plain text with a prompt on each line."""
+"""Reads files of prompts: JSON Lines, a JSON array, a table, or text with a prompt on each line."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from io import BufferedReader, TextIOWrapper
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from foredraft._api.json_reader import JsonReader
-from foredraft._text.chat.messages import Message, normalise
+from foredraft._api.prompt_record import PromptRecord as PromptRecord
+from foredraft._api.prompt_record import is_message
+from foredraft._api.table_reader import TITLE_LINES, TableHeader, table_rows
 from foredraft._types.errors import OptionError
-from foredraft._types.options import ReasoningEffort, SamplingParams
-from foredraft._types.results import Piece
-from foredraft._types.validation import checked
 
-if TYPE_CHECKING:
-    from foredraft._api.llm import LLM
+_log = logging.getLogger("foredraft")
 
-_HEAD_LINES = 1000  # These tell whether a file is JSON, if its name does not.
+# An error in a record's place concerns that record alone, and the rest can still be read.
+Entry = PromptRecord | OptionError
+
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_ANSWER_FIELDS = ("answer", "completion", "response")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 _JSON_START = re.compile(r'\s*([\[{]\s*)+"')
-
-
-@dataclass(frozen=True)
-class PromptRecord:
-    location: str  # The file and the line, for error messages.
-    content: str | list[Message]
-    question_id: str | None = None
-    category: str = "all"
-    answer: str | None = None
-
-    @property
-    def messages(self) -> list[Message]:
-        content = self.content
-        return [{"role": "user", "content": content}] if isinstance(content, str) else content
-
-    @property
-    def text(self) -> str:
-        if not isinstance(self.content, str):
-            raise OptionError("--raw takes plain prompts, and this one has messages")
-        return self.content
-
-    def stream(
-        self,
-        llm: "LLM",
-        params: SamplingParams,
-        *,
-        raw: bool,
-        effort: ReasoningEffort | None = None,
-    ) -> Iterator[Piece]:
-        """Validates the prompt at once. Generation starts at the first `next`."""
-        with self.errors_located():
-            if raw:
-                return llm.stream(self.text, params)
-            return llm.stream_chat(self.messages, params, reasoning_effort=effort)
-
-    @contextmanager
-    def errors_located(self) -> Iterator[None]:
-        """Puts this record's location in front of the message of any OptionError."""
-        try:
-            yield
-        except OptionError as error:
-            if not self.location:
-                raise
-            raise type(error)(f"{self.location}: {error}") from None
+_ONLY_BRACKETS = re.compile(r"[\s\[{]*")
 
 
 def read_lines(file: "BufferedReader[Any]", origin: str) -> Iterator[str]:
@@ -86,6 +44,11 @@ def read_lines(file: "BufferedReader[Any]", origin: str) -> Iterator[str]:
         ) from None
 
 
+def read_text(path: Path) -> str:
+    with _reading(path) as file:
+        return "".join(read_lines(file, str(path)))
+
+
 def read_prompts(path: Path) -> list[PromptRecord]:
     return list(stream_prompts(path))
 
@@ -99,60 +62,80 @@ def select(records: list[PromptRecord], question_ids: str) -> list[PromptRecord]
 
 
 def stream_prompts(path: Path) -> Iterator[PromptRecord]:
-    """Yields a file's records as it reads them, so that memory does not grow with the file.
+    """Yields a file's records to a command that uses only their prompts, and stops at a bad one."""
+    has_warned = False
+    for entry in file_entries(path):
+        if isinstance(entry, OptionError):
+            raise entry
+        if not entry.content:
+            raise OptionError(f"{entry.location}: this request has no messages or plain prompt")
+        if entry.has_settings and not has_warned:
+            has_warned = True
+            _log.warning("%s has settings of its own, which only generate uses", entry.location)
+        yield entry
 
-    A record is a string, or an object with `prompt`, `messages` or, as in Spec-Bench, `turns`.
-    """
+
+def file_entries(path: Path) -> Iterator[Entry]:
+    if path.suffix.lower() in _WORKBOOK_SUFFIXES:
+        raise OptionError(f"{path} is a workbook; save its sheet as CSV in UTF-8")
+    with _reading(path) as file:
+        yield from entries(file, str(path), path.suffix.lower())
+
+
+def entries(file: "BufferedReader[Any]", origin: str, suffix: str = "") -> Iterator[Entry]:
+    """Yields each record as soon as it has been read, so the file may be a pipe or of any size."""
+    index = -1
+    for index, (number, value) in enumerate(_values(read_lines(file, origin), origin, suffix)):
+        location = f"{origin}, line {number}"
+        entry: Entry
+        if isinstance(value, OptionError):
+            entry = OptionError(f"{location}: {value}")
+        else:
+            try:
+                entry = PromptRecord.parse(location, index, value)
+            except OptionError as error:
+                entry = error
+        yield entry
+    if index < 0:
+        raise OptionError(f"{origin} holds no prompts")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator["BufferedReader[Any]"]:
     try:
         with path.open("rb") as file:
-            records = _records(read_lines(file, str(path)), path)
-            if not (first := next(records, None)):
-                raise OptionError(f"{path} holds no prompts")
-            yield first
-            yield from records
+            yield file
     except OSError as error:
         raise OptionError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _records(lines: Iterator[str], path: Path) -> Iterator[PromptRecord]:
-    head = list(islice(lines, _HEAD_LINES))
-    if path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match("".join(head)):
-        for number, value in JsonReader(chain(head, lines), str(path)).values(is_part=_is_message):
-            yield _record(f"{path}, line {number}", value)
-        return
-    for number, line in enumerate(chain(head, lines), 1):
+def _values(lines: Iterator[str], origin: str, suffix: str) -> Iterator[tuple[int, Any]]:
+    """The file's name tells its form, or else its first line of text does."""
+    head = []
+    for line in lines:
+        head.append(line)
+        if not _ONLY_BRACKETS.fullmatch(line):
+            break
+    lines = chain(head, lines)
+    if suffix in _JSON_SUFFIXES or _JSON_START.match("".join(head)):
+        return JsonReader(lines, origin).values(is_part=is_message)
+    if suffix in _TABLE_SUFFIXES or (head and _sure_header(head[-1])):
+        return table_rows(lines, origin)
+    return _plain_lines(lines, origin)
+
+
+def _sure_header(line: str) -> TableHeader | None:
+    """In a file that may be plain text, "Define model, prompt and token" is not a header."""
+    header = TableHeader.of(line)
+    return header if header and not header.is_padded and "prompt" in header.names else None
+
+
+def _plain_lines(lines: Iterator[str], origin: str) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(lines, 1):
+        if number <= TITLE_LINES and (header := _sure_header(line)) and len(header.cells) > 1:
+            raise OptionError(
+                f"{origin}, line {number} is a table's header, so the lines above it may be a "
+                "title; remove them, or give the file a name that ends in .csv"
+            )
         if line.strip():
-            yield PromptRecord(f"{path}, line {number}", line.removesuffix("\n"))
-
-
-def _is_conversation(value: object) -> bool:
-    return isinstance(value, list) and any(map(_is_message, value))
-
-
-def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and "role" in value
-
-
-def _record(location: str, value: Any) -> PromptRecord:
-    fields = {"prompt": value} if isinstance(value, str) else value
-    if _is_conversation(value):
-        fields = {"messages": value}
-    if not isinstance(fields, dict) or len(fields.keys() & {"prompt", "messages", "turns"}) != 1:
-        raise OptionError(f"{location}: a record needs exactly one of prompt, messages and turns")
-    if "messages" in fields or _is_conversation(fields.get("prompt")):
-        messages = fields.get("messages", fields.get("prompt"))
-        content = checked(f"{location}: messages", messages, list[dict[str, Any]])
-        try:
-            normalise(content, knows_developer=True)
-        except OptionError as error:
-            raise OptionError(f"{location}: {error}") from None
-    elif "turns" in fields:
-        turns = checked(f"{location}: turns", fields["turns"], list[str])
-        content = turns[0] if turns else ""
-    else:
-        content = checked(f"{location}: prompt", fields["prompt"], str)
-    if not content:
-        raise OptionError(f"{location}: the prompt is empty")
-    question_id = None if fields.get("question_id") is None else str(fields["question_id"])
-    answer = next((fields[name] for name in _ANSWER_FIELDS if type(fields.get(name)) is str), None)
-    return PromptRecord(location, content, question_id, str(fields.get("category", "all")), answer)
+            yield number, line.removesuffix("\n")

@@ -1,10 +1,12 @@
 """Opens the back end for a placement, and says what a model weighs there."""
 
+from collections import Counter
 from typing import Protocol
 
 from foredraft._backends.footprint import Footprint
 from foredraft._backends.native import model as native
 from foredraft._backends.native import weights as native_weights
+from foredraft._backends.native.packing import choose_formats
 from foredraft._backends.placement import HeadSpec
 from foredraft._backends.placement import Placement as Placement
 from foredraft._backends.torch import shard
@@ -81,6 +83,16 @@ def active_sizes(checkpoint: Checkpoint, placement: Placement) -> dict[str, int]
         for name, spec in checkpoint.config.tensors.items()
         if spec.top_k
     }
+
+
+def weight_format(checkpoint: Checkpoint, placement: Placement) -> str:
+    """Names the format that most of the loaded weights' bytes have."""
+    if placement.backend != "native":
+        return shard.compute_dtype(checkpoint)
+    sizes, totals = _loaded_sizes(checkpoint, placement), Counter[str]()
+    for name, packed in choose_formats(checkpoint, placement.quantize).items():
+        totals[packed.name] += sizes[name]
+    return max(totals, key=totals.__getitem__)
 
 
 def hardware_name(placement: Placement) -> str:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from foredraft._checkpoint.diagnosis import gguf_models
 from foredraft._checkpoint.files import CheckpointFiles
 from foredraft._checkpoint.gguf_file import is_gguf_model, is_mtp_file, parts_of
+from foredraft._checkpoint.suggestions import did_you_mean
 from foredraft._checkpoint.weight_files import LocalFile, WeightFile
 from foredraft._types.errors import ForedraftError
 
@@ -224,12 +225,13 @@ class Repository(CheckpointFiles):
         return ForedraftError(
             f"{filename} of {self.name} is not downloaded, and the Hugging Face Hub cannot be "
             "reached; check the network and HF_HUB_OFFLINE, or give a local folder"
+            + did_you_mean(self.name)
         )
 
     def _unknown(self) -> ForedraftError:
         return ForedraftError(
             f"{self.name!r} is neither a folder, a file nor a model that the Hugging Face Hub will "
-            "serve; check the spelling, or set HF_TOKEN if it is private"
+            "serve; check the spelling, or set HF_TOKEN if it is private" + did_you_mean(self.name)
         )
 
 

@@ -5,9 +5,7 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import replace
 from time import perf_counter
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from foredraft._cli import display, flags
 from foredraft._text.chat.messages import Message
@@ -19,16 +17,22 @@ if TYPE_CHECKING:
     from foredraft._api.llm import LLM
 
 _OPTIONS = flags.names_of(EngineOptions, Speculation, SamplingParams)
-_HELP = (
-    "Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D quits. "
-    "A line that ends in \\ continues on the next."
-)
+_GREETING = "Type a message, /help for the commands, or /exit to quit."
+_HELP = """\
+/system TEXT  Set the system message. The conversation stays.
+/system       Show the system message.
+/system none  Remove it.
+/clear        Forget the conversation.
+/exit         Quit, as Ctrl-D, /quit and /bye do.
+/help         Show this list.
+Ctrl-C stops an answer. A line that ends in \\ continues on the next.
+Any other line goes to the model, even if it begins with a slash."""
 
 
 @flags.with_flags([name for name in _OPTIONS if not name.endswith("logprobs")])
 def chat(
     model: flags.ModelArgument,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    system: flags.SystemOption = None,
     show_drafts: display.ShowDrafts = False,
     answer_only: display.AnswerOnly = False,
     reasoning_effort: display.Effort = None,
@@ -41,17 +45,26 @@ def chat(
     with flags.open_llm(model, options) as llm:
         session = _ChatSession(llm, params, system, reasoning_effort, printer)
         _enable_line_editing()
-        _notify(_HELP)
+        _notify(_GREETING)
         if show_drafts:
             display.show_legend()
         while True:
             try:
-                if (text := _read_message()).strip() == "/exit":
-                    return
-                if text.strip() == "/clear":
-                    session.history.clear()
-                elif text.strip():
-                    session.send(text)
+                match (text := _read_message()).strip().split(maxsplit=1):
+                    case ["/exit" | "/quit" | "/bye"]:
+                        return
+                    case ["/help" | "/?"]:
+                        _notify(_HELP)
+                    case ["/clear"]:
+                        session.history.clear()
+                        _notify("The conversation is forgotten.")
+                    case ["/system"]:
+                        _notify(session.system or "There is no system message.")
+                    case ["/system", message]:
+                        session.set_system(None if message == "none" else message)
+                        _notify(f"The system message is {'set' if session.system else 'removed'}.")
+                    case [_, *_]:
+                        session.send(text)
             except EOFError:
                 return
             except KeyboardInterrupt:
@@ -72,11 +85,14 @@ class _ChatSession:
         self.history: list[Message] = []
         self._llm = llm
         self._params = params
-        self._system_messages = [{"role": "system", "content": system}] if system else []
         self._effort = effort
         self._printer = printer
-        # This validates the options before the user types anything. It generates nothing.
-        self._start({"role": "user", "content": ""})
+        self.set_system(system)
+
+    def set_system(self, system: str | None) -> None:
+        """Opening a stream validates the message and the options. It generates nothing."""
+        self._open(system, [{"role": "user", "content": ""}])
+        self.system = system
 
     def send(self, text: str) -> None:
         question = {"role": "user", "content": text}
@@ -95,12 +111,11 @@ class _ChatSession:
         if thought := "".join(piece.reasoning for piece in pieces):
             answer["reasoning_content"] = thought
         self.history += [question, answer]
-        tokens = sum(len(piece.token_ids) for piece in pieces)
         if completion := pieces[-1].completion:
-            note = "Cut off at the length limit: " if completion.finish_reason == "length" else ""
-            _notify(note + display.statistics(completion.stats, tokens))
+            _notify(display.ending(completion))
         else:
             stats = Stats(prefill_seconds=times[0], decode_seconds=times[-1] - times[0])
+            tokens = sum(len(piece.token_ids) for piece in pieces)
             _notify("Stopped: " + display.statistics(stats, tokens))
 
     def _start(self, question: Message) -> Generator[Piece, None, None]:
@@ -112,11 +127,7 @@ class _ChatSession:
         while True:
             recent = self.history[len(self.history) - kept :]
             try:
-                stream = self._llm.stream_chat(
-                    [*self._system_messages, *recent, question],
-                    self._params,
-                    reasoning_effort=self._effort,
-                )
+                stream = self._open(self.system, [*recent, question])
             except ContextError:
                 if not kept:
                     raise
@@ -129,6 +140,12 @@ class _ChatSession:
                 )
                 self.history = recent
             return stream
+
+    def _open(self, system: str | None, turns: list[Message]) -> Generator[Piece, None, None]:
+        opening = [{"role": "system", "content": system}] if system else []
+        return self._llm.stream_chat(
+            [*opening, *turns], self._params, reasoning_effort=self._effort
+        )
 
 
 def _enable_line_editing() -> None:

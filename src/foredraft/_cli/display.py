@@ -10,7 +10,7 @@ import typer
 
 from foredraft._types.errors import ForedraftError, OptionError
 from foredraft._types.options import ReasoningEffort
-from foredraft._types.results import Origin, Piece, Stats
+from foredraft._types.results import Completion, Origin, Piece, Stats
 
 ShowDrafts = Annotated[
     bool, typer.Option("--show-drafts", help="Colour each token by what proposed it.")
@@ -78,6 +78,14 @@ def write(text: str) -> None:
         raise typer.Exit(1) from None
     except OSError as error:
         raise ForedraftError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def ending(completion: Completion) -> str:
+    """Returns the answer's statistics, with a notice if it was cut off."""
+    figures = statistics(completion.stats, len(completion.token_ids))
+    if completion.finish_reason != "length":
+        return figures
+    return f"Cut off at the length limit, so the answer is incomplete: {figures}"
 
 
 def statistics(stats: Stats, tokens: int) -> str:

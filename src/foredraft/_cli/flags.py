@@ -1,6 +1,7 @@
 """Derives command-line flags from the declarations in _types/options.py."""
 
 import inspect
+import logging
 from collections.abc import Callable, Collection
 from dataclasses import Field, fields
 from functools import cache
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 from msgspec import inspect as types
 
+from foredraft._api.prompt_files import read_text
 from foredraft._types.errors import OptionError
 from foredraft._types.options import (
     OPTIONS_ACCEPTING_NONE,
@@ -18,7 +20,7 @@ from foredraft._types.options import (
     Speculation,
     parse_option,
 )
-from foredraft._types.validation import choices
+from foredraft._types.validation import choices, json_object, user_path
 
 if TYPE_CHECKING:
     from foredraft._api.llm import LLM
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 ModelArgument = Annotated[
     str, typer.Argument(help="A hub name, a checkpoint folder or a GGUF file.")
 ]
+SystemOption = Annotated[str | None, typer.Option(help="A system message.")]
 OptionValues = dict[str, Any]  # The keys are the options' names in the library.
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -35,6 +38,26 @@ _FIELDS = {
     for field in fields(options)
 }
 _SCALARS = {types.IntType: int, types.FloatType: float, types.BoolType: bool}
+
+
+def _log_details(is_asked: bool) -> None:
+    if is_asked:
+        logging.getLogger("foredraft").setLevel(logging.DEBUG)
+
+
+_VERBOSE = inspect.Parameter(
+    "verbose",
+    inspect.Parameter.KEYWORD_ONLY,
+    default=False,
+    annotation=Annotated[
+        bool,
+        typer.Option(
+            "--verbose",
+            help="Also log the details of each choice, such as the memory budget.",
+            callback=_log_details,
+        ),
+    ],
+)
 
 
 def names_of(*declarations: type) -> list[str]:
@@ -62,7 +85,7 @@ def with_flags(names: Collection[str]) -> Callable[[_Command], _Command]:
     def decorate(command: _Command) -> _Command:
         signature = inspect.signature(command)
         *own, _ = signature.parameters.values()
-        parameters = own + [_parameter(_FIELDS[name]) for name in names]
+        parameters = own + [_parameter(_FIELDS[name]) for name in names] + [_VERBOSE]
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {each.name: each.annotation for each in parameters}
         return command
@@ -72,7 +95,11 @@ def with_flags(names: Collection[str]) -> Callable[[_Command], _Command]:
 
 def given(flags: dict[str, Any]) -> OptionValues:
     """Returns the options whose flags were on the command line."""
-    return {name: _value(name, flag) for name, flag in flags.items() if flag not in (None, [])}
+    return {
+        name: _value(name, flag)
+        for name, flag in flags.items()
+        if name in _FIELDS and flag not in (None, [])
+    }
 
 
 def parse_setting(text: str, names: Collection[str]) -> OptionValues:
@@ -104,20 +131,20 @@ def command_line(options: OptionValues) -> list[str]:
     words = []
     for name, value in options.items():
         if isinstance(value, bool):
-            words.append(_flag(name if value else f"no_{name}"))
+            words.append(flag_of(name if value else f"no_{name}"))
         else:
-            words += [_flag(name), "none" if value is None else str(value)]
+            words += [flag_of(name), "none" if value is None else str(value)]
     return words
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--speculation" if name == "method" else "--" + name.replace("_", "-")
 
 
 @cache
 def _parameter(field: Field[Any]) -> inspect.Parameter:
-    flag = _flag(field.name)
-    if field.default is True:
+    flag = flag_of(field.name)
+    if field.default is True or field.name == "strict_schema":
         flag += f"/--no-{flag[2:]}"
     description = help_of(field.name)
     if field.default:
@@ -146,9 +173,19 @@ def _flag_type(declared: types.Type) -> Any:
 def _value(name: str, flag: Any) -> Any:
     if name in OPTIONS_ACCEPTING_NONE and flag.lower() == "none":
         return None
+    if name == "json_schema" and not flag.lstrip().startswith("{"):
+        return _schema_file(flag)
     if name != "logit_bias":
         return flag
     try:
         return {int(token): float(bias) for token, bias in (pair.split("=") for pair in flag)}
     except ValueError:
         raise OptionError("--logit-bias takes a token id and a number, as in 42=-1.5") from None
+
+
+def _schema_file(name: str) -> dict[str, Any]:
+    try:
+        text = read_text(user_path(name))
+    except OptionError as error:
+        raise OptionError(f"--json-schema takes a JSON object or a file, but {error}") from None
+    return json_object(f"the schema in {name}", text)

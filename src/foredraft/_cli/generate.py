@@ -1,35 +1,48 @@
 """foredraft generate"""
 
 import json
+import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, replace
+import threading
+from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
-from io import BufferedReader, BytesIO
-from itertools import islice
+from io import BufferedReader
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from foredraft._api.prompt_files import PromptRecord, read_lines, stream_prompts
+from foredraft._api.prompt_files import entries, file_entries, read_lines
+from foredraft._api.prompt_record import PromptRecord
 from foredraft._cli import display, flags
-from foredraft._types.errors import ForedraftError, OptionError
+from foredraft._cli.batch.answers import Defaults, completion_fields
+from foredraft._types.errors import OptionError
 from foredraft._types.options import EngineOptions, SamplingParams, Speculation
-from foredraft._types.results import Completion, Piece
+from foredraft._types.results import Piece
+from foredraft._types.validation import user_path
 
-_Start = Callable[[PromptRecord], Iterator[Piece]]
+if TYPE_CHECKING:
+    from foredraft._cli.batch.job import PromptSource
+
+_PROMPT_HELP = "The prompt. Piped text is added after it, or is the prompt if there is none."
+_PROMPTS_HELP = "Answer each prompt in this file: JSON, CSV, TSV or text. - is standard input."
+_OUTPUT_HELP = "Write the answers to this file as JSON Lines. If it has some already, resume."
+# A job reads each prompt once, so only their common start is worth keeping. The default would let
+# its memory grow for thousands of prompts.
+_BATCH_OPTIONS: flags.OptionValues = {"prefix_cache_tokens": 4096}
+# These options of the engine can change a text. The others change only the speed or the rounding.
+_TEXT_OPTIONS = ("quantize", "kv_quantize", "chat_template", "special_tokens_in_messages")
+_SILENT_PIPE_SECONDS = 2
 
 
 @flags.with_flags(flags.names_of(EngineOptions, Speculation, SamplingParams))
 def generate(
     model: flags.ModelArgument,
-    prompt: Annotated[
-        str | None, typer.Argument(help="The prompt. If unset, it is read from standard input.")
-    ] = None,
-    prompts: Annotated[Path | None, typer.Option(help="Answer each prompt in this file.")] = None,
+    prompt: Annotated[str | None, typer.Argument(help=_PROMPT_HELP)] = None,
+    system: flags.SystemOption = None,
+    prompts: Annotated[Path | None, typer.Option(help=_PROMPTS_HELP, metavar="FILE")] = None,
+    output: Annotated[Path | None, typer.Option(help=_OUTPUT_HELP, metavar="FILE")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print each completion as a line of JSON.")
@@ -40,122 +53,107 @@ def generate(
     **option_flags: Any,
 ) -> None:
     """Stream the answer to a prompt, or answer a file of prompts."""
-    from foredraft._core.records import MAX_BATCH
-
     options = flags.given(option_flags)
-    params = SamplingParams(**flags.pick(options, SamplingParams))
-    if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
+    defaults = Defaults(flags.pick(options, SamplingParams), raw, system, reasoning_effort)
+    params, writes_json = SamplingParams(**defaults.sampling), as_json or output is not None
+    if not writes_json and (params.logprobs is not None or params.prompt_logprobs is not None):
         raise OptionError("log-probabilities are printed only with --json; add that flag")
-    if as_json and show_drafts:
-        raise OptionError("--show-drafts colours text, so it cannot go with --json")
-    if raw and reasoning_effort:
-        raise OptionError("--reasoning-effort acts through the chat template, so not with --raw")
-    printer = None if as_json else display.AnswerPrinter(show_drafts, answer_only)
-    records = _records(prompt, prompts)
-    # With twice a batch in hand, the engine stays full while answers are printed.
-    first = list(islice(records, 2 * MAX_BATCH))
-    # The LLM closes before the pool, so Ctrl-C ends the requests that the pool waits for.
-    with ThreadPoolExecutor(MAX_BATCH) as pool, flags.open_llm(model, options) as llm:
-        start = partial(
-            PromptRecord.stream, llm=llm, params=params, raw=raw, effort=reasoning_effort
-        )
-        # A mistake that spoils every record is thus one error, and comes before any answer.
-        streams = list(map(start, first))
-        if show_drafts:
-            display.show_legend()
-        if prompts is None:
-            _show(streams[0], {}, printer)
-            return
-        answers = _FileAnswers(pool, printer)
-        for record, stream in zip(first, streams, strict=True):
-            answers.add(record, stream)
-        answers.finish(records, start)
+    if writes_json and show_drafts:
+        raise OptionError("--show-drafts colours text, so it cannot go with --json or --output")
+    if raw and (reasoning_effort or system):
+        flag = "--system" if system else "--reasoning-effort"
+        raise OptionError(f"{flag} acts through the chat template, so not with --raw")
+    if prompt is not None and prompts is not None:
+        raise OptionError("give a prompt or --prompts, not both")
+    printer = None if writes_json else display.AnswerPrinter(show_drafts, answer_only)
+    if show_drafts:
+        display.show_legend()
+
+    if prompts is None and output is None:
+        record = _single_record(prompt)
+        with flags.open_llm(model, options) as llm:
+            _show(defaults.stream(llm, record), printer)
+        return
+
+    from foredraft._cli.batch.job import BatchJob
+    from foredraft._cli.batch.output_file import OutputFile
+
+    flags.split_options(options)  # A bad option is refused before the output file is made.
+    source = _source(prompt, prompts)
+    opened = OutputFile(output, _settings(model, options, defaults)) if output else nullcontext()
+    with opened as output_file:
+        job = BatchJob(defaults, output_file, printer)
+        job.run(source, partial(flags.open_llm, model, _BATCH_OPTIONS | options))
 
 
-class _FileAnswers:
-    """Prints each answer as it finishes, so that an interruption or a failure cannot lose it."""
+def _source(prompt: str | None, prompts: Path | None) -> "PromptSource":
+    from foredraft._cli.batch.job import PromptSource
 
-    def __init__(self, pool: ThreadPoolExecutor, printer: display.AnswerPrinter | None) -> None:
-        self._pool = pool
-        self._printer = printer
-        self._pending: dict[Future[list[Piece]], tuple[int, PromptRecord]] = {}
-        self._finished: SimpleQueue[Future[list[Piece]]] = SimpleQueue()
-        self._count = self._failures = 0
+    if prompts is None:
+        return PromptSource(iter([_single_record(prompt)]), None)
+    if str(prompts) == "-":
+        return PromptSource(entries(_standard_input(), "standard input"), None)
+    again = file_entries(prompts) if os.path.isfile(prompts) else None  # noqa: PTH113
+    return PromptSource(file_entries(prompts), again)
 
-    def add(self, record: PromptRecord, stream: Iterator[Piece]) -> None:
-        answer = self._pool.submit(list, stream)
-        self._pending[answer] = self._count, record
-        self._count += 1
-        answer.add_done_callback(self._finished.put)
 
-    def finish(self, rest: Iterator[PromptRecord], start: _Start) -> None:
-        """Adds one of the `rest` for each answer that it prints, so that memory stays constant."""
-        unreadable = None
-        while self._pending:
-            self._show_next()
-            try:
-                self._add_next(rest, start)
-            except OptionError as error:  # The answers under way are still printed.
-                unreadable = error
-        if unreadable:
-            raise unreadable
-        if self._failures:
-            raise ForedraftError(f"{self._failures} of the {self._count} prompts failed")
+def _settings(model: str, options: flags.OptionValues, defaults: Defaults) -> dict[str, Any]:
+    """Returns what must stay the same for a job to resume."""
+    from foredraft._checkpoint.source import is_on_disk
+    from foredraft._text.chat.template import read_template
 
-    def _add_next(self, rest: Iterator[PromptRecord], start: _Start) -> None:
-        for record in rest:
-            try:
-                self.add(record, start(record))
-                return
-            except OptionError as error:
-                self._count += 1
-                self._failures += 1
-                print(error, file=sys.stderr)
+    chosen = {name: options.get(name) for name in _TEXT_OPTIONS} | defaults.sampling
+    chosen |= {"raw": defaults.raw or None, "system": defaults.system or None}
+    chosen["reasoning_effort"] = defaults.reasoning_effort
+    chosen.pop("prediction", None)
+    if template := chosen["chat_template"]:
+        chosen["chat_template"] = read_template(template)
+    if "json_schema" in chosen:
+        chosen["json_schema"] = SamplingParams(json_schema=chosen["json_schema"]).json_schema
+    return {
+        "MODEL": str(user_path(model).resolve()) if is_on_disk(model) else model,
+        **{flags.flag_of(name): value for name, value in chosen.items() if value is not None},
+    }
 
-    def _show_next(self) -> None:
-        answer = self._finished.get()
-        index, record = self._pending.pop(answer)
+
+def _single_record(prompt: str | None) -> PromptRecord:
+    parts = [prompt or ""]
+    if sys.stdin and not sys.stdin.isatty():
+        # A script may have left its own standard input open, with nothing to come.
+        notice = "Waiting for standard input to end. If there is none, add </dev/null."
+        timer = threading.Timer(_SILENT_PIPE_SECONDS, print, [notice], {"file": sys.stderr})
+        timer.start()
         try:
-            pieces = answer.result()
-        except ForedraftError as error:
-            self._failures += 1
-            print(f"{record.location}: {error}", file=sys.stderr)
-            return
-        if self._printer:
-            display.write(f"==> {record.location} <==\n")
-        labels = {"index": index, "question_id": record.question_id}
-        _show(pieces, labels, self._printer and replace(self._printer))
-
-
-def _records(prompt: str | None, prompts: Path | None) -> Iterator[PromptRecord]:
-    if prompts is not None:
-        if prompt is not None:
-            raise OptionError("give a prompt or --prompts, not both")
-        return stream_prompts(prompts)
-    if prompt is None and sys.stdin:
-        if sys.stdin.isatty():
-            print("Type a prompt, then press Ctrl-D.", file=sys.stderr)
-        piped = BufferedReader(BytesIO(sys.stdin.buffer.read()))
-        prompt = "".join(read_lines(piped, "standard input")).removesuffix("\n")
-    if not prompt:
+            parts.append(_read_standard_input())
+        finally:
+            timer.cancel()
+    elif sys.stdin and prompt is None:
+        print("Type a prompt, then press Ctrl-D.", file=sys.stderr)
+        parts.append(_read_standard_input())
+    if not (text := "\n\n".join(filter(None, parts))):
         raise OptionError("the prompt is empty; give one after the model, or on standard input")
-    return iter([PromptRecord("", prompt)])
+    return PromptRecord("", text, fields={"prompt": text})
 
 
-def _show(
-    pieces: Iterable[Piece], labels: dict[str, Any], printer: display.AnswerPrinter | None
-) -> None:
+def _read_standard_input() -> str:
+    try:
+        return "".join(read_lines(_standard_input(), "standard input")).removesuffix("\n")
+    except OSError:  # nohup replaces a terminal with a descriptor that cannot be read.
+        return ""
+
+
+def _standard_input() -> "BufferedReader[Any]":
+    if not sys.stdin:
+        raise OptionError("standard input is closed")
+    assert isinstance(sys.stdin.buffer, BufferedReader)
+    return sys.stdin.buffer
+
+
+def _show(pieces: Iterator[Piece], printer: display.AnswerPrinter | None) -> None:
     """Without a printer, it writes JSON."""
     for piece in pieces:
         if printer:
             printer.show(piece)
         if completion := piece.completion:
-            display.write("\n" if printer else json.dumps(labels | _as_dict(completion)) + "\n")
-            print(display.statistics(completion.stats, len(completion.token_ids)), file=sys.stderr)
-
-
-def _as_dict(completion: Completion) -> dict[str, Any]:
-    record = asdict(completion)
-    for name in ("tokens_per_round", "acceptance_rate", "hit_rate"):
-        record["stats"][name] = getattr(completion.stats, name)
-    return record
+            display.write("\n" if printer else json.dumps(completion_fields(completion)) + "\n")
+            print(display.ending(completion), file=sys.stderr)

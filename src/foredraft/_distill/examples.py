@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from foredraft._api.llm import LLM
-from foredraft._api.prompt_files import PromptRecord
+from foredraft._api.prompt_record import PromptRecord
 from foredraft._distill.clock import StageTimer
 from foredraft._distill.folder import Recipe, save_tensors, stored_tensors
 from foredraft._text.chat.messages import normalise
@@ -51,7 +51,8 @@ def sample(records: Iterable[PromptRecord]) -> tuple[list[PromptRecord], str]:
     heap: list[tuple[int, PromptRecord]] = []
     keys: set[int] = set()
     for record in map(_split_off_answer, records):
-        if (key := _hash(record.messages)) not in keys:
+        # Release 0.1.0 ignored `system`, and the folders that it began must still resume.
+        if (key := _hash(replace(record, system=None).messages)) not in keys:
             keys.add(key)
             heapq.heappush(heap, (key, record))
             if len(heap) > _MOST_PROMPTS:
@@ -161,7 +162,7 @@ def _example(llm: LLM, prompt: list[int], given: list[int], max_tokens: int) -> 
 
 def _split_off_answer(record: PromptRecord) -> PromptRecord:
     """Makes a conversation's final assistant message the record's answer."""
-    *earlier, last = record.messages
+    *earlier, last = replace(record, system=None).messages
     if not earlier or last["role"] != "assistant":
         return record
     [answer] = normalise([last], knows_developer=True)

@@ -107,9 +107,10 @@ class MemoryBudget:
     def total(self) -> int:
         return sum(self.parts.values())
 
-    def log(self) -> None:
+    def log(self, level: int = logging.INFO) -> None:
         parts = ", ".join(f"{use} {_megabytes(size)}" for use, size in self.parts.items() if size)
-        _log.info(
+        _log.log(
+            level,
             "Memory budget: %d MB of %d MB (%s); %d tokens of KV cache, %d of them kept when idle; "
             "%d rows of logits",
             _megabytes(self.total),

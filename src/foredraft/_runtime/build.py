@@ -15,6 +15,7 @@ from foredraft._backends.backend import (
     weight_bytes,
 )
 from foredraft._backends.placement import HeadSpec
+from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.costs import ExpertRouting
 from foredraft._core.interfaces import Drafter, Model
 from foredraft._core.timeline import NoTimeline, Timeline
@@ -39,8 +40,10 @@ from foredraft._runtime import ssd
 from foredraft._runtime.budget import MemoryBudget, Workload, plan_memory
 from foredraft._runtime.config import adds_model_free_sources, resolve_config
 from foredraft._runtime.drafts import DraftConfig
+from foredraft._runtime.summary import summarise
 from foredraft._runtime.tokenizer_pair import tokenizer_pair
 from foredraft._runtime.trace import TraceFile
+from foredraft._system import progress
 from foredraft._text.chat.renderer import ChatRenderer
 from foredraft._text.grammar.compiler import GrammarCompiler
 from foredraft._text.grammar.pool import GrammarPool
@@ -83,7 +86,8 @@ class _EngineBuilder:
         self._prefix_cache_tokens = self._budget.prefix_cache_tokens
 
     def build(self) -> EngineParts:
-        self._budget.log()
+        _log.info("Loading %s", self._config.target.name)
+        self._budget.log(logging.DEBUG)
         if self._uses_lookup:
             INDEX_POOL.capacity = self._budget.lookup_tokens
         timeline: Timeline = NoTimeline()
@@ -99,7 +103,8 @@ class _EngineBuilder:
             self._cleanup.callback(drafter.close)
             model = self._load_target(None)
         if isinstance(drafter, SsdDrafter):  # The worker has been loading at the same time.
-            drafter.connection.await_welcome()
+            with progress.task("The draft worker"):
+                drafter.connection.await_welcome()
 
         grammars = GrammarPool(self._config.tokenizer, self._budget.grammar_bytes)
         self._cleanup.callback(grammars.close)
@@ -119,12 +124,22 @@ class _EngineBuilder:
         planner = self._planner()
         drafter, rows = GuardedDrafter(drafter), self._budget.logit_rows
         engine = Engine(model, drafter, rule, planner, timeline, self._prefix_cache_tokens, rows)
+        _log.info("%s", summarise(self._config, self._budget, self._max_context))
         return EngineParts(engine, inputs, self._budget, self._cleanup.pop_all().close)
 
     def _load_target(self, head: HeadSpec | None) -> Model:
-        model = self._backend.load(self._config.target, self._cache_tokens, head)
+        model = self._load(self._backend, self._config.target, "The model", head)
         self._cleanup.callback(model.halt)
         return model
+
+    def _load(
+        self, backend: Backend, checkpoint: Checkpoint, role: str, head: HeadSpec | None = None
+    ) -> Model:
+        checkpoint.download()  # A download shows bars of its own.
+        if head:
+            head.checkpoint.download()
+        with progress.task(role):
+            return backend.load(checkpoint, self._cache_tokens, head)
 
     def _planner(self) -> Planner:
         config = self._config
@@ -198,12 +213,11 @@ class _EngineBuilder:
         return self._drafter_with(None)
 
     def _local_drafter(self, draft: DraftConfig, timeline: Timeline) -> Drafter:
-        loaded = self._draft_backend(draft).load(draft.checkpoint, self._cache_tokens)
+        loaded = self._load(self._draft_backend(draft), draft.checkpoint, "The draft")
         model = DraftModel(loaded, *self._runner_settings(draft, timeline))
         rule, tail = self._speculation.acceptance, self._prompt_tail(draft)
         source: AnyModelSource = DraftModelSource(model, rule, tail=tail)
         if draft.is_cross_tokenizer:
-            _log.info("%s has another tokenizer, so it drafts through text", draft.checkpoint.name)
             pair = tokenizer_pair(self._config, draft)
             source = CrossTokenizerSource(model, pair, rule=rule, tail=tail)
         return self._drafter_with(source)

@@ -97,7 +97,7 @@ class DraftFinder:
             name = self._target.checkpoint.name
             raise OptionError(f"{name} has only its {head.config.title} as a draft, {reason}")
         if not failures:
-            _log.info("No draft model is known for %s", self._target.checkpoint.name)
+            _log.debug("No draft model is known for %s", self._target.checkpoint.name)
         elif self._method != "auto":
             raise OptionError(f"the method {self._method!r} needs a draft model: {failures[0]}")
         else:
@@ -142,8 +142,6 @@ class DraftFinder:
         # Every expert is counted, since a draft would not make up for reading some from disk.
         resources.size_cache(models, context, options.kv_cache_tokens)
         draft.checkpoint.download()
-        what = f"the {draft.config.title} in " if isinstance(draft, HeadSpec) else ""
-        _log.info("Drafting with %s%s", what, draft.checkpoint.name)
 
     def _reason_against_heads(self) -> str | None:
         if self._method == "ssd":

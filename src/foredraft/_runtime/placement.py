@@ -48,7 +48,7 @@ class PlacementPolicy:
         if not self._target.is_cpu:
             self._target_footprints = self._footprints(checkpoint, devices)
         if self._target.backend == "torch":
-            _log.info("Running %s on %s", checkpoint.name, self._target)
+            _log.debug("Running %s on %s", checkpoint.name, self._target)
         return self._target
 
     def place_draft(self, checkpoint: Checkpoint, *, prefers_own_gpu: bool) -> Placement:
@@ -62,7 +62,7 @@ class PlacementPolicy:
         chosen = self._placement_on((device,), options.draft_backend, draft_format(options))
         is_target_on_torch = self._target is not None and self._target.backend == "torch"
         if chosen.backend == "torch" or is_target_on_torch:
-            _log.info("Running %s on %s", checkpoint.name, chosen)
+            _log.debug("Running %s on %s", checkpoint.name, chosen)
         return chosen
 
     def _check(

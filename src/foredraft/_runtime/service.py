@@ -27,6 +27,7 @@ class Service:
 
     def __init__(self, model: str, speculation: Speculation, options: EngineOptions) -> None:
         parts = build(model, speculation, options)
+        self.name = model
         self.inputs = parts.inputs
         self.budget = parts.budget
         self.tokenizer = parts.inputs.tokenizer

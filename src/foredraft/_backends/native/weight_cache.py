@@ -19,7 +19,7 @@ from foredraft._backends.native.packed_file import Bytes, Checksummed, PackedFil
 from foredraft._backends.native.packed_key import PackedKey
 from foredraft._backends.native.packing import pack, sides
 from foredraft._checkpoint.checkpoint import Checkpoint
-from foredraft._system import machine
+from foredraft._system import machine, progress
 from foredraft._system.cache_folder import CacheFolder
 from foredraft._types.validation import checked
 
@@ -130,7 +130,9 @@ class CachedMatrices:
             if entry.exists():
                 _log.info("The cached weights of %s are stale or damaged", self._checkpoint.name)
             self._folder.reserve(entry, file, layout.size)
-            layout.write(file, self._pack_in_order(device, pool, threads))
+            packed = self._pack_in_order(device, pool, threads)
+            note = "packing, for this start and later ones"
+            layout.write(file, progress.track(packed, self._sizes.values(), note))
             if not self._fits_in_memory:
                 packed_file.mark_synced(file)
             mapped = layout.map(file, huge_pages=self._fits_in_memory)

@@ -16,7 +16,7 @@ from foredraft._backends.native.weight_cache import LIMIT_VARIABLE, CachedMatric
 from foredraft._backends.placement import Placement
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._checkpoint.disk_table import DiskTable
-from foredraft._system import machine
+from foredraft._system import machine, progress
 from foredraft._types.errors import ForedraftError
 from foredraft._types.options import Quantization
 
@@ -106,7 +106,10 @@ class WeightLoader:
             return pack(device, self._tensors[name], self._formats[name])
 
         with ThreadPoolExecutor(threads) as pool:
-            return dict(zip(self._formats, pool.map(pack_named, self._formats), strict=True))
+            packed = progress.track(
+                pool.map(pack_named, self._formats), self.sizes.values(), "packing"
+            )
+            return dict(zip(self._formats, packed, strict=True))
 
     def _log_conversions(self) -> None:
         pairs = {(self._tensors[name].dtype, packed.name) for name, packed in self._formats.items()}

@@ -1,0 +1,1 @@
+"""Answers a file of prompts, and resumes where an earlier run stopped."""

@@ -1,0 +1,53 @@
+"""Says in one line what an engine has chosen, and what would make it faster."""
+
+from foredraft._backends.backend import hardware_name, weight_format
+from foredraft._backends.placement import HeadSpec
+from foredraft._runtime.budget import MemoryBudget
+from foredraft._runtime.config import EngineConfig
+from foredraft._runtime.drafts import DraftConfig
+
+_FLOAT_FORMATS = ("f32", "f16", "bf16")
+
+
+def summarise(config: EngineConfig, budget: MemoryBudget, max_context: int) -> str:
+    placement = config.placement
+    weights, hardware = weight_format(config.target, placement), hardware_name(placement)
+    if placement.is_cpu:
+        hardware += f", {config.threads} thread{'s' * (config.threads != 1)}"
+    memory = f"up to {budget.total / 1e9:.1f} GB of {'' if placement.is_cpu else 'host '}memory"
+    if placement.is_cpu:
+        memory += f" under full load, {budget.parts['weights'] / 1e9:.1f} GB of it weights"
+    line = (
+        f"Ready: {weights} weights on {', '.join(placement.devices)} ({hardware}); "
+        f"{_drafting(config)}; a context of {max_context} tokens; {memory}."
+    )
+    if faster := _faster_choices(config, weights):
+        line += f" Faster: {'; '.join(faster)}."
+    return line
+
+
+def _drafting(config: EngineConfig) -> str:
+    match config.draft:
+        case HeadSpec() as head:
+            return f"drafting with the {head.config.title} in {head.checkpoint.name}"
+        case DraftConfig(checkpoint, placement, is_cross_tokenizer=is_cross_tokenizer):
+            text = f"drafting with {checkpoint.name}"
+            if is_cross_tokenizer:
+                text += " (another tokenizer)"
+            if str(placement) != str(config.placement):
+                text += f" on {placement}"
+            return f"{text} by SSD" if config.method == "ssd" else text
+        case str(address):
+            return f"drafting with the worker at {address}"
+    return "no drafting" if config.method == "off" else "drafting by lookup, with no draft model"
+
+
+def _faster_choices(config: EngineConfig, weights: str) -> list[str]:
+    placement, choices = config.placement, []
+    if placement.backend == "native" and weights in _FLOAT_FORMATS:
+        choices.append("--quantize int8, which rounds the weights and may change the text")
+    if placement.backend == "torch" and placement.devices == ("cpu",):
+        choices.append("--backend native")
+    if config.method == "off":
+        choices.append("--speculation auto")
+    return choices
