@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 from support.checkpoints import EOS, ids, reciting_checkpoint
-from support.engines import essence
+from support.engines import drafter_of, essence
 
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._core.records import (
@@ -19,6 +19,7 @@ from foredraft._core.records import (
 )
 from foredraft._drafters.local import LocalDrafter
 from foredraft._drafters.sources import lookup
+from foredraft._drafters.sources.earlier_answers import EarlierAnswersSource
 from foredraft._drafters.sources.recycling import SuccessorTable
 from foredraft._drafters.state import SourceSet, TreeConfig
 
@@ -121,3 +122,17 @@ def test_an_engine_remembers_only_with_a_prefix_cache_and_shared_noise(
     assert essence(first) == essence(second)
     assert first.stats.accepted == 0
     assert second.stats.accepted > 15 if gains else second.stats.accepted == 0
+
+
+@pytest.mark.parametrize(("prefix_cache_tokens", "is_small"), [(64, True), (None, False)])
+def test_a_small_prefix_cache_also_limits_the_earlier_answers(
+    target, prefix_cache_tokens, is_small
+):
+    params = SamplingParams(max_tokens=60, ignore_eos=True)
+    with LLM(target, prefix_cache_tokens=prefix_cache_tokens) as llm:
+        for number in range(12):
+            llm.generate(str(number), params)
+        sources = drafter_of(llm).sources.sources
+        [earlier] = [each for each in sources if isinstance(each, EarlierAnswersSource)]
+        kept = sum(map(len, earlier.indexes))
+    assert 128 <= kept <= 256 if is_small else kept > 600

@@ -53,6 +53,7 @@ class SourceSet:
         *,
         model_free: bool,
         remembers: bool = False,
+        remembered_tokens: int | None = None,
         predicts: bool = False,
     ) -> None:
         self.model = model
@@ -61,7 +62,7 @@ class SourceSet:
         if model_free:
             self.sources += [source() for source in MODEL_FREE_SOURCES]
             if remembers:
-                self.sources.append(EarlierAnswersSource())
+                self.sources.append(EarlierAnswersSource(remembered_tokens))
             if not model:  # A draft model's other choices are better than the recycled ones.
                 self.sources.append(RecyclingSource(remembers=remembers))
         elif predicts:

@@ -54,6 +54,7 @@ from foredraft._types.options import EngineOptions, Method, Speculation
 _log = logging.getLogger("foredraft")
 
 _LONGEST_DRAFT = 48  # The limit when draft_tokens is unset.
+_ANSWER_TOKENS_PER_CACHED_TOKEN = 4
 _RULES = {"shared-noise": shared_noise_rule, "ratio": ratio_rule}
 
 
@@ -251,7 +252,15 @@ class _EngineBuilder:
         # Under the ratio rule, a request that repeats a seed must not be drafted from its earlier
         # answer, since that came from the very random numbers that would test the draft.
         remembers = self._speculation.acceptance != "ratio" and self._prefix_cache_tokens > 0
-        sources = SourceSet(model, model_free=model_free, remembers=remembers, predicts=True)
+        # Whoever sets a small prefix cache wants little to be kept from one request to the next.
+        asked = self._options.prefix_cache_tokens
+        sources = SourceSet(
+            model,
+            model_free=model_free,
+            remembers=remembers,
+            remembered_tokens=asked and _ANSWER_TOKENS_PER_CACHED_TOKEN * asked,
+            predicts=True,
+        )
         branches = TREE_BRANCHES if self._config.method == "tree" else 1
         return LocalDrafter(sources, TreeConfig(self._speculation.acceptance, branches))
 

@@ -33,7 +33,8 @@ class EarlierAnswersSource(DraftSource):
     prior = (-2.93, 0.62, -0.41, 2.27)
     second_opinion_prior = (0.52, 1.3, 0.13)
 
-    def __init__(self) -> None:
+    def __init__(self, most_tokens: int | None = None) -> None:
+        self._most_tokens = most_tokens
         self.indexes: list[SuffixIndex] = []  # The newer is first.
         self.revision = 0  # It changes with the indexes, whose earlier matches are then stale.
         self._unindexed: deque[int] = deque()
@@ -43,23 +44,24 @@ class EarlierAnswersSource(DraftSource):
 
     def remember(self, answer: Sequence[int]) -> None:
         """If the indexing has fallen a whole index behind, the rest of the answer is dropped."""
-        if (room := _index_capacity() - len(self._unindexed)) > 0:
+        if (room := self._index_capacity - len(self._unindexed)) > 0:
             self._unindexed += [*answer[:room], _END]
 
     def index_some(self) -> None:
         if not self._unindexed:
             return
         self.revision += 1
-        if not self.indexes or len(self.indexes[0]) >= _index_capacity():
+        if not self.indexes or len(self.indexes[0]) >= self._index_capacity:
             self.indexes = [lookup.INDEX_POOL.new_index(), *self.indexes[:1]]
         index = self.indexes[0]
-        wanted = min(len(self._unindexed), _INDEXED_PER_COMMIT, _index_capacity() - len(index))
+        wanted = min(len(self._unindexed), _INDEXED_PER_COMMIT, self._index_capacity - len(index))
         for _ in range(lookup.INDEX_POOL.allocate(index, wanted)):
             index.append(self._unindexed.popleft())
 
-
-def _index_capacity() -> int:
-    return lookup.INDEX_POOL.capacity // _POOL_SHARE
+    @property
+    def _index_capacity(self) -> int:
+        share = lookup.INDEX_POOL.capacity // _POOL_SHARE
+        return min(share, self._most_tokens // 2) if self._most_tokens else share
 
 
 class _EarlierAnswersState(SourceState):
