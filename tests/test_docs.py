@@ -31,9 +31,8 @@ def blocks(page, language):
 
 def commands(page, program):
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
-    return [
-        words[1:] for line in lines if (words := shlex.split(line, comments=True))[:1] == [program]
-    ]
+    last_stages = [shlex.split(line.rpartition(" | ")[2], comments=True) for line in lines]
+    return [words[1:] for words in last_stages if words[:1] == [program]]
 
 
 @pytest.fixture
@@ -43,12 +42,20 @@ def stand_ins(target, draft, tmp_path, monkeypatch):
     shutil.copytree(target, TARGET)
     shutil.copytree(draft, DRAFT)
     Path("prompts.jsonl").write_text("".join(json.dumps(f"Count to {n}") + "\n" for n in range(20)))
+    Path("schema.json").write_text('{"type": "object"}')
+    for page in MANUAL:
+        for name, text in re.findall(
+            r"For this `(\S+)`:\n\n```\w+\n(.*?)```", page.read_text(), re.S
+        ):
+            Path(name).write_text(text)
 
 
 def test_the_python_examples_run(stand_ins):
     """Later pages' examples use the `llm` and `question` that the README's define."""
     examples = [block for page in MANUAL for block in blocks(page, "python")]
     assert len(examples) >= 4
+    [job, *_] = commands(CHECKOUT / "docs/batches.md", "foredraft")
+    assert invoke(*job).returncode == 0  # An example reads its answers.
     names = {}
     with served_in_thread(TARGET, name=TARGET) as server, ExitStack() as stack:
         for example in examples:
@@ -84,8 +91,13 @@ def test_the_commands_run(stand_ins, page):
                 # On a busy machine, PyTorch's threads would spend the test waiting for each other.
                 if command == "distill":
                     extra += ["--threads", 1]
-                done = invoke(command, *words, *extra * (command != "draft-keys"), stdin=b"Hi\n")
-                assert (done.returncode, bool(done.stdout)) == (0, True), done.stderr
+                if command in ("draft-keys", "pull"):
+                    extra = []
+                done = invoke(command, *words, *extra, stdin=b"Hi\n")
+                written = done.stdout
+                if "--output" in words:
+                    written = Path(words[words.index("--output") + 1]).read_text()
+                assert (done.returncode, bool(written)) == (0, True), done.stderr
         if worker:  # An engine that could not reach it would have answered all the same.
             worker.kill()
             assert "An engine has connected" in worker.stderr.read()
