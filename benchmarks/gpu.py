@@ -24,7 +24,7 @@ from foredraft._api.prompt_files import PromptRecord
 from foredraft._backends.backend import Placement, open_backend
 from foredraft._bench.clients import LocalClient
 from foredraft._bench.compare import compare, spread_of
-from foredraft._bench.probes import PassTimer
+from foredraft._bench.passes import PassTimer
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.hf_config import family_of, parse_config
 from foredraft._checkpoint.source import open_source

@@ -7,7 +7,7 @@ import argparse
 
 from foredraft._backends.native.model import NativeBackend
 from foredraft._backends.placement import Placement
-from foredraft._bench.probes import PassTimer
+from foredraft._bench.passes import PassTimer
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
 

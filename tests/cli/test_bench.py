@@ -3,13 +3,14 @@ from http.server import BaseHTTPRequestHandler
 from unittest import mock
 
 import pytest
+from support.bench import answer, summary
 from support.checkpoints import edit_json
 from support.commands import assert_refused, foredraft, http_server, invoke
 
-from foredraft import SamplingParams, Stats
+from foredraft import SamplingParams
 from foredraft._api.prompt_files import PromptRecord
-from foredraft._bench.clients import Answer
 from foredraft._bench.compare import compare
+from foredraft._bench.printing import print_table
 
 CHUNKS = [
     {"choices": [{"delta": {"role": "assistant"}}]},
@@ -51,6 +52,8 @@ def test_methods_and_a_peer_are_compared(target, draft, peer):
     assert 1 == off["tokens_per_round"] < chain["tokens_per_round"] <= 2
     assert (chain["hit_rate"], ssd["hit_rate"] > 0) == (None, True)
     assert (other["name"], other["tokens"]) == ("other", 42)
+    assert off["answer_speed_up"] == 1
+    assert chain["equal_length_answer_seconds"] == pytest.approx(chain["answer_seconds"])
     expected = {"model": "served", "max_tokens": 20, "temperature": 0, "cache_prompt": False}
     assert peer.bodies[-1].items() >= expected.items()
     assert [body["seed"] for body in peer.bodies[1:]] == [0, 1, 2, 3, 4, 5]  # After the warm-up.
@@ -77,6 +80,24 @@ def test_the_table_covers_the_chosen_questions(target):
     assert [line.split()[-1] for line in done.stdout.splitlines() if "x " in line] == ["2/2"] * 2
 
 
+def test_the_table_has_the_whole_answer_and_fits_80_columns(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    plain = summary("off", answer(101, first=2, rest=20))
+    print_table([plain, summary("auto", answer(51, first=6, rest=2.5), baseline=plain)])
+    *headings, _, _, auto = capsys.readouterr().out.splitlines()
+    assert " ".join(auto.split()) == "auto 20.0 4.00x 6.00 s 11.00 s 2.00x - - 0/1"
+    assert headings[0].split() == ["first", "whole", "answer", "tokens", "same"]
+    assert "hits" not in headings[1]
+
+
+def test_a_whole_answer_is_timed_as_it_was_and_at_the_baselines_lengths():
+    plain = summary("off", answer(11, first=1, rest=1), answer(31, first=3, rest=3))
+    short = summary("b", answer(6, first=1, rest=1), answer(6, first=1, rest=1), baseline=plain)
+    assert (plain.answer_seconds, plain.equal_length_answer_seconds) == (4, 4)
+    assert (short.answer_seconds, short.equal_length_answer_seconds) == (2, 1 + 20 / 5)
+    assert short.answer_speed_up == 4 / 5
+
+
 def test_speed_is_tokens_after_the_first_over_time_after_the_first():
     class Fixed:
         def __init__(self, *answers):
@@ -86,12 +107,9 @@ def test_speed_is_tokens_after_the_first_over_time_after_the_first():
             turns.append(self)
             return next(self.answers)
 
-    def answer(text, tokens, seconds):
-        return Answer(text, tokens, Stats(prefill_seconds=50, decode_seconds=seconds))
-
     turns = []
-    slow = Fixed(answer("a", 11, 1), answer("b", 21, 5))
-    fast = Fixed(answer("a", 11, 1), answer("c", 21, 1))
+    slow = Fixed(answer(11, first=50, rest=1, text="a"), answer(21, first=50, rest=5, text="b"))
+    fast = Fixed(answer(11, first=50, rest=1, text="a"), answer(21, first=50, rest=1, text="c"))
     prompts = [PromptRecord("", "hi", category=category) for category in "xy"]
     *_, (first, second) = compare({"slow": slow, "fast": fast}, prompts, SamplingParams())
     assert (first.tokens_per_second, second.speed_up, second.equal_texts) == (5, 3, 1)

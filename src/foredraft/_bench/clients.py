@@ -1,7 +1,7 @@
 """Clients that time the answer to a prompt, from this engine or an OpenAI-compatible server."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, Protocol
@@ -21,6 +21,7 @@ class Answer:
     tokens: int
     stats: Stats  # For a peer, only the two times are set.
     rounds: tuple[int, ...] = ()  # The number of tokens from each round. Empty for a peer.
+    prompt_token_ids: Sequence[int] = ()  # Empty for a peer.
 
 
 class BenchClient(Protocol):
@@ -40,7 +41,8 @@ class LocalClient:
         pieces = list(prompt.stream(self.llm, params, raw=self.raw))
         completion, rounds = pieces[-1].completion, tuple(len(p.token_ids) for p in pieces[1:])
         assert completion
-        return Answer(completion.text, len(completion.token_ids), completion.stats, rounds)
+        tokens, prompt_ids = len(completion.token_ids), completion.prompt_token_ids
+        return Answer(completion.text, tokens, completion.stats, rounds, prompt_ids)
 
 
 class PeerClient:

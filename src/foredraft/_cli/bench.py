@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from foredraft._api.prompt_files import read_prompts, select
+from foredraft._api.prompt_files import PromptRecord, read_prompts, select
 from foredraft._cli import flags
-from foredraft._cli.bench_report import NO_PREFIX_CACHE, check_report, write_report
+from foredraft._cli.bench_report import check_report, write_report
 from foredraft._types.errors import OptionError
 from foredraft._types.options import EngineOptions, SamplingParams, Speculation
 from foredraft._types.validation import checked
@@ -21,12 +21,14 @@ if TYPE_CHECKING:
     from foredraft._bench.compare import Summary
 
 _BUILT_IN_PROMPTS = Path(__file__).parent.parent / "_bench" / "prompts.jsonl"
+# With prefix caching, an earlier prompt could speed up a later one.
+_NO_PREFIX_CACHE: flags.OptionValues = {"prefix_cache_tokens": 0}
 # Engines cannot share a trace file, so trace can be set only for a single method.
 _SHARED = [name for name in flags.names_of(EngineOptions) if name != "trace"]
 _PER_METHOD = [name for name in flags.names_of(EngineOptions, Speculation) if name != "method"]
 _PER_METHOD += ["temperature"]
 _METHODS_HELP = (
-    "The methods to compare, separated by commas. "
+    "The methods to compare, separated by commas. The first is the baseline. "
     "Each may have its own options, as in off,chain:draft_tokens=4."
 )
 
@@ -59,18 +61,11 @@ def bench(
         bool, typer.Option("--json", help="Print a line of JSON for each method or peer.")
     ] = False,
     report: Annotated[
-        Path | None, typer.Option(help="Write an HTML report with charts to this file.")
+        Path | None, typer.Option(help="Write an HTML report, with advice, to this file.")
     ] = None,
     **option_flags: Any,
 ) -> None:
     """Compare the speed of methods and other servers, which take turns on the same prompts."""
-    from rich.console import Console
-    from rich.progress import track
-
-    from foredraft._bench.clients import BenchClient, LocalClient, PeerClient
-    from foredraft._bench.compare import compare
-    from foredraft._bench.printing import print_lines, print_table
-
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
     records = select(read_prompts(prompts or _BUILT_IN_PROMPTS), question_ids)
     given = flags.given(option_flags)
@@ -82,12 +77,39 @@ def bench(
     if report:
         check_report(report, prompts, has_methods=bool(method_options))
 
+    summaries = _run_comparison(
+        model, method_options, peers, body, records, params, raw=raw, as_json=as_json
+    )
+    if report:
+        write_report(report, model, dict(method_options), records, params, summaries, raw=raw)
+
+
+def _run_comparison(
+    model: str,
+    method_options: list[tuple[str, flags.OptionValues]],
+    peers: list[tuple[str, str]],
+    body: dict[str, Any],
+    records: list[PromptRecord],
+    params: SamplingParams,
+    *,
+    raw: bool,
+    as_json: bool,
+) -> "list[Summary]":
+    """Prints the results. No engine outlives the call, since the report measures memory next."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from foredraft._bench.clients import BenchClient, LocalClient, PeerClient
+    from foredraft._bench.compare import compare
+    from foredraft._bench.printing import print_lines, print_table
+
+    names = [name for name, _ in method_options + peers]
     with ExitStack() as stack:
         clients: dict[str, BenchClient] = {}
         for name, url in peers:
             clients[name] = stack.enter_context(closing(PeerClient(url, model, body, raw)))
         for name, options in method_options:
-            llm = stack.enter_context(flags.open_llm(model, NO_PREFIX_CACHE | options))
+            llm = stack.enter_context(flags.open_llm(model, _NO_PREFIX_CACHE | options))
             for record in records:  # Validate every prompt now, so that none fails halfway.
                 record.stream(llm, params, raw=raw)
             clients[name] = LocalClient(llm, raw, options.get("temperature"))
@@ -106,8 +128,7 @@ def bench(
         finally:  # After Ctrl-C or a peer's failure, still print the finished prompts' figures.
             for summaries in latest:
                 (print_lines if as_json else print_table)(summaries)
-    if report:
-        write_report(report, model, dict(method_options), records, params, latest[0], raw=raw)
+    return latest[0]
 
 
 def _split(text: str) -> list[str]:

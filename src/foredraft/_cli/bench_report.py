@@ -1,4 +1,4 @@
-"""foredraft bench --report: takes further measurements of one method, and writes the page."""
+"""foredraft bench --report: takes further measurements, and writes the page."""
 
 import re
 import sys
@@ -14,9 +14,6 @@ from foredraft._types.options import METHODS_WITH_A_MODEL, SamplingParams
 
 if TYPE_CHECKING:
     from foredraft._bench.compare import Summary
-
-# With prefix caching, an earlier prompt could speed up a later one.
-NO_PREFIX_CACHE: flags.OptionValues = {"prefix_cache_tokens": 0}
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/]*@")
 
@@ -40,39 +37,21 @@ def write_report(
     *,
     raw: bool,
 ) -> None:
-    from foredraft._bench.probes import probe
-    from foredraft._bench.report import ReportData, recommended, render
-    from foredraft._runtime.config import resolve_config
+    from foredraft._bench.measurements import Comparison, measure
+    from foredraft._bench.methods import BenchMethod
+    from foredraft._bench.report import ReportData, render
 
-    print("Measuring forward passes and hit rates for the report", file=sys.stderr)
-    comparable = [name for name, options in methods.items() if "temperature" not in options]
-    best = recommended([each for each in summaries if each.name in comparable])
-    best_name = best.name if best else None
-    # Probe the best method, unless it has no draft model and another method does.
-    probed = max(methods, key=lambda name: (_has_model(methods[name]), name == best_name))
-    speculation, options = flags.split_options(NO_PREFIX_CACHE | methods[probed])
-    probes = probe(resolve_config(model, speculation, options), options, records, params, raw=raw)
-    advice = ["foredraft", "serve", model, *_serving_flags(methods[best.name])] if best else []
+    parsed = {
+        name: BenchMethod(model, *flags.split_options(options), options.get("temperature"))
+        for name, options in methods.items()
+    }
+    comparison = Comparison(parsed, records, params, raw, summaries)
+    measured = measure(comparison, lambda name: print(f"Measuring {name}", file=sys.stderr))
+    serve = ["foredraft", "serve", model, *_serving_flags(methods[measured.subject])]
     command = ["foredraft", *(_CREDENTIALS.sub("", word) for word in sys.argv[1:])]
-    page = render(
-        ReportData(
-            model=model,
-            command=command,
-            params=params,
-            prompts=records,
-            summaries=summaries,
-            best=best,
-            advice=advice,
-            probed=probed,
-            probes=probes,
-        )
-    )
+    page = render(ReportData(model, command, serve, comparison, measured))
     write_atomically(path, lambda unfinished: unfinished.write_text(page, "utf-8", "replace"))
     print(f"The report is in {path}", file=sys.stderr)
-
-
-def _has_model(options: flags.OptionValues) -> bool:
-    return options["method"] in METHODS_WITH_A_MODEL
 
 
 def _serving_flags(options: flags.OptionValues) -> list[str]:
@@ -80,7 +59,7 @@ def _serving_flags(options: flags.OptionValues) -> list[str]:
 
     def matters(name: str) -> bool:
         if name.startswith("draft") and name != "draft_tokens":
-            return _has_model(options)
+            return options["method"] in METHODS_WITH_A_MODEL
         return name != "trace" and (name, options[name]) != ("method", "auto")
 
     return flags.command_line({name: options[name] for name in filter(matters, options)})
