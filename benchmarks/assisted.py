@@ -12,7 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from foredraft import LLM, SamplingParams, Stats
-from foredraft._api.prompt_files import PromptRecord, read_prompts, select
+from foredraft._api.prompt_files import read_prompts, select
+from foredraft._api.prompt_record import PromptRecord
 from foredraft._bench.clients import Answer, BenchClient, LocalClient
 from foredraft._bench.compare import compare
 

@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from foredraft import LLM, SamplingParams, Speculation
-from foredraft._api.prompt_files import PromptRecord
+from foredraft._api.prompt_record import PromptRecord
 from foredraft._backends.backend import Placement, open_backend
 from foredraft._bench.clients import LocalClient
 from foredraft._bench.compare import compare, spread_of

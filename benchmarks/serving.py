@@ -13,7 +13,8 @@ from time import perf_counter
 from hard_cases import TARGET, long_question
 
 from foredraft import SamplingParams
-from foredraft._api.prompt_files import PromptRecord, read_prompts, select
+from foredraft._api.prompt_files import read_prompts, select
+from foredraft._api.prompt_record import PromptRecord
 from foredraft._bench.clients import PeerClient
 
 PARAMS = SamplingParams(max_tokens=128, temperature=0, seed=0)

@@ -187,7 +187,7 @@ def test_a_slow_preparation_stalls_nobody_and_is_abandoned_with_its_task(target,
         async with AsyncLLM(target) as llm:
             tasks = [asyncio.create_task(llm.generate("slow")) for _ in range(40)]
             for _ in tasks:
-                await asyncio.to_thread(waiting.acquire)
+                assert await asyncio.to_thread(waiting.acquire, timeout=60)
             assert await llm.generate("quick", SamplingParams(max_tokens=2))
             assert not ended
             for task in tasks:
@@ -215,6 +215,21 @@ def test_loading_leaves_the_loop_free_and_a_cancelled_one_is_closed(target, monk
     asyncio.run(main())
     may_load.set()
     eventually(lambda: loaded and not loaded[0]._close.alive)
+
+
+def test_a_waiter_that_gives_up_leaves_the_model_to_the_others(target, monkeypatch):
+    may_load = threading.Event()
+    monkeypatch.setattr(async_llm, "LLM", lambda model: may_load.wait(60) and LLM(model))
+
+    async def main():
+        llm = AsyncLLM(target)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(llm, 0.01)
+        may_load.set()
+        async with llm:
+            assert await llm.generate("a", SamplingParams(max_tokens=1))
+
+    asyncio.run(main())
 
 
 def test_errors_reach_the_task_that_caused_them(target, endless):

@@ -158,6 +158,7 @@ def test_a_records_own_keys_come_before_the_flags_and_the_rest_pass_through(targ
     assert [lines[0][key] for key in ("tags", "input_input_text", "input_text")] == [[odd], 1, 2]
     assert lines[2]["input_origin"] == "web"
     assert 'do not affect its answer: "tags", "text", "input_text"' in done.stderr
+    assert 'line 3 do not affect its answer: "origin"' in done.stderr
     assert "Answered 3 of 3; 2 cut off at the length limit; 31 tokens in" in done.stderr
     assert "Nothing is left to do" in invoke(*job(target, *flags)).stderr
 
@@ -348,6 +349,27 @@ def test_the_flags_reach_a_request_in_openais_form(target, url, key):
     with LLM(target) as llm:
         told, untold = llm.chat([[{"role": "system", "content": "Obey"}, *hello], hello], params)
     assert read()[0]["text"] == told.text != untold.text
+
+
+def test_no_setting_is_dropped_between_a_record_and_its_body(target):
+    body = {"messages": [{"role": "user", "content": "Hello"}]}
+    seven = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": 7}}}
+    write([{"body": body | {"response_format": seven}}, {"body": body, "system": "Obey"}])
+    done = invoke(*job(target, "--regex", "a", "--logprobs", 2))
+    assert "line 2: system belongs in the request's body" in done.stderr
+    [choice] = read()[0]["response"]["body"]["choices"]
+    [token] = choice["logprobs"]["content"]
+    assert (token["token"], len(token["top_logprobs"])) == ("7", 2)
+    write([{"prompt": "a", "logprobs": 1}])
+    assert_refused(invoke("generate", target, "--prompts", "p.jsonl"), "line 1: log-probabilities")
+
+
+def test_a_file_that_is_misread_from_its_start_gets_no_answer(reciter):
+    assert_refused(invoke(*job(reciter)), "cannot read p.jsonl")
+    assert not OUT.exists()
+    Path("p.csv").write_text("Prompt,\na,\nid,prompt\n1,a")
+    assert_refused(invoke(*job(reciter, "--raw", "--prompts", "p.csv")), "both look like a header")
+    assert read() == []
 
 
 def test_a_terminal_gets_a_bar_with_the_time_left(reciter):

@@ -8,7 +8,7 @@ from support.checkpoints import edit_json
 from support.commands import assert_refused, foredraft, http_server, invoke
 
 from foredraft import SamplingParams
-from foredraft._api.prompt_files import PromptRecord
+from foredraft._api.prompt_record import PromptRecord
 from foredraft._bench.compare import compare
 from foredraft._bench.printing import print_table
 

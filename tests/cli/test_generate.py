@@ -9,7 +9,7 @@ from support.commands import COMMAND, answer_that_needs_each, assert_refused, fo
 from support.dialects import PROSE, THOUGHT, write_agent
 
 from foredraft import LLM
-from foredraft._api.prompt_files import PromptRecord
+from foredraft._api.prompt_record import PromptRecord
 from foredraft._cli import display
 from foredraft._cli.batch.tally import Tally
 

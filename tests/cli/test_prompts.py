@@ -131,7 +131,9 @@ UNTIDY_TABLES = {
     "separator after each row": table_text([HEADER, [*FIRST, ""], [*SECOND, ""]]),
     "short rows": table_text([HEADER, FIRST, SECOND[:2]]),
     "all quoted": table_text(TABLE, quoting=csv.QUOTE_ALL),
-    "joined files": table_text([HEADER, FIRST]) + "\ufeff" + table_text([HEADER, SECOND]),
+    "joined files": table_text([HEADER, FIRST])
+    + "\ufeff"
+    + table_text([["ID", *HEADER[1:]], SECOND]),
     "decimal comma": table_text(TABLE, ";").replace("0.5", "0,5").replace(";8", ";8.0"),
     "typed with spaces": "".join(
         ", ".join(table_text([[cell]]).removesuffix("\n") for cell in row) + "\n" for row in TABLE
@@ -159,9 +161,11 @@ def test_any_text_survives_a_table(tmp_path_factory, prompts):
         ("p.csv", "Prompt\nOne, two\nThree; four", ["One, two", "Three; four"]),
         ("p.csv", "prompt,n\n" + "x" * 200_000, ["x" * 200_000]),
         ("p.txt", "Define model, prompt, token\nb", ["Define model, prompt, token", "b"]),
+        ("p.csv", "prompt,topic\nWhat is one?,prompt", ["What is one?"]),
+        ("p.csv", 'prompt\n"a prompt\nb,prompt"', ["a prompt\nb,prompt"]),
         ("p.txt", "a\nprompt\nb", ["a", "prompt", "b"]),
     ],
-    ids=["one column", "long cell", "sentence", "word"],
+    ids=["one column", "long cell", "sentence", "word in a cell", "word in two lines", "word"],
 )
 def test_tables_and_plain_text_are_told_apart(tmp_path, name, text, prompts):
     (tmp_path / name).write_text(text)
@@ -178,6 +182,10 @@ def test_tables_and_plain_text_are_told_apart(tmp_path, name, text, prompts):
         ("p.csv", b'id,prompt\n1,"a\nb"\n2,"c\n3,d', "line 4: a cell that begins with a double"),
         ("p.tsv", b'id\tprompt\n1\t"Hi" she said', "line 2: a cell that begins with a double"),
         ("p.csv", b"id,prompt\n1,a\n2, ", "line 3: the prompt is empty"),
+        ("p.csv", b"Prompt,,\nMonday,,\nid,prompt,topic\n1,a,b", "lines 1 and 3 both look like a"),
+        ("p.csv", b"Prompt\nMonday\nprompt;topic\na;b", "lines 1 and 3 both look like a"),
+        ("p.csv", b"Sheet,Prompt,v2\nprompt,topic\na,b", "lines 1 and 2 both look like a"),
+        ("p.csv", b"id,prompt\n1,a\nprompt,id\nb,2", "lines 1 and 3 both look like a"),
         ("p.csv", b"prompt,Prompt\na,b", "two columns are named prompt"),
         ("p.csv", b"prompt\ncaf\xe9", "line 2: not UTF-8"),
         ("p.txt", b"Monday\nid\tprompt\n1\ta", "line 2 is a table's header"),

@@ -55,7 +55,8 @@ class AsyncLLM:
         self._is_closed = False
 
     def __await__(self) -> Generator[Any, None, Self]:
-        return self.__aenter__().__await__()
+        yield from self._loaded().__await__()
+        return self
 
     async def __aenter__(self) -> Self:
         try:

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from foredraft._api.json_reader import JsonReader
-from foredraft._api.prompt_record import PromptRecord as PromptRecord
-from foredraft._api.prompt_record import is_message
+from foredraft._api.prompt_record import PromptRecord, is_message
 from foredraft._api.table_reader import TITLE_LINES, TableHeader, table_rows
 from foredraft._types.errors import OptionError
 

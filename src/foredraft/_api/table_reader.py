@@ -16,6 +16,7 @@ _SEPARATORS = "\t,;|"
 _NO_SEPARATOR = "\x1f"  # A table of one column may have commas that are not quoted.
 _PROMPT_COLUMNS = {"prompt", "messages"}
 _KNOWN_COLUMNS = {*_PROMPT_COLUMNS, *SETTING_TYPES, *LABEL_KEYS, *ANSWER_KEYS, "system", "category"}
+_WORDS = re.compile(r"[^\W\d]\w*([ -]\w+)?")
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -27,10 +28,11 @@ class TableHeader:
     @classmethod
     def of(cls, line: str) -> "TableHeader | None":
         """Returns None unless some separator gives the line a column of prompts."""
-        if not re.search("prompt|messages", line, re.IGNORECASE) or len(line) > 1 << 16:
+        line = line.removesuffix("\n")
+        if len(line) > 1 << 16 or "\n" in line or not re.search("(?i)prompt|messages", line):
             return None
         for separator in [each for each in _SEPARATORS if each in line] or [_NO_SEPARATOR]:
-            [cells] = csv.reader([line.rstrip("\n")], delimiter=separator)
+            [cells] = csv.reader([line], delimiter=separator)
             if _PROMPT_COLUMNS.intersection(map(_column_name, cells)):
                 return cls(cells, separator)
         return None
@@ -39,6 +41,15 @@ class TableHeader:
     def is_padded(self) -> bool:
         """Whether it has spaces beside its separators, as a typed table and a sentence do."""
         return any(cell != cell.strip() for cell in self.cells)
+
+    @property
+    def is_unlike_a_row(self) -> bool:
+        """Whether it names the column of prompts and others, and holds nothing but names."""
+        names = [name for name in map(_column_name, self.cells) if name]
+        if len(names) < 2 or _PROMPT_COLUMNS.isdisjoint(names):
+            return False
+        is_wordlike = not self.is_padded and all(map(_WORDS.fullmatch, names))
+        return is_wordlike or len(_KNOWN_COLUMNS.intersection(names)) > 1
 
     @property
     def names(self) -> list[str]:
@@ -56,10 +67,18 @@ def table_rows(
     if repeated := [name for name in names if names.count(name) > 1]:
         raise OptionError(f"{origin}, line {header_line}: two columns are named {repeated[0]}")
     for number, cells in _split(rest, header, header_line, origin):
-        if not any(map(str.strip, cells)) or cells == header.cells:  # Joined files repeat it.
+        as_header = TableHeader(cells, header.separator)
+        if not any(map(str.strip, cells)) or as_header.names == names:  # Joined files repeat it.
             continue
-        # Some programs end a row with a separator. A cell that begins with a space is instead the
-        # rest of a sentence, which has pushed an empty cell out.
+        if len(cells) == 1:  # If the header was really a title, it showed no separator.
+            as_header = TableHeader.of(cells[0]) or as_header
+        if as_header.is_unlike_a_row:
+            raise OptionError(
+                f"{origin}, lines {header_line} and {number} both look like a header; remove the "
+                "first if it is a title, or give joined tables the same columns"
+            )
+        # Some programs end each row with a separator, so empty cells past the header's are allowed.
+        # But if a cell begins with a space, it is more likely that a sentence's comma split it off.
         surplus = cells[len(names) :]
         if any(surplus) or (surplus and any(cell.startswith(" ") for cell in cells)):
             problem = f"the row has {len(cells)} cells, and the header {len(names)}"

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import httpx
 
 from foredraft._api.llm import LLM
-from foredraft._api.prompt_files import PromptRecord
+from foredraft._api.prompt_record import PromptRecord
 from foredraft._types.errors import ForedraftError
 from foredraft._types.options import SamplingParams
 from foredraft._types.results import Stats

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from statistics import mean
 from typing import TypeVar
 
-from foredraft._api.prompt_files import PromptRecord
+from foredraft._api.prompt_record import PromptRecord
 from foredraft._bench.clients import Answer, BenchClient
 from foredraft._types.options import SamplingParams
 from foredraft._types.results import Stats

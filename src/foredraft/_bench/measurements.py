@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from foredraft._api.llm import LLM
-from foredraft._api.prompt_files import PromptRecord
+from foredraft._api.prompt_record import PromptRecord
 from foredraft._bench.advice import Advice, advise
 from foredraft._bench.clients import LocalClient
 from foredraft._bench.compare import Summary, warm_up

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from foredraft._api.prompt_files import PromptRecord
+from foredraft._api.prompt_record import PromptRecord
 from foredraft._bench.clients import LocalClient
 from foredraft._bench.compare import Summary, compare, mean_tokens_after_first
 from foredraft._bench.methods import BenchMethod

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from foredraft._api.prompt_files import PromptRecord, read_prompts, select
+from foredraft._api.prompt_files import read_prompts, select
+from foredraft._api.prompt_record import PromptRecord
 from foredraft._cli import flags
 from foredraft._cli.bench_report import check_report, write_report
 from foredraft._types.errors import OptionError

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from foredraft._api.prompt_files import PromptRecord
+from foredraft._api.prompt_record import PromptRecord
 from foredraft._cli import flags
 from foredraft._system.atomic import check_writable, write_atomically
 from foredraft._system.extras import require_extra

@@ -61,7 +61,7 @@ def chat(
                     case ["/system"]:
                         _notify(session.system or "There is no system message.")
                     case ["/system", message]:
-                        session.set_system(None if message == "none" else message)
+                        session.set_system(None if message.lower() == "none" else message)
                         _notify(f"The system message is {'set' if session.system else 'removed'}.")
                     case [_, *_]:
                         session.send(text)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 from io import BufferedReader
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -93,8 +94,11 @@ def _source(prompt: str | None, prompts: Path | None) -> "PromptSource":
         return PromptSource(iter([_single_record(prompt)]), None)
     if str(prompts) == "-":
         return PromptSource(entries(_standard_input(), "standard input"), None)
-    again = file_entries(prompts) if os.path.isfile(prompts) else None  # noqa: PTH113
-    return PromptSource(file_entries(prompts), again)
+    # On macOS, two readers of /dev/stdin would share one position in the file.
+    is_file = os.path.isfile(prompts) and not prompts.is_relative_to("/dev")  # noqa: PTH113
+    records = file_entries(prompts)
+    first = next(records)  # A file that cannot be read is refused before the output file is made.
+    return PromptSource(chain([first], records), file_entries(prompts) if is_file else None)
 
 
 def _settings(model: str, options: flags.OptionValues, defaults: Defaults) -> dict[str, Any]:

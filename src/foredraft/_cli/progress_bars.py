@@ -23,5 +23,6 @@ def bar(description: str, *, counts: bool = False) -> Iterator[Update]:
         redirect_stdout=False,
         transient=True,
     ) as display:
+        display.console.show_cursor()  # A command that is killed could not show it again.
         task = display.add_task(description, total=None, note="")
         yield lambda done, total, note: display.update(task, completed=done, total=total, note=note)

@@ -128,7 +128,8 @@ class SamplingParams:
     def __post_init__(self) -> None:
         if isinstance(self.json_schema, type | _SchemaClass):
             object.__setattr__(self, "json_schema", _schema_of(self.json_schema))
-            # Its user did not write the keywords, and checks the answer with the class anyway.
+            # A generated schema may have keywords that no grammar can enforce. The class will check
+            # those when it parses the answer, so by default they are no reason to refuse it.
             object.__setattr__(self, "strict_schema", bool(self.strict_schema))
         _validate(self)
         if isinstance(self.json_schema, str | Mapping):

@@ -54,6 +54,8 @@ class Defaults:
         if with_pieces:
             stream = self.stream(llm, record)
             with record.errors_located():
+                if record.settings().keys() & {"logprobs", "prompt_logprobs"}:
+                    raise OptionError("log-probabilities are printed only with --json")
                 pieces = list(stream)
             completions = [piece.completion for piece in pieces if piece.completion]
         else:  # A stream would wake this thread in every round, and take a core from the kernels.

@@ -25,7 +25,8 @@ from foredraft._types.errors import ForedraftError, OptionError
 if TYPE_CHECKING:
     from foredraft._api.llm import LLM
 
-_RECORDS_IN_HAND = 2 * MAX_BATCH
+_READ_AHEAD = 2 * MAX_BATCH  # The most records that have been read and not yet answered.
+_MOST_NAMED_KEYS = 30
 
 
 @dataclass(frozen=True)
@@ -42,18 +43,18 @@ class BatchJob:
     ) -> None:
         self._defaults, self._output, self._printer = defaults, output, printer
         self._tally = Tally(output.earlier_answers if output else 0)
-        self._slots = threading.Semaphore(_RECORDS_IN_HAND)
+        self._slots = threading.Semaphore(_READ_AHEAD)
         self._lock = threading.Lock()  # It guards the output and the tally.
         self._fatal: BaseException | None = None
         self._is_stopping = False
         self._can_write = True
-        self._has_named_extras = False
+        self._named_keys = set(LABEL_KEYS)
 
     def run(self, source: PromptSource, open_llm: Callable[[], "LLM"]) -> None:
         entries = self._output.unanswered(source.entries) if self._output else source.entries
         # A run that cannot be resumed refuses early mistakes before it answers anything.
         is_strict = source.again is not None and not self._output
-        first = list(islice(entries, _RECORDS_IN_HAND if is_strict else 1))
+        first = list(islice(entries, 1 if source.again is None else _READ_AHEAD))
         if not first:
             _notify(f"Nothing is left to do. {self._tally.closing_count()}")
             return
@@ -61,7 +62,7 @@ class BatchJob:
             if is_strict and isinstance(entry, OptionError):
                 raise entry
         with open_llm() as llm:
-            self._check(llm, first, each_whole=is_strict)
+            self._check(llm, first, is_strict=is_strict)
             if source.again is not None:
                 self._tally.count_in_background(source.again)
             try:
@@ -75,11 +76,14 @@ class BatchJob:
             again = "; run the same command to try those again" if self._output else ""
             raise ForedraftError(f"{failed} of the {self._tally.total} prompts failed{again}")
 
-    def _check(self, llm: "LLM", first: list[Entry], *, each_whole: bool) -> None:
-        """A mistake in the flags is thus one error, and not one for each record."""
+    def _check(self, llm: "LLM", first: list[Entry], *, is_strict: bool) -> None:
+        """Validates the first records, or else only the flags, with a stand-in for a prompt.
+
+        A mistake in the flags is thus one error, and not one for each record.
+        """
         records = [each for each in first if isinstance(each, PromptRecord)]
         records = [record for record in records if not record.is_openai_request]
-        if records and not each_whole:
+        if records and not is_strict:
             records = [PromptRecord("", "Hi")]
         for record in records:
             self._defaults.stream(llm, record)
@@ -89,7 +93,7 @@ class BatchJob:
         with self._tally.shown(has_bar=has_bar), ThreadPoolExecutor(MAX_BATCH) as pool:
             try:
                 unreadable = self._submit(pool, llm, entries)
-                for _ in range(_RECORDS_IN_HAND):
+                for _ in range(_READ_AHEAD):  # Every slot is free once every answer is written.
                     self._take_slot()
             finally:
                 self._is_stopping = True
@@ -171,10 +175,11 @@ class BatchJob:
 
     def _name_extras(self, record: PromptRecord) -> None:
         """This shows a misspelt setting, which would otherwise be passed through in silence."""
-        names = [json.dumps(key) for key in record.extras if key not in LABEL_KEYS]
-        if names and not self._has_named_extras:
-            self._has_named_extras = True
-            _notify(f"These keys of {record.location} do not affect its answer: {', '.join(names)}")
+        keys = [key for key in record.extras if key not in self._named_keys]
+        if keys and len(self._named_keys) < _MOST_NAMED_KEYS:
+            self._named_keys.update(keys)
+            names = ", ".join(map(json.dumps, keys))
+            _notify(f"These keys of {record.location} do not affect its answer: {names}")
 
 
 def _notify(text: str) -> None:

@@ -39,8 +39,8 @@ def answer_request(
     url = record.fields.get("url", _CHAT)
     if url not in list(_PARSERS):
         raise OptionError(f"url must be one of {', '.join(_PARSERS)}")
-    if settings := record.settings():
-        raise OptionError(f"{min(settings)} belongs in the request's body")
+    if misplaced := [*record.settings(), *["system"] * bool(record.system)]:
+        raise OptionError(f"{misplaced[0]} belongs in the request's body")
     try:
         parsed = _PARSERS[url](_body(url, record, defaults), service.name)
         body, completions = asyncio.run(_respond(service, parsed))
@@ -60,8 +60,13 @@ def _body(url: str, record: PromptRecord, defaults: Defaults) -> Json:
     flags: Json = defaults.sampling | {"reasoning_effort": defaults.reasoning_effort}
     if defaults.raw and url != _COMPLETIONS:
         raise OptionError(f"--raw cannot go with a request for {url}")
+    flags.pop("prediction", None)  # It changes only the speed, and not every route has it.
+    is_strict = flags.pop("strict_schema", True)
+    if own.keys() & {"regex", "response_format", "text"}:  # An answer can have only one rule.
+        flags |= {"regex": None, "json_schema": None}
+    if url == _CHAT and (top := flags.pop("logprobs", None)) is not None and "logprobs" not in own:
+        flags |= {"logprobs": True, "top_logprobs": top}
     if schema := flags.pop("json_schema", None):
-        is_strict = flags.pop("strict_schema", True)
         named = {
             "name": "answer",
             "schema": json_object("json_schema", schema),

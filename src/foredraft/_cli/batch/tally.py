@@ -71,7 +71,8 @@ class Tally:
         if self.answered:
             seconds = monotonic() - self._began
             speed = self._tokens / seconds
-            parts.append(f"{self._tokens} tokens in {_duration(seconds)}, {speed:.1f} tokens/s")
+            tokens = f"{self._tokens} token{'s' * (self._tokens != 1)}"
+            parts.append(f"{tokens} in {_duration(seconds)}, {speed:.1f} tokens/s")
         return "; ".join(parts)
 
     @property
