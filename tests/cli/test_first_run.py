@@ -59,7 +59,7 @@ def test_one_line_says_what_was_chosen(target, draft):
     ("flags", "chosen", "faster"),
     [
         ([], "bf16 weights", "--quantize int8"),
-        (["--quantize", "int4", "--speculation", "off"], "no drafting", "--speculation auto."),
+        (["--speculation", "off"], "no drafting", "--quantize int8"),
         (["--backend", "torch"], "PyTorch", "--backend native."),
     ],
 )

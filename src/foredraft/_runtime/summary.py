@@ -48,6 +48,4 @@ def _faster_choices(config: EngineConfig, weights: str) -> list[str]:
         choices.append("--quantize int8, which rounds the weights and may change the text")
     if placement.backend == "torch" and placement.devices == ("cpu",):
         choices.append("--backend native")
-    if config.method == "off":
-        choices.append("--speculation auto")
     return choices

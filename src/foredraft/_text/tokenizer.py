@@ -25,6 +25,8 @@ TEMPLATE_FILES = {
 # These end a turn of calls in Llama 3, Harmony and Gemma 4. Not every checkpoint lists them.
 _CALL_ENDS = ("<|eom_id|>", "<|call|>", "<|tool_response>")
 _CACHED_SPELLINGS = 1 << 12
+# BPE keeps a cache of words for each thread. At its default size, 64 threads would take 200 MB.
+_CACHED_WORDS = 1000
 
 
 class Tokenizer:
@@ -43,6 +45,8 @@ class Tokenizer:
         # Settings left over from training would silently truncate or pad prompts.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        if isinstance(model := self._tokenizer.model, tokenizers.models.BPE):
+            model._resize_cache(_CACHED_WORDS)
         self._special = {role: text for role in _SPECIAL_ROLES if (text := _text_of(config, role))}
         templates = chat_template or config.get("chat_template")
         self.template = ChatTemplate(templates, self._special, source.name)
