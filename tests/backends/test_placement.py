@@ -33,7 +33,7 @@ TWO = 2 * ONE
 def choose(target, monkeypatch, caplog):
     """Places a pair on made-up GPUs that have these free bytes."""
     checkpoint = read_checkpoint(open_source(str(target)))
-    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.DEBUG, "foredraft")
 
     def choose(free, prefers_own_gpu=True, **options):
         memory = {f"cuda:{index}": size for index, size in enumerate(free)}

@@ -108,13 +108,16 @@ def replicas(cluster):
 
 
 def by_replica(cluster, name):
-    """A metric from each. Ray picks who answers, and their start times tell them apart."""
+    """A metric from each. Ray picks who answers, so a histogram's time of creation tells which.
+
+    Their processes' start times may be equal, since the kernel counts them in ticks of 10 ms.
+    """
     values = {}
 
     def ask():
         lines = cluster.http.get("/metrics").text.splitlines()
         sample = dict(line.rsplit(" ", 1) for line in lines if line and line[0] != "#")
-        values[sample["process_start_time_seconds"]] = float(sample[f"foredraft_{name}"])
+        values[sample["foredraft_answer_seconds_created"]] = float(sample[f"foredraft_{name}"])
         return len(values) == 2
 
     eventually(ask, 120)
