@@ -122,11 +122,9 @@ class LLM:
 
     def detokenize(self, ids: Sequence[int]) -> str:
         """Returns the text of these ids, with any special tokens spelt out."""
-        tokens, tokenizer = checked("ids", ids, list[Count]), self._service.tokenizer
-        size = max(tokenizer.size, self._service.inputs.vocabulary)
-        if (highest := max(tokens, default=0)) >= size:
-            raise OptionError(f"ids has the id {highest}, but the model's ids end at {size - 1}")
-        return tokenizer.decode(tokens, with_special=True)
+        tokens = checked("ids", ids, list[Count])
+        self._service.check_decodable("ids", tokens)
+        return self._service.tokenizer.decode(tokens, with_special=True)
 
     def generate(self, prompts: str | Sequence[Prompt], params: Params = None) -> list[Completion]:
         """Completes one string, or each prompt in a list of strings or of token-id lists."""

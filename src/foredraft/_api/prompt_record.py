@@ -72,10 +72,15 @@ class PromptRecord:
         return _is_openai_request(self.fields)
 
     @property
-    def messages(self) -> list[Message]:
+    def prompt_messages(self) -> list[Message]:
+        """The messages that follow `system`."""
         content = self.content
-        turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        return [{"role": "system", "content": self.system}, *turns] if self.system else list(turns)
+        return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+    @property
+    def messages(self) -> list[Message]:
+        opening = [{"role": "system", "content": self.system}] if self.system else []
+        return [*opening, *self.prompt_messages]
 
     @property
     def text(self) -> str:

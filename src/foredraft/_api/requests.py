@@ -1,8 +1,8 @@
 """Turns the arguments of the library's methods into the engine's requests."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any, Literal, TypeVar
 
@@ -32,11 +32,9 @@ class Call:
         self._argument = argument
         self._count = count
 
-    @contextmanager
-    def blaming(self, index: int) -> Iterator[None]:
+    def errors_located(self, index: int) -> AbstractContextManager[None]:
         """If there are several prompts, an error says which one it is about."""
-        with located(f"{self._argument}[{index}]" if self._count > 1 else ""):
-            yield
+        return located(f"{self._argument}[{index}]" if self._count > 1 else "")
 
 
 class CallBuilder:
@@ -80,7 +78,7 @@ class CallBuilder:
         for index, each in enumerate(_one_for_each(params, len(prompts))):
             if abandoned and abandoned.is_set():
                 raise AbandonedError
-            with call.blaming(index):
+            with call.errors_located(index):
                 tokens, context = encode(prompts[index])
                 request = make(tokens, each, context, abandoned, predict(each.prediction))
             call.requests.append(request)

@@ -54,7 +54,7 @@ class Submission:
     def read(self, delivered: IndexedEvent) -> Piece:
         index, event = delivered
         if not isinstance(event, Piece):
-            with self._call.blaming(index):
+            with self._call.errors_located(index):
                 raise event
         if event.completion:
             del self._running[index]

@@ -43,7 +43,7 @@ class TableHeader:
         return any(cell != cell.strip() for cell in self.cells)
 
     @property
-    def is_unlike_a_row(self) -> bool:
+    def looks_like_a_header(self) -> bool:
         """Whether it names the column of prompts and others, and holds nothing but names."""
         names = [name for name in map(_column_name, self.cells) if name]
         if len(names) < 2 or _PROMPT_COLUMNS.isdisjoint(names):
@@ -72,7 +72,7 @@ def table_rows(
             continue
         if len(cells) == 1:  # If the header was really a title, it showed no separator.
             as_header = TableHeader.of(cells[0]) or as_header
-        if as_header.is_unlike_a_row:
+        if as_header.looks_like_a_header:
             raise OptionError(
                 f"{origin}, lines {header_line} and {number} both look like a header; remove the "
                 "first if it is a title, or give joined tables the same columns"

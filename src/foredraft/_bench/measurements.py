@@ -72,7 +72,7 @@ def measure(comparison: Comparison, announce: Callable[[str], None]) -> Measurem
         engines = {name: opened[name] for name in methods if name in opened}
 
         announce("prefill")
-        lengths = prompt_lengths(min(llm._service.inputs.max_context for llm in engines.values()))
+        lengths = prompt_lengths(min(llm.max_context for llm in engines.values()))
         tokens = [token for answer in baseline.answers for token in answer.prompt_token_ids]
         prefill = measure_prefill(engines, tokens, lengths)
         readings.append(read_memory(f"After prompts of {prefill[-1].length:,} tokens"))
@@ -80,8 +80,8 @@ def measure(comparison: Comparison, announce: Callable[[str], None]) -> Measurem
         announce("concurrency")
         concurrency = measure_concurrency(engines, params, baseline.answers)
         readings.append(read_memory(f"After {concurrency[-1].requests} requests at once"))
-        service = engines[subject]._service
-        memory = MemoryUse(service.budget, service.inputs.max_context, readings)
+        llm = engines[subject]
+        memory = MemoryUse(llm._service.budget, llm.max_context, readings)
 
     announce("forward passes")
     configs = {name: method.resolve() for name, method in methods.items()}

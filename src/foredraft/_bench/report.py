@@ -116,8 +116,8 @@ def _weights(measured: Measurements) -> dict[tuple[str, int], list[str]]:
 
 def _local_models(config: EngineConfig) -> dict[str, tuple[Checkpoint, Placement]]:
     models = {"Target": (config.target, config.placement)}
-    if config.draft and not isinstance(config.draft, str):
-        models["Draft"] = config.draft.checkpoint, config.draft.placement
+    if draft := config.local_draft:
+        models["Draft"] = draft.checkpoint, draft.placement
     return models
 
 

@@ -16,7 +16,7 @@ _LONGEST_NAME = 300
 
 
 def did_you_mean(name: str) -> str:
-    """Returns a question to end an error's message with, or "" if no model has a like name."""
+    """Returns a question to end an error's message with, or "" if no name is similar."""
     if len(name) > _LONGEST_NAME or "\0" in name:
         return ""
     models = {*_cached_models(), *_neighbours(name)} - {name}

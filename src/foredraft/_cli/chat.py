@@ -45,7 +45,7 @@ def chat(
     with flags.open_llm(model, options) as llm:
         session = _ChatSession(llm, params, system, reasoning_effort, printer)
         _enable_line_editing()
-        _notify(_GREETING)
+        display.notify(_GREETING)
         if show_drafts:
             display.show_legend()
         while True:
@@ -54,23 +54,25 @@ def chat(
                     case ["/exit" | "/quit" | "/bye"]:
                         return
                     case ["/help" | "/?"]:
-                        _notify(_HELP)
+                        display.notify(_HELP)
                     case ["/clear"]:
                         session.history.clear()
-                        _notify("The conversation is forgotten.")
+                        display.notify("The conversation is forgotten.")
                     case ["/system"]:
-                        _notify(session.system or "There is no system message.")
+                        display.notify(session.system or "There is no system message.")
                     case ["/system", message]:
                         session.set_system(None if message.lower() == "none" else message)
-                        _notify(f"The system message is {'set' if session.system else 'removed'}.")
+                        display.notify(
+                            f"The system message is {'set' if session.system else 'removed'}."
+                        )
                     case [_, *_]:
                         session.send(text)
             except EOFError:
                 return
             except KeyboardInterrupt:
-                _notify("")
+                display.notify("")
             except (OptionError, UnicodeError) as error:
-                _notify(f"Error: {error}")
+                display.notify(f"Error: {error}")
 
 
 class _ChatSession:
@@ -105,18 +107,18 @@ class _ChatSession:
                 printer.show(piece)
         display.write("\n")
         if not pieces:
-            _notify("Stopped.")
+            display.notify("Stopped.")
             return
         answer = {"role": "assistant", "content": "".join(piece.content for piece in pieces)}
         if thought := "".join(piece.reasoning for piece in pieces):
             answer["reasoning_content"] = thought
         self.history += [question, answer]
         if completion := pieces[-1].completion:
-            _notify(display.ending(completion))
+            display.notify(display.ending(completion))
         else:
             stats = Stats(prefill_seconds=times[0], decode_seconds=times[-1] - times[0])
             tokens = sum(len(piece.token_ids) for piece in pieces)
-            _notify("Stopped: " + display.statistics(stats, tokens))
+            display.notify("Stopped: " + display.statistics(stats, tokens))
 
     def _start(self, question: Message) -> Generator[Piece, None, None]:
         """Opens the answer's stream, and forgets the oldest messages if the context is full.
@@ -135,7 +137,7 @@ class _ChatSession:
                 kept = kept // 4 * 2
                 continue
             if kept < len(self.history):
-                _notify(
+                display.notify(
                     f"The context is full, so {len(self.history) - kept} messages are forgotten."
                 )
                 self.history = recent
@@ -167,7 +169,3 @@ def _read_message() -> str:
         except EOFError:
             break
     return "\n".join(lines)
-
-
-def _notify(text: str) -> None:
-    print(text, file=sys.stderr)

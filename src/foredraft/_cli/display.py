@@ -68,6 +68,10 @@ class AnswerPrinter:
             write(_without_controls(text) if sys.stdout.isatty() else text)
 
 
+def notify(text: str) -> None:
+    sys.stderr.write(text + "\n")  # With one write, lines from several threads do not mix.
+
+
 def write(text: str) -> None:
     # The write is unbuffered, so no failed output is left to raise again at exit.
     data = text.encode(sys.stdout.encoding, errors="replace")

@@ -21,7 +21,7 @@ from foredraft._cli.batch.answers import Defaults, completion_fields
 from foredraft._types.errors import OptionError
 from foredraft._types.options import EngineOptions, SamplingParams, Speculation
 from foredraft._types.results import Piece
-from foredraft._types.validation import user_path
+from foredraft._types.validation import json_object, user_path
 
 if TYPE_CHECKING:
     from foredraft._cli.batch.job import PromptSource
@@ -32,7 +32,8 @@ _OUTPUT_HELP = "Write the answers to this file as JSON Lines. If it has some alr
 # A job reads each prompt once, so only their common start is worth keeping. The default would let
 # its memory grow for thousands of prompts.
 _BATCH_OPTIONS: flags.OptionValues = {"prefix_cache_tokens": 4096}
-# These options of the engine can change a text. The others change only the speed or the rounding.
+# These options of the engine can change a text, so they must not change within a job. max_context
+# is left out, so that it can be raised for prompts that did not fit.
 _TEXT_OPTIONS = ("quantize", "kv_quantize", "chat_template", "special_tokens_in_messages")
 _SILENT_PIPE_SECONDS = 2
 
@@ -112,8 +113,8 @@ def _settings(model: str, options: flags.OptionValues, defaults: Defaults) -> di
     chosen.pop("prediction", None)
     if template := chosen["chat_template"]:
         chosen["chat_template"] = read_template(template)
-    if "json_schema" in chosen:
-        chosen["json_schema"] = SamplingParams(json_schema=chosen["json_schema"]).json_schema
+    if (schema := chosen.get("json_schema")) is not None:
+        chosen["json_schema"] = json_object("json_schema", schema)
     return {
         "MODEL": str(user_path(model).resolve()) if is_on_disk(model) else model,
         **{flags.flag_of(name): value for name, value in chosen.items() if value is not None},

@@ -14,7 +14,7 @@ def pull(model: flags.ModelArgument, **option_flags: Any) -> None:
 
     config = resolve_config(model, Speculation(), EngineOptions(**flags.given(option_flags)))
     checkpoints = {"model": config.target}
-    if config.draft and not isinstance(config.draft, str):
-        checkpoints["draft"] = config.draft.checkpoint
+    if draft := config.local_draft:
+        checkpoints["draft"] = draft.checkpoint
     for role, checkpoint in checkpoints.items():
         display.write(f"The {role} {checkpoint.name} is in {checkpoint.location}\n")

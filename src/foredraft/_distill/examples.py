@@ -52,7 +52,7 @@ def sample(records: Iterable[PromptRecord]) -> tuple[list[PromptRecord], str]:
     keys: set[int] = set()
     for record in map(_split_off_answer, records):
         # Release 0.1.0 ignored `system`, and the folders that it began must still resume.
-        if (key := _hash(replace(record, system=None).messages)) not in keys:
+        if (key := _hash(record.prompt_messages)) not in keys:
             keys.add(key)
             heapq.heappush(heap, (key, record))
             if len(heap) > _MOST_PROMPTS:
@@ -162,7 +162,7 @@ def _example(llm: LLM, prompt: list[int], given: list[int], max_tokens: int) -> 
 
 def _split_off_answer(record: PromptRecord) -> PromptRecord:
     """Makes a conversation's final assistant message the record's answer."""
-    *earlier, last = replace(record, system=None).messages
+    *earlier, last = record.prompt_messages
     if not earlier or last["role"] != "assistant":
         return record
     [answer] = normalise([last], knows_developer=True)

@@ -258,7 +258,7 @@ class _EngineBuilder:
             model,
             model_free=model_free,
             remembers=remembers,
-            remembered_tokens=asked and _ANSWER_TOKENS_PER_CACHED_TOKEN * asked,
+            remembered_tokens=_ANSWER_TOKENS_PER_CACHED_TOKEN * asked if asked else None,
             predicts=True,
         )
         branches = TREE_BRANCHES if self._config.method == "tree" else 1

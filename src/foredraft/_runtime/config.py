@@ -7,7 +7,7 @@ from foredraft._backends.backend import Placement
 from foredraft._backends.placement import HeadSpec
 from foredraft._checkpoint.checkpoint import Checkpoint, read_checkpoint
 from foredraft._checkpoint.source import open_source
-from foredraft._runtime.drafts import DraftChoice, DraftConfig, DraftFinder, TargetModel
+from foredraft._runtime.drafts import DraftChoice, DraftConfig, DraftFinder, LocalDraft, TargetModel
 from foredraft._runtime.layout import DeviceLayout, draft_has_own_hardware
 from foredraft._runtime.placement import PlacementPolicy
 from foredraft._runtime.trimming import trimmed
@@ -30,6 +30,11 @@ class EngineConfig:
     threads: int
     draft_threads: int  # The local worker's threads, or 0 if there is none.
     is_draft_too_large: bool  # If so, "auto" runs without the draft model.
+
+    @property
+    def local_draft(self) -> LocalDraft | None:
+        """The draft model or head, unless it is a remote worker's."""
+        return None if isinstance(self.draft, str) else self.draft
 
 
 def resolve_config(model: str, speculation: Speculation, options: EngineOptions) -> EngineConfig:

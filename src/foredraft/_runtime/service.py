@@ -60,6 +60,12 @@ class Service:
         except OptionError as error:
             raise type(error)(str(error).replace("the prompt", "the prediction")) from None
 
+    def check_decodable(self, name: str, tokens: Sequence[int]) -> None:
+        """An id may be the tokenizer's alone, or one of the model's rows of padding."""
+        size = max(self.tokenizer.size, self.inputs.vocabulary)
+        if (highest := max(tokens, default=0)) >= size:
+            raise OptionError(f"{name} has the id {highest}, but the model's ids end at {size - 1}")
+
     def new_sequences(
         self, requests: Sequence[EngineRequest], emit: Callable[[int, Event], None]
     ) -> list[SequenceState]:

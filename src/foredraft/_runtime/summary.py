@@ -1,7 +1,7 @@
 """Says in one line what an engine has chosen, and what would make it faster."""
 
 from foredraft._backends.backend import hardware_name, weight_format
-from foredraft._backends.placement import HeadSpec
+from foredraft._backends.placement import HeadSpec, Placement
 from foredraft._runtime.budget import MemoryBudget
 from foredraft._runtime.config import EngineConfig
 from foredraft._runtime.drafts import DraftConfig
@@ -21,8 +21,8 @@ def summarise(config: EngineConfig, budget: MemoryBudget, max_context: int) -> s
         f"Ready: {weights} weights on {', '.join(placement.devices)} ({hardware}); "
         f"{_drafting(config)}; a context of {max_context} tokens; {memory}."
     )
-    if faster := _faster_choices(config, weights):
-        line += f" Faster: {'; '.join(faster)}."
+    if faster := _faster_choice(placement, weights):
+        line += f" Faster: {faster}."
     return line
 
 
@@ -42,10 +42,9 @@ def _drafting(config: EngineConfig) -> str:
     return "no drafting" if config.method == "off" else "drafting by lookup, with no draft model"
 
 
-def _faster_choices(config: EngineConfig, weights: str) -> list[str]:
-    placement, choices = config.placement, []
+def _faster_choice(placement: Placement, weights: str) -> str | None:
     if placement.backend == "native" and weights in _FLOAT_FORMATS:
-        choices.append("--quantize int8, which rounds the weights and may change the text")
+        return "--quantize int8, which rounds the weights and may change the text"
     if placement.backend == "torch" and placement.devices == ("cpu",):
-        choices.append("--backend native")
-    return choices
+        return "--backend native"
+    return None

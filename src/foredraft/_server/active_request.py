@@ -12,7 +12,7 @@ from foredraft._server import limits
 from foredraft._server.errors import ApiError
 from foredraft._server.memory import MemoryClaim
 from foredraft._server.protocol import ChoiceFormatter, GenerationRequest
-from foredraft._types.results import Piece, Stats
+from foredraft._types.results import Completion, Piece, Stats
 
 _SEQUENCE_BYTES = 8 << 10
 _QUEUED_PIECE_BYTES = 700
@@ -86,6 +86,15 @@ class ActiveRequest:
             self._finished.append(event.completion.stats)
             self.unfinished.remove(index)
         return index, event
+
+    async def completions(self) -> list[Completion]:
+        """Waits for every choice to finish."""
+        finished = {}
+        while self.unfinished:
+            index, piece = await self.next_piece()
+            if piece.completion:
+                finished[index] = piece.completion
+        return [finished[index] for index in range(len(self.choices))]
 
     def usage(self) -> TokenUsage:
         """Counts the tokens read so far. A prompt counts once, however many choices it has."""

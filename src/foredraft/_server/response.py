@@ -15,7 +15,6 @@ from foredraft._server.memory import MemoryClaim
 from foredraft._server.protocol import Preparation
 from foredraft._server.request_body import parse_json, receive_body
 from foredraft._server.writer import ParsedRequest, ResponseWriter
-from foredraft._types.results import Completion
 
 Parser = Callable[[Json, str], ParsedRequest]  # It takes the body's fields and the model's name.
 
@@ -91,15 +90,10 @@ class GenerationResponse(_CancellableResponse):
             if body.stream:
                 await self._stream(active, writer, send)
                 return None
-            completions: dict[int, Completion] = {}
-            while active.unfinished:
-                index, piece = await active.next_piece()
-                if piece.completion:
-                    completions[index] = piece.completion
+            completions = await active.completions()
 
             def encode() -> Response:
-                in_order = [completions[index] for index in sorted(completions)]
-                return json_response(writer.whole(active, in_order))
+                return json_response(writer.whole(active, completions))
 
             is_long = body.has_logprobs and claim.is_large
             return await engine.logprobs_pool.run(encode) if is_long else encode()

@@ -11,6 +11,7 @@ from foredraft._server.messages.request import TokenCountRequest
 from foredraft._server.protocol import Preparation, StrictStruct
 from foredraft._server.request_body import parse_fields
 from foredraft._server.responses import request as responses
+from foredraft._types.errors import OptionError
 from foredraft._types.options import Count
 
 
@@ -52,10 +53,10 @@ def tokenize(fields: Json, preparation: Preparation) -> Json:
 def detokenize(fields: Json, preparation: Preparation) -> Json:
     body, tokenizer = parse_fields(fields, DetokenizeRequest), preparation.service.tokenizer
     preparation.check_model(body.model)
-    size = max(tokenizer.size, preparation.service.inputs.vocabulary)
-    if (highest := max(body.tokens, default=0)) >= size:
-        message = f"tokens has the id {highest}, but the model's ids end at {size - 1}"
-        raise ApiError(400, message, param="tokens")
+    try:
+        preparation.service.check_decodable("tokens", body.tokens)
+    except OptionError as error:
+        raise ApiError(400, str(error), param="tokens") from None
     # The text is held as a string, and then twice in the response.
     preparation.claim.grow(6 * sum(len(tokenizer.spell(token)) + 8 for token in body.tokens))
     text = tokenizer.decode(body.tokens, with_special=True)

@@ -8,6 +8,7 @@ import msgspec
 from foredraft._server.active_request import ActiveRequest
 from foredraft._server.errors import ApiError, Json
 from foredraft._server.protocol import GenerationRequest
+from foredraft._types.json_text import escape_line_separators
 from foredraft._types.results import Completion, Piece
 
 
@@ -33,10 +34,6 @@ class ParsedRequest(NamedTuple):
 
 def event(body: Json, *, is_named: bool = False) -> bytes:
     """A named event repeats the body's `type` in a line of its own."""
-    # JSON allows these three characters unescaped, but clients that use str.splitlines would split
-    # the event at them.
-    data = msgspec.json.encode(body)
-    for char in "\x85\u2028\u2029":
-        data = data.replace(char.encode(), b"\\u%04x" % ord(char))
+    data = escape_line_separators(msgspec.json.encode(body))
     name = f"event: {body['type']}\n".encode() if is_named else b""
     return name + b"data: " + data + b"\n\n"

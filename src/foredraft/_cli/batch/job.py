@@ -56,7 +56,7 @@ class BatchJob:
         is_strict = source.again is not None and not self._output
         first = list(islice(entries, 1 if source.again is None else _READ_AHEAD))
         if not first:
-            _notify(f"Nothing is left to do. {self._tally.closing_count()}")
+            display.notify(f"Nothing is left to do. {self._tally.closing_count()}")
             return
         for entry in first:
             if is_strict and isinstance(entry, OptionError):
@@ -70,7 +70,7 @@ class BatchJob:
             except KeyboardInterrupt:
                 advice = "Run the same command to resume"
                 advice = advice if self._output else "With --output FILE, a run can be resumed"
-                _notify(f"Interrupted. {self._tally.closing_count()}. {advice}")
+                display.notify(f"Interrupted. {self._tally.closing_count()}. {advice}")
                 raise
         if failed := self._tally.failed:
             again = "; run the same command to try those again" if self._output else ""
@@ -98,7 +98,7 @@ class BatchJob:
             finally:
                 self._is_stopping = True
                 llm.close()  # This ends the requests that the pool would wait for.
-        _notify(self._tally.closing_count())
+        display.notify(self._tally.closing_count())
         if unreadable:
             raise unreadable
 
@@ -166,11 +166,11 @@ class BatchJob:
         else:
             display.write(json.dumps(result) + "\n")
         for completion in answer.completions:
-            _notify(display.ending(completion))
+            display.notify(display.ending(completion))
 
     def _fail(self, error: ForedraftError) -> None:
         with self._lock:
-            _notify(str(error))
+            display.notify(str(error))
             self._tally.add_failure()
 
     def _name_extras(self, record: PromptRecord) -> None:
@@ -179,8 +179,4 @@ class BatchJob:
         if keys and len(self._named_keys) < _MOST_NAMED_KEYS:
             self._named_keys.update(keys)
             names = ", ".join(map(json.dumps, keys))
-            _notify(f"These keys of {record.location} do not affect its answer: {names}")
-
-
-def _notify(text: str) -> None:
-    sys.stderr.write(text + "\n")  # With one write, lines from several threads do not mix.
+            display.notify(f"These keys of {record.location} do not affect its answer: {names}")

@@ -39,7 +39,10 @@ def answer_request(
     url = record.fields.get("url", _CHAT)
     if url not in list(_PARSERS):
         raise OptionError(f"url must be one of {', '.join(_PARSERS)}")
-    if misplaced := [*record.settings(), *["system"] * bool(record.system)]:
+    misplaced = list(record.settings())
+    if record.system:
+        misplaced.append("system")
+    if misplaced:
         raise OptionError(f"{misplaced[0]} belongs in the request's body")
     try:
         parsed = _PARSERS[url](_body(url, record, defaults), service.name)
@@ -100,15 +103,10 @@ async def _respond(service: Service, parsed: ParsedRequest) -> tuple[Json, list[
         preparation = Preparation(service, claim, threading.Event(), lambda model: None, False)
         formatters = body.choices(preparation, body.encode(preparation))
         active = ActiveRequest(service, body, formatters, claim, asyncio.get_running_loop())
-        finished: dict[int, Completion] = {}
         try:
             service.submit(active.sequences)
-            while active.unfinished:
-                index, piece = await active.next_piece()
-                if piece.completion:
-                    finished[index] = piece.completion
+            completions = await active.completions()
         finally:
             active.cancel()
-    completions = [completion for _, completion in sorted(finished.items())]
     # Parts of the response are already encoded.
     return msgspec.json.decode(msgspec.json.encode(writer.whole(active, completions))), completions

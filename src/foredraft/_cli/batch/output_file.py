@@ -23,6 +23,7 @@ from foredraft._api.prompt_files import Entry
 from foredraft._api.prompt_record import PromptRecord
 from foredraft._system.atomic import writing
 from foredraft._types.errors import OptionError
+from foredraft._types.json_text import escape_line_separators
 
 RESERVED_KEYS = ("foredraft", "origin")
 
@@ -96,9 +97,8 @@ class OutputFile:
     def append(self, record: PromptRecord, result: dict[str, Any]) -> None:
         origin = {"record": _record_digest(record), "settings": self._settings}
         text = json.dumps({"foredraft": _VERSION, **result, "origin": origin}, ensure_ascii=False)
-        for char in "\x85\u2028\u2029":  # Some readers would end the line at these.
-            text = text.replace(char, f"\\u{ord(char):04x}")
-        data = f"{text}\n".encode(errors="backslashreplace")
+        # A lone surrogate has no UTF-8, and Python's escape for it is also JSON's.
+        data = escape_line_separators(text.encode(errors="backslashreplace")) + b"\n"
         with writing(self.path):
             if not self._is_mended:  # Only now is the file known to belong to this job.
                 self._file.truncate(self._whole_bytes)

@@ -1,17 +1,16 @@
 """Counts a job's answers, and tells the user how far it is."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from time import monotonic, sleep
 
-from foredraft._cli import progress_bars
+from foredraft._cli import display, progress_bars
 from foredraft._types.errors import ForedraftError
 from foredraft._types.results import Completion
 
 _LOG_SECONDS = 60  # Where there is no terminal for a bar, a line is written this often.
-_RECORDS_PER_TURN = 8
+_RECORDS_PER_GIL_RELEASE = 8
 
 
 class Tally:
@@ -30,7 +29,7 @@ class Tally:
             with suppress(ForedraftError):  # The job reports it when it gets that far.
                 total = 0
                 for total, _ in enumerate(entries, 1):
-                    if total % _RECORDS_PER_TURN == 0:
+                    if total % _RECORDS_PER_GIL_RELEASE == 0:
                         sleep(0)  # The engine would otherwise wait milliseconds for the GIL.
                 self.total = total
                 self._show()
@@ -60,8 +59,7 @@ class Tally:
         self._show()
 
     def closing_count(self) -> str:
-        of_total = "" if self.total is None else f" of {self.total}"
-        parts = [f"Answered {self._earlier + self.answered}{of_total}"]
+        parts = [f"Answered {self._earlier + self.answered}{self._of_total}"]
         if self._earlier:
             parts[0] += f" ({self._earlier} earlier, {self.answered} now)"
         if self.failed:
@@ -79,6 +77,10 @@ class Tally:
     def _done(self) -> int:
         return self._earlier + self.answered + self.failed
 
+    @property
+    def _of_total(self) -> str:
+        return "" if self.total is None else f" of {self.total}"
+
     def _time_left(self) -> str:
         """Answers end in bursts, so the estimate goes by the whole run and not its last seconds."""
         if self.total is None or not self.answered:
@@ -89,12 +91,8 @@ class Tally:
     def _log_now_and_then(self) -> None:
         if monotonic() - self._logged >= _LOG_SECONDS:
             self._logged = monotonic()
-            rest = "" if self.total is None else f" of {self.total}"
-            print(
-                *filter(None, [f"{self._done}{rest} done", self._time_left()]),
-                sep=", ",
-                file=sys.stderr,
-            )
+            parts = [f"{self._done}{self._of_total} done", self._time_left()]
+            display.notify(", ".join(filter(None, parts)))
 
 
 def _duration(seconds: float) -> str:
