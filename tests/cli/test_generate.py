@@ -1,7 +1,10 @@
+import errno
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support.checkpoints import BOS, EOS, ids, reciting_checkpoint
@@ -52,6 +55,15 @@ def test_a_pipe_that_stays_silent_is_explained_and_still_read(reciter):
         assert b"add </dev/null" in run.stderr.readline()
         output, _ = run.communicate(b"b")
     assert json.loads(output)["prompt_token_ids"] == [BOS, *ids("a\n\nb")]
+
+
+def test_piped_text_that_fails_to_arrive_is_not_dropped_in_silence(reciter):
+    failure = OSError(errno.EIO, "Input/output error")
+    with mock.patch.object(
+        sys.modules["foredraft._cli.generate"], "read_lines", side_effect=failure
+    ):
+        done = invoke("generate", reciter, "Sum up", stdin=b"a")
+    assert_refused(done, "cannot read standard input: Input/output error")
 
 
 def test_a_standard_input_that_cannot_be_read_adds_nothing(reciter):

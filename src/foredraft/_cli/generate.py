@@ -1,5 +1,6 @@
 """foredraft generate"""
 
+import errno
 import json
 import os
 import sys
@@ -143,8 +144,10 @@ def _single_record(prompt: str | None) -> PromptRecord:
 def _read_standard_input() -> str:
     try:
         return "".join(read_lines(_standard_input(), "standard input")).removesuffix("\n")
-    except OSError:  # nohup replaces a terminal with a descriptor that cannot be read.
-        return ""
+    except OSError as error:
+        if error.errno == errno.EBADF:  # nohup replaces a terminal with a write-only descriptor.
+            return ""
+        raise OptionError(f"cannot read standard input: {error.strerror}") from None
 
 
 def _standard_input() -> "BufferedReader[Any]":
