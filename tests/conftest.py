@@ -38,6 +38,7 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if not config.getoption("--gpu"):  # Or device="auto" would take it, here and in commands.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
     move_the_weight_cache(config)
 
 

@@ -127,7 +127,9 @@ def test_a_rank_on_each_gpu_matches_transformers(families, ranks):
     if torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs")
     gpus = [f"cuda:{index}" for index in range(ranks)]
-    model = ParallelBackend(gpus, 2).load(checkpoint_of(families / "gpt2"), 512)
+    model = ParallelBackend(Placement("torch", tuple(gpus)), 2).load(
+        checkpoint_of(families / "gpt2"), 512
+    )
     try:
         assert_matches_transformers(model, families / "gpt2")
     finally:
@@ -156,7 +158,9 @@ def test_reordered_delta_heads_are_refused_before_a_rank_starts(families):
     mixer = replace(first.mixer, heads=first.mixer.heads._replace(cyclic_heads=True))
     config = replace(checkpoint.config, layer_configs=(replace(first, mixer=mixer), *others))
     with pytest.raises(ForedraftError, match="tensor_parallel cannot split the delta net"):
-        ParallelBackend(["cpu", "cpu"], 2).footprints(replace(checkpoint, config=config))
+        ParallelBackend(Placement("torch", ("cpu", "cpu")), 2).footprints(
+            replace(checkpoint, config=config)
+        )
 
 
 @pytest.mark.parametrize("family", SMALL)
@@ -165,7 +169,7 @@ def test_a_footprint_is_what_the_model_holds(families, family):
     shard = Shard(checkpoint.config)
     model, predicted = (
         load_model(families / family, place=Placement("torch")),
-        footprint(checkpoint, shard, "cpu"),
+        footprint(checkpoint, shard, Placement("torch", ("cpu",) * shard.ranks)),
     )
     states = model._state_cache
     held = [entries[FIRST_PAGE_SLOT:] for entries in model._kv_cache.layers.values()]
@@ -218,7 +222,7 @@ def test_a_rank_that_cannot_load_says_why(copy):
     checkpoint = checkpoint_of(copy)
     (copy / "model.safetensors").unlink()
     with pytest.raises(ForedraftError, match=r"has died.*model\.safetensors"):
-        ParallelBackend(["cpu"], 1).load(checkpoint, 64)
+        ParallelBackend(Placement("torch"), 1).load(checkpoint, 64)
 
 
 def test_ranks_listen_on_loopback_and_end_with_a_killed_engine(target):

@@ -95,7 +95,7 @@ def test_layers_that_share_a_kv_cache_are_static_too(tmp_path):
 def test_a_model_with_dynamic_passes_gets_neither_graphs_nor_padding(families, family):
     checkpoint = read_checkpoint(open_source(str(families / family)))
     with mock.patch.object(model, "TorchModel") as make_model:
-        model.TorchBackend("cuda:0", 1).load(checkpoint, 64)
+        model.TorchBackend(PLACES["cuda"], 1).load(checkpoint, 64)
     assert type(make_model.call_args.args[2]) is Launcher
     assert make_model.call_args.kwargs == {"pads": False, "head": None}
 
@@ -217,7 +217,9 @@ def test_storing_features_and_trimming_are_static(tmp_path, name):
     target = read_checkpoint(open_source(str(folder)))
     head = read_head(open_source(str(make_head(tmp_path / "head", HEADS[name], folder))), target)
     target = replace(target, config=replace(target.config, trimmed_vocabulary=40))
-    loaded = model.TorchBackend("cpu", 1).load(target, 512, HeadSpec(head, Placement("torch")))
+    loaded = model.TorchBackend(PLACES["torch"], 1).load(
+        target, 512, HeadSpec(head, Placement("torch"))
+    )
     graph = trace_pass(loaded, [Segment([0, 1], 0, [5] * 40, num_logits=2)])
     assert reads_no_value(graph)
     assert has_static_shapes(graph)

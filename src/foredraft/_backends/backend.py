@@ -38,10 +38,10 @@ def open_backend(placement: Placement, threads: int, beside: Backend | None = No
     if len(placement.devices) > 1:
         from foredraft._backends.torch.parallel import ParallelBackend
 
-        return ParallelBackend(placement.devices, threads, cuda_graphs=placement.cuda_graphs)
+        return ParallelBackend(placement, threads)
     from foredraft._backends.torch.model import TorchBackend
 
-    return TorchBackend(placement.devices[0], threads, cuda_graphs=placement.cuda_graphs)
+    return TorchBackend(placement, threads)
 
 
 def weight_bytes(checkpoint: Checkpoint, placement: Placement) -> int:
@@ -72,7 +72,7 @@ def expert_routing(checkpoint: Checkpoint, placement: Placement) -> ExpertRoutin
 def _loaded_sizes(checkpoint: Checkpoint, placement: Placement) -> dict[str, int]:
     if placement.backend == "native":
         return native_weights.packed_sizes(checkpoint, placement.quantize)
-    return shard.Shard(checkpoint.config).sizes(shard.compute_dtype(checkpoint))
+    return shard.loaded_sizes(checkpoint, shard.Shard(checkpoint.config), placement)
 
 
 def active_sizes(checkpoint: Checkpoint, placement: Placement) -> dict[str, int]:
@@ -88,7 +88,7 @@ def active_sizes(checkpoint: Checkpoint, placement: Placement) -> dict[str, int]
 def weight_format(checkpoint: Checkpoint, placement: Placement) -> str:
     """Names the format that most of the loaded weights' bytes have."""
     if placement.backend != "native":
-        return shard.compute_dtype(checkpoint)
+        return shard.weight_format(checkpoint, placement)
     sizes, totals = _loaded_sizes(checkpoint, placement), Counter[str]()
     for name, packed in choose_formats(checkpoint, placement.quantize).items():
         totals[packed.name] += sizes[name]

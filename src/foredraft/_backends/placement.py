@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from foredraft._checkpoint.checkpoint import Checkpoint
+from foredraft._core.limits import CPU_LIMITS, GPU_LIMITS, Limits
 from foredraft._models.heads.base import HeadConfig
 from foredraft._types.options import KvQuantization, Quantization
 
@@ -12,14 +13,21 @@ from foredraft._types.options import KvQuantization, Quantization
 class Placement(Struct, frozen=True):
     backend: Literal["native", "torch"] = "native"
     devices: tuple[str, ...] = ("cpu",)  # One device for each rank.
-    quantize: Quantization | None = None  # Only the native back end quantizes.
+    quantize: Quantization | None = None  # The torch back end quantizes only with `triton`.
     cuda_graphs: bool = True
     weight_cache: str | None = None  # The folder where the native back end keeps packed weights.
     kv_quantize: KvQuantization | None = None
+    # The type that the torch back end computes in. None means that of the stored weights.
+    dtype: Literal["f32", "f16", "bf16"] | None = None
+    triton: bool = False  # Whether the torch back end runs its kernels, or only their reference.
 
     @property
     def is_cpu(self) -> bool:
         return self.devices[0] == "cpu"
+
+    @property
+    def limits(self) -> Limits:
+        return GPU_LIMITS if self.triton and not self.is_cpu else CPU_LIMITS
 
     def __str__(self) -> str:
         return f"{', '.join(self.devices)} ({self.backend})"

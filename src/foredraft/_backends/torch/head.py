@@ -96,10 +96,12 @@ class TorchHead:
         with self._device_context():
             return self._features[upload(slots, self._device)]
 
-    def run(self, batch: Batch, features: Sequence[Tensor]) -> HeadResult:
+    def run(
+        self, batch: Batch, features: Sequence[Tensor], tokens: Tensor | None = None
+    ) -> HeadResult:
         num_logits = sum(segment.num_logits for segment in batch)
         with self._device_context():
-            own, target = self._ops(batch)
+            own, target = self._ops(batch, tokens)
             output = self.config.forward(
                 own, target, torch.cat(list(features)) if features else None
             )
@@ -128,8 +130,10 @@ class TorchHead:
         with self._device_context():
             self._own.trimmed.swap(places, tokens)
 
-    def _ops(self, batch: Batch) -> tuple[TorchOps, TorchOps]:
+    def _ops(self, batch: Batch, tokens: Tensor | None = None) -> tuple[TorchOps, TorchOps]:
         """The head's operations on this batch, and the target's."""
         shape = BatchShape.of(batch, self._window)
-        padded = self._launcher.upload_batch(padded_batch.pad_batch(batch, shape, self._window))
+        padded = self._launcher.upload_batch(
+            padded_batch.pad_batch(batch, shape, self._window), tokens
+        )
         return self._own.for_pass(padded, batch), self._target.for_pass(padded, batch)

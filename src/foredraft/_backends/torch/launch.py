@@ -33,16 +33,23 @@ class Launcher:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def launch(self, forward: Forward, batch: HostBatch) -> Tensor:
-        return forward(self.upload_batch(batch))
+    def launch(self, forward: Forward, batch: HostBatch, tokens: Tensor | None = None) -> Tensor:
+        """`tokens` is on the device, and takes the place of the batch's."""
+        return forward(self.upload_batch(batch, tokens))
 
     def warm_up(self, forward: Forward, batch: HostBatch) -> None:
         """Does the one-time work for this batch's shape, so that no request pays for it."""
         forward(self.upload_batch(batch))
 
-    def upload_batch(self, batch: HostBatch) -> PaddedBatch[Tensor]:
-        device = self._device
-        return PaddedBatch(batch.shape, upload(batch.indices, device), upload(batch.mask, device))
+    def upload_batch(self, batch: HostBatch, tokens: Tensor | None = None) -> PaddedBatch[Tensor]:
+        indices, mask = (upload(array, self._device) for array in batch[1:])
+        _set_tokens(indices, tokens)
+        return PaddedBatch(batch.shape, indices, mask)
+
+
+def _set_tokens(indices: Tensor, tokens: Tensor | None) -> None:
+    if tokens is not None:
+        indices[: len(tokens)] = tokens
 
 
 class _CapturedGraph(NamedTuple):
@@ -68,7 +75,7 @@ class GraphLauncher(Launcher):
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
 
-    def launch(self, forward: Forward, batch: HostBatch) -> Tensor:
+    def launch(self, forward: Forward, batch: HostBatch, tokens: Tensor | None = None) -> Tensor:
         shape = batch.shape
         if shape not in self.graphs:
             is_small = shape.rows <= _MAX_ROWS and batch.mask.size <= _MAX_MASK_ELEMENTS
@@ -76,11 +83,12 @@ class GraphLauncher(Launcher):
                 self._capture(forward, batch)
             self._seen.add(shape)
         if shape not in self.graphs:
-            return super().launch(forward, batch)
+            return super().launch(forward, batch, tokens)
         self.graphs.move_to_end(shape)
         graph = self.graphs[shape]
         graph.batch.indices.copy_(pinned(batch.indices, self._device), non_blocking=True)
         graph.batch.mask.copy_(pinned(batch.mask, self._device), non_blocking=True)
+        _set_tokens(graph.batch.indices, tokens)
         graph.cuda_graph.replay()
         return graph.logits.clone()  # Graphs share a pool, so any replay may overwrite the logits.
 

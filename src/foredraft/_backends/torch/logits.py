@@ -23,17 +23,21 @@ class TorchLogits:
     """Implements Logits."""
 
     def __init__(
-        self, rows: Tensor, device_context: Callable[[], AbstractContextManager[None]]
+        self,
+        rows: Tensor,
+        device_context: Callable[[], AbstractContextManager[None]],
+        sampler: type[Sampler] = Sampler,
     ) -> None:
         """`device_context` is the model's: CUDA reports a failed pass only when it is awaited."""
         self.rows = rows  # [num_logits, vocabulary]
         self._device_context = device_context
+        self._sampler = sampler
 
     def top_k(
         self, requests: Sequence[SampleRequest], count: int, *, noisy: bool = True
     ) -> list[TopK]:
         def top_k_of(chunk: Sequence[SampleRequest]) -> tuple[Tensor, ...]:
-            sampler = Sampler(self.rows, chunk)
+            sampler = self._sampler(self.rows, chunk)
             return *sampler.top_k(count, noisy=noisy), sampler.max_logits
 
         results = []
@@ -47,7 +51,7 @@ class TorchLogits:
 
     def probabilities(self, requests: Sequence[SampleRequest]) -> list[NDArray[np.float32]]:
         def probabilities_of(chunk: Sequence[SampleRequest]) -> tuple[Tensor, ...]:
-            return (Sampler(self.rows, chunk).probabilities(),)
+            return (self._sampler(self.rows, chunk).probabilities(),)
 
         return [row for (row,) in self._map_chunks(probabilities_of, requests)]
 

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from foredraft._backends.placement import Placement
 from foredraft._core.history import History
 from foredraft._core.records import SampleRequest, Sampling, Segment
 
@@ -21,9 +22,8 @@ class RankConfig(Struct):
 
     model: str
     rank: int
-    devices: tuple[str, ...]  # One for each rank.
+    placement: Placement
     threads: int
-    cuda_graphs: bool
     cache_tokens: int
     rendezvous_file: str  # A file through which the ranks find each other.
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from foredraft._backends.footprint import Footprint
-from foredraft._backends.placement import HeadSpec
+from foredraft._backends.placement import HeadSpec, Placement
 from foredraft._backends.torch import padded_batch
 from foredraft._backends.torch.attention import PagedKvCache
 from foredraft._backends.torch.checks import check_move, check_segment
@@ -76,7 +77,8 @@ class TorchModel:
     def fault(self) -> str | None:
         return self._status.fault
 
-    def run(self, batch: Batch) -> TorchLogits:
+    def run(self, batch: Batch, tokens: Tensor | None = None) -> TorchLogits:
+        """`tokens` is on the device, with one for each row. They take the place of the batch's."""
         self._status.check_running()
         for segment in batch:
             check_segment(segment, self)
@@ -84,7 +86,7 @@ class TorchModel:
         shape = BatchShape.of(batch, window)
         with self._status.context():
             padded = padded_batch.pad_batch(batch, shape.bucket() if self._pads else shape, window)
-            logits = self.launcher.launch(partial(self.forward, batch=batch), padded)
+            logits = self.launcher.launch(partial(self.forward, batch=batch), padded, tokens)
             if not num_logits:
                 # The planner times each pass. Nothing will be sampled from this one, so without a
                 # wait here its time would be charged to the next pass.
@@ -136,26 +138,25 @@ class TorchModel:
 
 
 class TorchBackend:
-    """Implements Backend, on one device."""
+    """Implements Backend, on one device. It also loads each rank's shard."""
 
-    def __init__(self, device: str, threads: int, *, cuda_graphs: bool = True) -> None:
-        self._device = torch.device(device)
+    def __init__(self, placement: Placement, threads: int) -> None:
+        self._placement = placement
         self._threads = threads
-        self._uses_graphs = cuda_graphs and self._device.type == "cuda"
 
     def footprints(self, checkpoint: Checkpoint) -> list[Footprint]:
         shard = Shard(checkpoint.config)
-        is_shared = is_loaded(checkpoint, shard, self._device)
-        return [footprint(checkpoint, shard, str(self._device), is_shared=is_shared)]
+        is_shared = is_loaded(checkpoint, shard, self._placement)
+        return [footprint(checkpoint, shard, self._placement, is_shared=is_shared)]
 
     def load(
         self, checkpoint: Checkpoint, cache_tokens: int, head: HeadSpec | None = None
     ) -> TorchModel:
-        log_conversions(checkpoint)
+        log_conversions(checkpoint, self._placement)
         head_weights = None
         if head:  # It exchanges activations with the target, so it computes in the same type.
-            dtype = compute_dtype(checkpoint)
-            head_weights = TorchWeights(head.checkpoint, Shard(head.config), self._device, dtype)
+            placement = replace(head.placement, dtype=compute_dtype(checkpoint, self._placement))
+            head_weights = TorchWeights(head.checkpoint, Shard(head.config), placement)
         return self.load_shard(checkpoint, Shard(checkpoint.config), cache_tokens, head_weights)
 
     def load_shard(
@@ -165,12 +166,13 @@ class TorchBackend:
         cache_tokens: int,
         head: TorchWeights | None = None,
     ) -> TorchModel:
-        device, is_cpu = self._device, self._device.type == "cpu"
+        weights = shared_weights(checkpoint, shard, self._placement)
+        device, is_cpu = weights.device, self._placement.is_cpu
         if is_cpu:
             torch.set_num_threads(self._threads)
         is_static = has_static_passes(checkpoint.config)
-        launcher = (GraphLauncher if self._uses_graphs and is_static else Launcher)(device)
-        weights = shared_weights(checkpoint, shard, device)
+        uses_graphs = self._placement.cuda_graphs and device.type == "cuda" and is_static
+        launcher = (GraphLauncher if uses_graphs else Launcher)(device)
         # A CPU has no graphs to replay, so padding there would only add work.
         pads = is_static and not is_cpu
         return TorchModel(weights, cache_tokens, launcher, pads=pads, head=head)

@@ -76,14 +76,14 @@ class TorchOps(Arithmetic):
             tokens = [token for segment in self._batch for token in segment.tokens]
             values = self._weights.disk_table(table).read(tokens)
             return upload(values, self._weights.device).to(self._dtype)
-        rows = self._weights.tensor(table)
         ids = self._metadata.positions if by_position else self._metadata.tokens
         if not isinstance(self._split_of(table), VocabularySplit):
-            return rows.index_select(0, ids)
+            return self._weights.rows(table, ids)
         # Each rank looks up its own tokens and gives zeros for the rest, and the ranks then sum.
-        ids = ids - self._shard.tokens(self._shard.rank).start
-        own = ids.clamp(0, len(rows) - 1)
-        return _all_reduce(torch.where((own == ids)[:, None], rows.index_select(0, own), 0))
+        held = self._shard.tokens(self._shard.rank)
+        ids = ids - held.start
+        own = ids.clamp(0, len(held) - 1)
+        return _all_reduce(torch.where((own == ids)[:, None], self._weights.rows(table, own), 0))
 
     def linear(self, x: Tensor, *weights: str, residual: Tensor | None = None) -> list[Tensor]:
         fused, split = self._weights.fused_linear(weights), self._split_of(weights[0])
@@ -159,7 +159,7 @@ class TorchOps(Arithmetic):
         return scatter_logits(logits, ids.view(len(rows), -1)[chosen].flatten(1), vocabulary, cap)
 
     def trimmed_logits(self, x: Tensor, table: str, size: int, cap: float | None) -> Tensor:
-        return self._trimmed.logits(x, table, self._weights.tensor(table), size, cap)
+        return self._trimmed.logits(x, table, self._weights, size, cap)
 
     def _split_of(self, name: str) -> TensorSplit:
         return self._shard.model.tensors[name].split if self._shard.ranks > 1 else Replicated()

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft._backends.footprint import Footprint
-from foredraft._backends.placement import HeadSpec
+from foredraft._backends.placement import HeadSpec, Placement
 from foredraft._backends.torch import messages
 from foredraft._backends.torch.checks import check_move, check_segment
 from foredraft._backends.torch.messages import SerializedSampleRequest
@@ -191,27 +191,27 @@ class ParallelModel:
 class ParallelBackend:
     """Implements Backend, with one rank on each device."""
 
-    def __init__(self, devices: Sequence[str], threads: int, *, cuda_graphs: bool = True) -> None:
-        self._devices = tuple(devices)
-        self._threads = max(1, threads // len(devices))
-        self._cuda_graphs = cuda_graphs
+    def __init__(self, placement: Placement, threads: int) -> None:
+        self._placement = placement
+        self._count = len(placement.devices)
+        self._threads = max(1, threads // self._count)
 
     def footprints(self, checkpoint: Checkpoint) -> list[Footprint]:
         return [
-            footprint(checkpoint, Shard(checkpoint.config, rank, len(self._devices)), device)
-            for rank, device in enumerate(self._devices)
+            footprint(checkpoint, Shard(checkpoint.config, rank, self._count), self._placement)
+            for rank in range(self._count)
         ]
 
     def load(
         self, checkpoint: Checkpoint, cache_tokens: int, head: HeadSpec | None = None
     ) -> ParallelModel:
         assert head is None, "a head needs the whole target on one device"
-        log_conversions(checkpoint)
+        log_conversions(checkpoint, self._placement)
         ranks = RankGroup()
         rendezvous_file = str(Path(ranks.folder, "store"))
-        settings = self._devices, self._threads, self._cuda_graphs, cache_tokens, rendezvous_file
+        settings = self._placement, self._threads, cache_tokens, rendezvous_file
         try:
-            for rank in range(len(self._devices)):
+            for rank in range(self._count):
                 ranks.start(messages.RankConfig(str(checkpoint.location), rank, *settings))
             ranks.await_loading()
         except BaseException:

@@ -22,7 +22,7 @@ _COLLECTIVE_TIMEOUT = timedelta(minutes=2)  # How long a rank waits for the othe
 
 
 def _load(config: messages.RankConfig) -> TorchModel:
-    device, world_size = config.devices[config.rank], len(config.devices)
+    device, world_size = config.placement.devices[config.rank], len(config.placement.devices)
     # The ranks share a host, so they listen on the loopback interface alone.
     for library in ("GLOO", "NCCL"):
         os.environ[f"{library}_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -36,7 +36,7 @@ def _load(config: messages.RankConfig) -> TorchModel:
         timeout=_COLLECTIVE_TIMEOUT,
     )
     checkpoint = read_checkpoint(open_source(config.model))
-    backend = TorchBackend(device, config.threads, cuda_graphs=config.cuda_graphs)
+    backend = TorchBackend(config.placement, config.threads)
     shard = Shard(checkpoint.config, config.rank, world_size)
     return backend.load_shard(checkpoint, shard, config.cache_tokens)
 

@@ -19,6 +19,7 @@ from foredraft._backends.footprint import (
     drafting_bytes,
     feature_size,
 )
+from foredraft._backends.placement import Placement
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._checkpoint.encodings import PLAIN_BYTES
 from foredraft._models.cache_shapes import ConvolutionShape, DeltaShape, KvShape, RecurrentShape
@@ -154,8 +155,18 @@ def log_width(shape: RecurrentShape) -> int:
     return 2 * shape.key_heads * shape.key_dim + shape.value_heads * (shape.value_dim + 2)
 
 
-def compute_dtype(checkpoint: Checkpoint) -> str:
-    """Returns the type in which most weights are stored. Quantized tensors count as bf16."""
+def loaded_sizes(checkpoint: Checkpoint, shard: Shard, placement: Placement) -> dict[str, int]:
+    return shard.sizes(compute_dtype(checkpoint, placement))
+
+
+def weight_format(checkpoint: Checkpoint, placement: Placement) -> str:
+    return compute_dtype(checkpoint, placement)
+
+
+def compute_dtype(checkpoint: Checkpoint, placement: Placement) -> str:
+    """By default, the type in which most weights are stored. Quantized tensors count as bf16."""
+    if placement.dtype:
+        return placement.dtype
     counts: Counter[str] = Counter()
     for name, tensor in checkpoint.tensors.items():
         if not checkpoint.config.tensors[name].on_disk:
@@ -180,10 +191,10 @@ def stays_float32(model: ModelConfig, name: str) -> bool:
 
 
 def footprint(
-    checkpoint: Checkpoint, shard: Shard, device: str, *, is_shared: bool = False
+    checkpoint: Checkpoint, shard: Shard, placement: Placement, *, is_shared: bool = False
 ) -> Footprint:
     """Weights that another engine has already loaded (`is_shared`) take no more memory."""
-    dtype = compute_dtype(checkpoint)
+    dtype, device = compute_dtype(checkpoint, placement), placement.devices[shard.rank]
     size = PLAIN_BYTES[dtype]
     weights = 0 if is_shared else shard.weight_bytes(dtype)
     weights += drafting_bytes(shard.model, shard.sizes(dtype))
@@ -211,8 +222,8 @@ def footprint(
     )
 
 
-def log_conversions(checkpoint: Checkpoint) -> None:
-    dtype = compute_dtype(checkpoint)
+def log_conversions(checkpoint: Checkpoint, placement: Placement) -> None:
+    dtype = compute_dtype(checkpoint, placement)
     config = checkpoint.config
     stored = {
         tensor.dtype

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from foredraft._backends.torch.devices import upload
+from foredraft._backends.torch.weights import TorchWeights
 
 
 class TrimmedTables:
@@ -17,7 +18,10 @@ class TrimmedTables:
         self._tokens = torch.empty(0)
         self._tables: dict[str, tuple[Tensor, Tensor]] = {}  # The whole table, and its copied rows.
 
-    def logits(self, x: Tensor, name: str, whole: Tensor, size: int, cap: float | None) -> Tensor:
+    def logits(
+        self, x: Tensor, name: str, weights: TorchWeights, size: int, cap: float | None
+    ) -> Tensor:
+        whole = weights.tensor(name)
         if name not in self._tables:
             self._tokens = torch.arange(size, device=whole.device)
             self._tables[name] = whole, whole[:size].clone()

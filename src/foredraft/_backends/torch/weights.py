@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from foredraft._backends.placement import Placement
 from foredraft._backends.torch.shard import Shard, compute_dtype, stays_float32
 from foredraft._checkpoint import encodings
 from foredraft._checkpoint.checkpoint import Checkpoint
@@ -34,13 +35,11 @@ class FusedLinear(NamedTuple):
 
 
 class TorchWeights:
-    def __init__(
-        self, checkpoint: Checkpoint, shard: Shard, device: torch.device, dtype: str | None = None
-    ) -> None:
-        """`dtype` is the type to compute in. By default it is that of the stored weights."""
+    def __init__(self, checkpoint: Checkpoint, shard: Shard, placement: Placement) -> None:
         self.shard = shard
-        self.device = device
-        self.dtype = _DTYPES[dtype or compute_dtype(checkpoint)]
+        self.placement = placement
+        self.device = torch.device(placement.devices[shard.rank])
+        self.dtype = _DTYPES[compute_dtype(checkpoint, placement)]
         self._checkpoint = checkpoint
         self._tensors: dict[str, Tensor] = {}
         self._fused_linears: dict[tuple[str, ...], FusedLinear] = {}
@@ -52,6 +51,9 @@ class TorchWeights:
         if name not in self._tensors:
             self._tensors[name] = self._read(name)
         return self._tensors[name]
+
+    def rows(self, table: str, ids: Tensor) -> Tensor:
+        return self.tensor(table).index_select(0, ids)
 
     def fused_linear(self, names: tuple[str, ...]) -> FusedLinear:
         if names not in self._fused_linears:
@@ -85,14 +87,14 @@ class TorchWeights:
 _loaded: WeakValueDictionary[Hashable, TorchWeights] = WeakValueDictionary()
 
 
-def shared_weights(checkpoint: Checkpoint, shard: Shard, device: torch.device) -> TorchWeights:
+def shared_weights(checkpoint: Checkpoint, shard: Shard, placement: Placement) -> TorchWeights:
     return _loaded.setdefault(
-        _key(checkpoint, shard, device), TorchWeights(checkpoint, shard, device)
+        _key(checkpoint, shard, placement), TorchWeights(checkpoint, shard, placement)
     )
 
 
-def is_loaded(checkpoint: Checkpoint, shard: Shard, device: torch.device) -> bool:
-    return _key(checkpoint, shard, device) in _loaded
+def is_loaded(checkpoint: Checkpoint, shard: Shard, placement: Placement) -> bool:
+    return _key(checkpoint, shard, placement) in _loaded
 
 
 def read(checkpoint: Checkpoint, name: str, spans: tuple[range, ...], dtype: torch.dtype) -> Tensor:
@@ -117,8 +119,9 @@ def _row_chunks(stored: StoredTensor, rows: range) -> Iterator[Tensor]:
                 yield torch.from_numpy(encodings.to_floats(stored.dtype, chunk))
 
 
-def _key(checkpoint: Checkpoint, shard: Shard, device: torch.device) -> Hashable:
-    return tuple(checkpoint.tensors.items()), shard, device
+def _key(checkpoint: Checkpoint, shard: Shard, placement: Placement) -> Hashable:
+    formats = compute_dtype(checkpoint, placement), placement.quantize, placement.triton
+    return tuple(checkpoint.tensors.items()), shard, placement.devices[shard.rank], formats
 
 
 def _matmul_with(matrix: Tensor) -> Callable[[Tensor], Tensor]:

@@ -1,0 +1,168 @@
+"""Norms, rope and gated activations. Each reads its input once, and computes in float32."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from foredraft._models.ops import Activation
+
+_ACTIVATION_BLOCK = 1024
+_ROTARY_HEADS = 8  # For each program.
+
+
+@triton.jit
+def apply_activation(x: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """As `Activation` defines it, for float32 blocks."""
+    if KIND == "silu":
+        result = x * tl.sigmoid(x) * up
+    elif KIND == "gelu":
+        # (1 + tanh(y)) / 2 is sigmoid(2y), and the constant is 2 * sqrt(2 / pi).
+        result = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x)) * up
+    elif KIND == "sigmoid":
+        result = tl.sigmoid(x) * up
+    else:
+        tl.static_assert(KIND == "clamped_swiglu")
+        # Unlike tl.minimum, these comparisons keep a NaN.
+        gate = tl.where(x > 7.0, 7.0, x)
+        clamped = tl.where(up > 7.0, 7.0, tl.where(up < -7.0, -7.0, up))
+        result = gate * tl.sigmoid(1.702 * gate) * (clamped + 1)
+    return result
+
+
+@triton.jit
+def _activate_kernel(
+    x: tl.tensor,
+    x_stride: int,
+    up: tl.tensor,
+    up_stride: int,
+    out: tl.tensor,
+    width: int,
+    KIND: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    gate = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
+    if up is None:
+        factor = tl.full([BLOCK], 1.0, tl.float32)
+    else:
+        factor = tl.load(up + row * up_stride + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * width + columns, apply_activation(gate, factor, KIND), inside)
+
+
+def activate(kind: Activation, x: Tensor, up: Tensor | None) -> Tensor:
+    rows, width = x.shape
+    dtype = x.dtype if up is None else torch.promote_types(x.dtype, up.dtype)
+    out, up_stride = x.new_empty(rows, width, dtype=dtype), 0 if up is None else row_stride(up)
+    _activate_kernel[rows, triton.cdiv(width, _ACTIVATION_BLOCK)](
+        x, row_stride(x), up, up_stride, out, width, kind, _ACTIVATION_BLOCK
+    )
+    return out
+
+
+@triton.jit
+def _norm_kernel(
+    x: tl.tensor,
+    x_stride: int,
+    weight: tl.tensor,
+    out: tl.tensor,
+    slices: int,
+    epsilon: float,
+    gain: float,
+    SIZE: tl.constexpr,
+    IS_LAYER_NORM: tl.constexpr,
+    BLOCK_SLICES: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    part = tl.program_id(1) * BLOCK_SLICES + tl.arange(0, BLOCK_SLICES)[:, None]
+    columns = tl.arange(0, BLOCK_SIZE)[None, :]
+    inside, offsets = (part < slices) & (columns < SIZE), part * SIZE + columns
+    values = tl.load(x + row * x_stride + offsets, inside, 0.0).to(tl.float32)
+    if IS_LAYER_NORM:
+        values = tl.where(inside, values - tl.sum(values, 1)[:, None] / SIZE, 0.0)
+    values *= (gain / tl.sqrt(tl.sum(values * values, 1) / SIZE + epsilon))[:, None]
+    if weight is not None:
+        values *= tl.load(weight + columns, columns < SIZE, 0.0).to(tl.float32)
+    tl.store(out + row * slices * SIZE + offsets, values, inside)
+
+
+def norm(
+    x: Tensor,
+    size: int,
+    epsilon: float,
+    weight: Tensor | None = None,
+    gain: float = 1.0,
+    *,
+    layer_norm: bool = False,
+) -> Tensor:
+    """Normalises each slice of `size` numbers, and multiplies it by the weight and the gain."""
+    rows, slices, block_size = len(x), x.shape[1] // size, triton.next_power_of_2(size)
+    block_slices = min(triton.next_power_of_2(slices), max(1, 1024 // block_size))
+    out = x.new_empty(x.shape)
+    _norm_kernel[rows, triton.cdiv(slices, block_slices)](
+        x,
+        row_stride(x),
+        weight,
+        out,
+        slices,
+        float(epsilon),
+        float(gain),
+        size,
+        layer_norm,
+        block_slices,
+        block_size,
+        num_warps=8 if block_size > 2048 else 4,
+    )
+    return out
+
+
+@triton.jit
+def _rotary_kernel(
+    x: tl.tensor,
+    x_stride: int,
+    angles: tl.tensor,
+    out: tl.tensor,
+    heads: int,
+    HEAD_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    inside, turns = (head < heads) & (dims < HEAD_DIM), dims < 2 * PAIRS
+    partners = tl.where(dims < PAIRS, dims + PAIRS, dims - PAIRS)
+    source, factors = x + row * x_stride + head * HEAD_DIM, angles + row * 4 * PAIRS + dims
+    own = tl.load(source + dims, inside, 0.0).to(tl.float32)
+    other = tl.load(source + partners, inside & turns, 0.0).to(tl.float32)
+    cos = tl.load(factors, turns, 1.0).to(tl.float32)
+    signed_sin = tl.load(factors + 2 * PAIRS, turns, 0.0).to(tl.float32)
+    turned = tl.fma(own, cos, other * signed_sin)
+    tl.store(out + (row * heads + head) * HEAD_DIM + dims, turned, inside)
+
+
+def rotary(x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+    """`angles` is a result of `Arithmetic.rope_cos_sin`."""
+    heads, out = x.shape[1] // head_dim, x.new_empty(x.shape)
+    _rotary_kernel[len(x), triton.cdiv(heads, _ROTARY_HEADS)](
+        x,
+        row_stride(x),
+        angles.contiguous(),
+        out,
+        heads,
+        head_dim,
+        angles.shape[-1],
+        _ROTARY_HEADS,
+        triton.next_power_of_2(head_dim),
+    )
+    return out
+
+
+def row_stride(x: Tensor) -> int:
+    """An operand may be some of a wider tensor's columns, but each of its rows is contiguous."""
+    assert x.shape[1] == 1 or x.stride(1) == 1
+    return x.stride(0)
