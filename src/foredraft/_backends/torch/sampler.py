@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from foredraft._backends.torch.devices import upload
@@ -28,8 +28,14 @@ class Sampler:
     A step that none of the requests uses is skipped.
     """
 
-    def __init__(self, logits: Tensor, requests: Sequence[SampleRequest]) -> None:
+    def __init__(
+        self, logits: Tensor, requests: Sequence[SampleRequest], drafted: Tensor | None = None
+    ) -> None:
+        """`drafted` is [request, depth], on the device. It holds tokens that follow each history's
+        path and that the host does not know yet. Its negative entries are padding.
+        """
         self._requests = requests
+        self._drafted = drafted
         self._samplings = [request.sampling for request in requests]
         self._device = logits.device
         self._vocab_size = min(logits.shape[1], max(each.vocabulary for each in self._samplings))
@@ -117,24 +123,38 @@ class Sampler:
 
     def _apply_penalties(self) -> None:
         """The repetition penalty counts the prompt too. Presence and frequency count the output."""
-        indices, amounts = [], []
-        for row, request in enumerate(self._requests):
-            if request.history is None:
-                continue
-            sampling = request.sampling
-            seen, counts = _with_path(request.history)
-            penalty = sampling.presence_penalty * (counts > 0) + sampling.frequency_penalty * counts
-            factor = np.full_like(penalty, sampling.repetition_penalty)
-            in_vocabulary = seen < self._vocab_size
-            indices.append(row * self._vocab_size + seen[in_vocabulary])
-            amounts.append(np.stack((factor, penalty))[:, in_vocabulary])
-        if indices:
-            index = self._upload(np.concatenate(indices), np.int64)
-            factors, penalties = self._upload(np.concatenate(amounts, 1), np.float32)
-            logits = self._flat_logits.index_select(0, index)
-            scaled = torch.where(logits > 0, logits / factors, logits * factors)
-            penalised = scaled.clamp_(-_MAX_LOGIT, _MAX_LOGIT) - penalties
-            self._flat_logits.index_copy_(0, index, penalised)
+        if all(request.history is None for request in self._requests):
+            return
+        settings = [
+            (each.repetition_penalty, each.presence_penalty, each.frequency_penalty, bool(history))
+            for _, each, _, history, _ in self._requests
+        ]
+        repetition, presence, frequency, has_history = self._upload(settings, np.float32).split(
+            1, 1
+        )
+        occurrences, logits = self._occurrences() * has_history, self._logits
+        scaled = torch.where(logits > 0, logits / repetition, logits * repetition)
+        counts = occurrences.floor()
+        penalties = presence * (counts > 0) + frequency * counts
+        penalised = scaled.clamp_(-_MAX_LOGIT, _MAX_LOGIT) - penalties
+        self._logits = torch.where(occurrences > 0, penalised, logits)
+
+    def _occurrences(self) -> Tensor:
+        """How often each token is in each request's output, plus a half if it is committed."""
+        width = self._vocab_size + 1  # The last column takes padding, and ids past the vocabulary.
+        histories, indices = distinct_histories(self._requests)
+        tables = torch.zeros(len(histories), width, device=self._device)
+        for table, history in zip(tables, histories, strict=True):
+            tokens = self._upload(history.tokens, np.int64).clamp(max=width - 1)
+            table.index_copy_(0, tokens, self._upload(history.counts, np.float32) + 0.5)
+        occurrences = tables.index_select(0, self._upload(indices, np.int64))
+        paths = [each.history.path if each.history else () for each in self._requests]
+        depth = max(map(len, paths))
+        later = self._upload([[*path, *[-1] * (depth - len(path))] for path in paths], np.int64)
+        if self._drafted is not None:
+            later = torch.cat((later, self._drafted.long()), 1)
+        later = torch.where(later < 0, width - 1, later.clamp(max=width - 1))
+        return occurrences.scatter_add_(1, later, torch.ones_like(later).float())[:, :-1]
 
     def _add_bias(self) -> None:
         biases = {
@@ -188,16 +208,16 @@ class Sampler:
         return upload(np.ascontiguousarray(values, dtype), self._device)
 
 
-def _with_path(history: History) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The distinct tokens and their counts in the output, with the drafted ones among them."""
-    new = sorted(set(history.path))
-    tokens, counts = np.array(history.tokens, np.int64), np.array(history.counts, np.int64)
-    places = tokens.searchsorted(new)
-    is_absent = places == tokens.searchsorted(new, "right")
-    tokens = np.insert(tokens, places[is_absent], np.compress(is_absent, new))
-    counts = np.insert(counts, places[is_absent], 0)
-    np.add.at(counts, tokens.searchsorted(history.path), 1)
-    return tokens, counts
+def distinct_histories(requests: Sequence[SampleRequest]) -> tuple[list[History], list[int]]:
+    """One history for each sequence, and each request's index among them (0 if it has none).
+
+    A sequence's rows share their arrays, so the arrays' identity tells the sequences apart.
+    """
+    histories = {id(each.history.counts): each.history for each in requests if each.history}
+    indices = {key: index for index, key in enumerate(histories)}
+    return list(histories.values()), [
+        indices[id(each.history.counts)] if each.history else 0 for each in requests
+    ]
 
 
 def _top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
