@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from foredraft._checkpoint.checkpoint import Checkpoint
-from foredraft._core.limits import CPU_LIMITS, GPU_LIMITS, Limits
+from foredraft._core.limits import CPU_LIMITS, GPU_LIMITS, REFERENCE_GPU_LIMITS, Limits
 from foredraft._models.heads.base import HeadConfig
 from foredraft._types.options import KvQuantization, Quantization
 
@@ -27,7 +27,9 @@ class Placement(Struct, frozen=True):
 
     @property
     def limits(self) -> Limits:
-        return GPU_LIMITS if self.triton and not self.is_cpu else CPU_LIMITS
+        if self.is_cpu:
+            return CPU_LIMITS
+        return GPU_LIMITS if self.triton else REFERENCE_GPU_LIMITS
 
     def __str__(self) -> str:
         return f"{', '.join(self.devices)} ({self.backend})"

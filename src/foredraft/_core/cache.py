@@ -10,6 +10,7 @@ Until `end_pass`, nothing that a later pass reads has changed, so a failed pass 
 from collections.abc import Sequence
 
 from foredraft._core.interfaces import Network
+from foredraft._core.limits import CPU_LIMITS, Limits
 from foredraft._core.pages import PagePool, PageTable
 from foredraft._core.records import Segment, StatePlan
 from foredraft._core.state_table import StatePools, StateTable
@@ -25,9 +26,13 @@ class CachePools:
     They do not refer to the model, so a sequence that outlives its engine keeps no weights alive.
     """
 
-    def __init__(self, model: Network, prefix_cache_tokens: int = 0) -> None:
+    def __init__(
+        self, model: Network, prefix_cache_tokens: int = 0, limits: Limits = CPU_LIMITS
+    ) -> None:
+        """`limits` must be fitted to the model, or a long prompt may never find room."""
         groups, size = model.cache_groups, model.page_size
         self.window = groups.window
+        self.prefill_rows = limits.prefill_rows
         self.pages = PagePool(model.page_count, size, prefix_cache_tokens)
         self.window_pages = PagePool(groups.window_pages, size, prefix_cache_tokens)
         self.states = StatePools(groups, prefix_cache_tokens) if groups.state_slots else None
@@ -42,7 +47,11 @@ class SequenceCache:
         self.length = 0
         self._page_size = size = pools.pages.page_size
         self._table = PageTable(pools.pages)
-        self._windows = WindowTable(pools.window_pages, pools.window) if pools.window else None
+        self._windows = (
+            WindowTable(pools.window_pages, pools.window, pools.prefill_rows)
+            if pools.window
+            else None
+        )
         self._states = StateTable(pools.states, size) if pools.states else None
         self._groups = [group for group in (self._windows, self._states) if group]
         # Windows and states can resume a text only at a few points, given here as counts of pages.

@@ -15,6 +15,7 @@ _FEWEST_STATE_SLOTS, _MOST_STATE_SLOTS = 4 * SLOTS_PER_SEQUENCE, 4 * MAX_BATCH
 # Drafts shrink to fit the free log rows.
 _FEWEST_LOG_ROWS, _MOST_LOG_ROWS = MAX_DRAFT_TOKENS, 1024
 _TOKENS_PER_LOG_ROW = 256
+_LONG_CHUNK_SHARE = 1 / 4  # Of the window pages that one sequence leaves for the others.
 
 
 class CacheGroups(NamedTuple):
@@ -30,10 +31,27 @@ class CacheGroups(NamedTuple):
         """For a cache of `tokens`. One sequence of that length fits, and the rest is for more."""
         window_pages = state_slots = log_rows = 0
         if window:
-            one_sequence = window + PREFILL_ROWS + MAX_DRAFT_TOKENS + 3 * PAGE_SIZE
+            one_sequence = _one_sequence(window)
             wanted = min(tokens, one_sequence + tokens // 4, 2 * MAX_BATCH * one_sequence)
             window_pages = -(-wanted // PAGE_SIZE)
         if is_recurrent:
             state_slots = min(_FEWEST_STATE_SLOTS + tokens // TOKENS_PER_STATE, _MOST_STATE_SLOTS)
             log_rows = min(_FEWEST_LOG_ROWS + tokens // _TOKENS_PER_LOG_ROW, _MOST_LOG_ROWS)
         return cls(window, window_pages, state_slots, log_rows)
+
+    def longest_chunk(self, tokens: int) -> int:
+        """The longest prefill chunk for a cache of `tokens`. It is at least PREFILL_ROWS.
+
+        A prompt holds window pages for one chunk ahead. If a longer chunk took all the pages, the
+        prompt could never run beside another sequence.
+        """
+        window_tokens = self.window_pages * PAGE_SIZE
+        if not self.window or window_tokens >= tokens:
+            return max(PREFILL_ROWS, tokens)
+        spare = max(window_tokens - _one_sequence(self.window), 0)
+        return PREFILL_ROWS + int(_LONG_CHUNK_SHARE * spare) // PAGE_SIZE * PAGE_SIZE
+
+
+def _one_sequence(window: int) -> int:
+    """The tokens of window pages that are enough for any one sequence."""
+    return window + PREFILL_ROWS + MAX_DRAFT_TOKENS + 3 * PAGE_SIZE

@@ -25,38 +25,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from foredraft._core.cost_priors import CPU_PRIOR, CostPrior
 from foredraft._core.records import Segment
-
-# Each knee, with its v_k on a typical CPU, in units of a one-row pass. Any small number of rows
-# can be the last that is free.
-_PRIOR_KNEES = {
-    1: 0.008,
-    2: 0.006,
-    3: 0.004,
-    4: 0.013,
-    5: 0.01,
-    6: 0.025,
-    8: 0.03,
-    12: 0.02,
-    16: 0.006,
-    24: 0.005,
-    32: 0.003,
-    48: 0.0005,
-    64: 0.0005,
-}
-_KNEES = np.array(list(_PRIOR_KNEES))
-_PRIOR_MEAN = np.array([1, 1e-4, 1e-5, *_PRIOR_KNEES.values()])  # w0, w1, w2, v_1, v_2, ...
-# A processor differs from the prior in each coefficient alone, and along two shared directions.
-# The first is a processor so slow that no row overlaps the wait for memory. The second is one on
-# which all rows are cheaper: it makes cheap rows so far count as evidence about larger drafts.
-_PRIOR_DEVIATION = np.array([0.5, 2e-4, 2e-5, *[0.03] * len(_KNEES)])
-_TOWARD_SLOW = np.array([-0.4, 0, 0, 0.14, *[0] * (len(_KNEES) - 1)])
-_TOWARD_FAST = np.array([0, 0, 0, *-_PRIOR_MEAN[3:]])
-_PRIOR_COVARIANCE = (
-    np.diag(_PRIOR_DEVIATION**2)
-    + np.outer(_TOWARD_SLOW, _TOWARD_SLOW)
-    + np.outer(_TOWARD_FAST, _TOWARD_FAST)
-)
 
 # Neighbouring tokens choose many of the same experts. So n rows of one sequence count as n to this
 # power of independent rows. It fits the routing of granite-3.1-1b-a400m on prose and on code.
@@ -98,32 +68,34 @@ class ExpertRouting(NamedTuple):
         return further
 
 
-def _prior(routing: ExpertRouting | None) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The mean and covariance of the coefficients, with u last if there are experts."""
+def _with_experts(prior: CostPrior, routing: ExpertRouting | None) -> CostPrior:
+    """Adds u as the last coefficient, if there are experts."""
     if not routing:
-        return _PRIOR_MEAN, _PRIOR_COVARIANCE
+        return prior
     # u is about share * w0, since both are times to read memory. So passes of one row, which never
     # show u, still keep it in step with the machine's speed.
-    identity = np.eye(len(_PRIOR_MEAN))
+    identity = np.eye(len(prior.mean))
     extend = np.vstack([identity, routing.share * identity[0]])
-    covariance = extend @ _PRIOR_COVARIANCE @ extend.T
+    covariance = extend @ prior.covariance @ extend.T
     covariance[-1, -1] += (_EXPERT_DEVIATION * routing.share) ** 2
-    return extend @ _PRIOR_MEAN, covariance
+    return CostPrior(prior.knees, extend @ prior.mean, covariance)
 
 
 class CostModel(NamedTuple):
     coefficients: NDArray[np.float64]  # In seconds.
     routing: ExpertRouting | None = None
+    knees: NDArray[np.int64] = CPU_PRIOR.knees
 
     @classmethod
-    def typical(cls, seconds: float, routing: ExpertRouting | None = None) -> "CostModel":
+    def typical(
+        cls, seconds: float, routing: ExpertRouting | None = None, prior: CostPrior = CPU_PRIOR
+    ) -> "CostModel":
         """The prior, for a machine on which a one-row pass takes `seconds`."""
-        mean, _ = _prior(routing)
-        return cls(seconds * mean, routing)
+        return cls(seconds * _with_experts(prior, routing).mean, routing, prior.knees)
 
     def terms(self, shape: PassShape) -> NDArray[np.float64]:
         """What each coefficient multiplies."""
-        knees = np.maximum(shape.rows - _KNEES, 0)
+        knees = np.maximum(shape.rows - self.knees, 0)
         terms = np.concatenate(([1, shape.keys, shape.pairs], knees))
         if self.routing:
             return np.append(terms, self.routing.further_experts(shape.rows, shape.sequences))
@@ -136,9 +108,9 @@ class CostModel(NamedTuple):
         self, rows: int, count: int, context: float, sequences: int = 1
     ) -> NDArray[np.float64]:
         """The seconds that each of `count` more rows adds to a pass that already has `rows`."""
-        knees_passed = np.searchsorted(_KNEES, np.arange(rows, rows + count), side="right")
+        knees_passed = np.searchsorted(self.knees, np.arange(rows, rows + count), side="right")
         attention = self.coefficients[2] * context
-        slopes = np.cumsum(self.coefficients[3 : 3 + len(_KNEES)]) + attention
+        slopes = np.cumsum(self.coefficients[3 : 3 + len(self.knees)]) + attention
         seconds: NDArray[np.float64] = slopes[knees_passed - 1]
         if self.routing:
             experts = self.routing.further_experts(np.arange(rows, rows + count + 1), sequences)
@@ -175,11 +147,16 @@ class CostEstimator:
     _FORGETTING = 0.002
     _CLIP = 2.5  # In standard deviations.
 
-    def __init__(self, prior_seconds: float, routing: ExpertRouting | None = None) -> None:
-        self.cost = CostModel.typical(prior_seconds, routing)
-        self._prior_mean, self._prior_covariance = _prior(routing)
+    def __init__(
+        self,
+        prior_seconds: float,
+        routing: ExpertRouting | None = None,
+        prior: CostPrior = CPU_PRIOR,
+    ) -> None:
+        self.cost = CostModel.typical(prior_seconds, routing, prior)
+        self._prior = _with_experts(prior, routing)
         self._reference = self.cost.terms(_REFERENCE_PASS)
-        self._covariance = self._prior_covariance
+        self._covariance = self._prior.covariance
         self._passes = 0
         self._consecutive_outliers = 0
 
@@ -189,8 +166,8 @@ class CostEstimator:
         resets = not self._passes or self._consecutive_outliers >= 2
         if resets:
             mean = mean * (seconds / (mean @ terms))
-        unit = float(mean @ self._reference / (self._prior_mean @ self._reference))
-        prior_mean, prior_covariance = self._prior_mean * unit, self._prior_covariance * unit**2
+        unit = float(mean @ self._reference / (self._prior.mean @ self._reference))
+        prior_mean, prior_covariance = self._prior.mean * unit, self._prior.covariance * unit**2
 
         drift = self._WARM_UP_DRIFT if self._passes == 1 else self._DRIFT
         mean = mean + self._FORGETTING / 2 * (prior_mean - mean)
@@ -206,7 +183,7 @@ class CostEstimator:
         margin = np.diag(covariance.diagonal() * 1e-6)
         self._covariance = covariance - np.outer(cross, cross / variance) + margin
         coefficients = _project_above(prior_mean * 1e-3, mean, self._covariance)
-        self.cost = CostModel(coefficients, self.cost.routing)
+        self.cost = self.cost._replace(coefficients=coefficients)
         self._passes += 1
         self._consecutive_outliers = self._consecutive_outliers + 1 if abs(error) > limit else 0
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from foredraft._core.pages import PagePool
-from foredraft._core.records import NO_PAGE, PREFILL_ROWS
+from foredraft._core.records import NO_PAGE
 
 
 class WindowTable:
@@ -13,9 +13,10 @@ class WindowTable:
     if the pages in the window of its next token are all published.
     """
 
-    def __init__(self, pool: PagePool, window: int) -> None:
+    def __init__(self, pool: PagePool, window: int, prefill_rows: int) -> None:
         self._pool = pool
         self._window = window
+        self._reach = window + prefill_rows
         self.pages: list[int] = []
         self._first = 0  # The pages before this one have been freed.
         self._published = 0  # The pages before this one are read-only.
@@ -27,7 +28,7 @@ class WindowTable:
 
     def needed(self, entries: int) -> int:
         """How far a long prompt needs pages now: through one window and one prefill chunk."""
-        return min(entries, (self._first + 2) * self._pool.page_size + self._window + PREFILL_ROWS)
+        return min(entries, (self._first + 2) * self._pool.page_size + self._reach)
 
     def resize(self, entries: int) -> None:
         count = -(-entries // self._pool.page_size)

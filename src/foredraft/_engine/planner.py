@@ -16,6 +16,7 @@ includes the sequences that are still in prefill, since drafting delays them too
 from collections.abc import Sequence
 from typing import Protocol
 
+from foredraft._core.cost_priors import CPU_PRIOR, CostPrior
 from foredraft._core.costs import CostEstimator, CostModel, ExpertRouting, PassShape
 from foredraft._core.ema import Ema
 from foredraft._core.records import Prices
@@ -58,9 +59,11 @@ def _plain_pass(lengths: Sequence[int]) -> PassShape:
 
 
 class AdaptivePlanner:
-    def __init__(self, longest_draft: int, routing: ExpertRouting | None = None) -> None:
+    def __init__(
+        self, longest_draft: int, routing: ExpertRouting | None = None, prior: CostPrior = CPU_PRIOR
+    ) -> None:
         self.longest_draft = longest_draft
-        self._passes = CostEstimator(prior_seconds=1, routing=routing)
+        self._passes = CostEstimator(prior_seconds=1, routing=routing, prior=prior)
         # A round's tokens and time are relative to a round of plain decoding, so that the
         # averages stay valid when the batch, the context or the machine's speed changes.
         # The prior is two tokens from three rows, which cost no more than one but for new experts.

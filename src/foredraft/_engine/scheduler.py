@@ -6,13 +6,10 @@ from itertools import chain
 from time import monotonic
 
 from foredraft._core.cache import CachePools
-from foredraft._core.records import MAX_BATCH, PREFILL_ROWS
+from foredraft._core.limits import CPU_LIMITS, Limits
 from foredraft._engine.sequence import ScheduledSequence, SequenceState
 from foredraft._engine.waiting import WaitingQueue
 
-# Decoding sequences wait for every pass. So while there are any, a prefill chunk is only just large
-# enough to use the processor fully.
-_PREFILL_ROWS_WHILE_DECODING = 32
 _STALL_SECONDS = 0.25  # A sequence that has waited this long for a mask gives up its place.
 
 
@@ -25,7 +22,12 @@ class Scheduler:
     """
 
     def __init__(
-        self, pools: CachePools, draft_tokens: int, logit_rows: int, on_evict: Callable[[int], None]
+        self,
+        pools: CachePools,
+        draft_tokens: int,
+        logit_rows: int,
+        on_evict: Callable[[int], None],
+        limits: Limits = CPU_LIMITS,
     ) -> None:
         self.running: list[SequenceState] = []
         self.waiting = WaitingQueue()
@@ -34,6 +36,7 @@ class Scheduler:
         self._draft_tokens = draft_tokens
         self._logit_rows = logit_rows
         self._on_evict = on_evict
+        self._limits = limits
         self._stalled_since: dict[SequenceState, float] = {}
 
     def candidates(self) -> Iterator[SequenceState]:
@@ -63,7 +66,9 @@ class Scheduler:
         decoding = sum(sequence.is_decoding for sequence in ready)
         chunks = self._prefill_chunks(ready, decoding)
         prefill_logits = sum(chunk.num_known_logits for chunk in chunks.values())
-        spare_rows = self._pools.limit_nodes(self._logit_rows - decoding - prefill_logits)
+        prefill_rows = sum(chunk.num_known_rows for chunk in chunks.values())
+        left = min(self._logit_rows - prefill_logits, self._limits.decode_rows - prefill_rows)
+        spare_rows = self._pools.limit_nodes(max(left - decoding, 0))
         scheduled = []
         for sequence in ready:
             if sequence.is_decoding:
@@ -77,7 +82,9 @@ class Scheduler:
         self, sequences: list[SequenceState], decoding: int
     ) -> dict[SequenceState, ScheduledSequence]:
         chunks = {}
-        rows = _PREFILL_ROWS_WHILE_DECODING + decoding if decoding else PREFILL_ROWS
+        rows = self._limits.prefill_rows
+        if decoding:
+            rows = min(rows, self._limits.prefill_rows_while_decoding + decoding)
         logit_rows = self._logit_rows - decoding
         for sequence in sequences:
             if sequence.is_decoding or not (rows and logit_rows):
@@ -103,7 +110,7 @@ class Scheduler:
             sizes = Counter(each.group for each in self.running)
             peers = [sizes[each.group] for each in ready]  # How many of its group are running.
             sequence = ready[peers.index(min(peers))]
-            if len(self.running) < MAX_BATCH and self._take_pages(sequence):
+            if len(self.running) < self._limits.sequences and self._take_pages(sequence):
                 self.waiting.discard(sequence)
                 self.running.append(sequence)
             elif stalled := self._long_stalled():
