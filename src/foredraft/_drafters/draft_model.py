@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 from foredraft._core.cache import CachePools
 from foredraft._core.costs import CostEstimator, ExpertRouting, PassShape
 from foredraft._core.interfaces import Logits, Model, Network
+from foredraft._core.limits import CPU_LIMITS, Limits
 from foredraft._core.records import PREFILL_ROWS, MaskAfter, Sampling, Segment
 from foredraft._core.timeline import NoTimeline, Timeline
 from foredraft._drafters.sources.base import Work
@@ -36,13 +37,15 @@ class DraftRunner(Generic[NetworkT]):
         logit_rows: int = PREFILL_ROWS,
         routing: ExpertRouting | None = None,
         trimmed_vocabulary: int | None = None,
+        limits: Limits = CPU_LIMITS,
     ) -> None:
         """No pass has more than `logit_rows` rows of logits."""
         self.model = model
         self.logit_rows = logit_rows
-        self.pools = CachePools(model, prefix_cache_tokens)
+        self.limits = limits
+        self.pools = CachePools(model, prefix_cache_tokens, limits)
         # The prior is far too cheap, so that the model is always run at least once.
-        self.passes = CostEstimator(prior_seconds=1e-5, routing=routing)
+        self.passes = CostEstimator(prior_seconds=1e-5, routing=routing, prior=limits.cost_prior)
         size = trimmed_vocabulary
         self.trimmed = TrimmedVocabulary(model, size) if size else None
         self._timeline = timeline or NoTimeline()
@@ -90,7 +93,14 @@ class DraftModel(DraftRunner[Model]):
         start: int = 0,
     ) -> DraftTree:
         return DraftTree(
-            self.model, self.pools, tokens, sampling, mask_after, is_sampled=is_sampled, start=start
+            self.model,
+            self.pools,
+            tokens,
+            sampling,
+            mask_after,
+            is_sampled=is_sampled,
+            start=start,
+            chunk=self.limits.prefill_rows,
         )
 
     def score(self, nodes: _NodesByTree, top_k: int = DEFAULT_TOP_K) -> Work:
@@ -106,7 +116,7 @@ class DraftModel(DraftRunner[Model]):
                 segment, scored = begun
                 batch.append(_TreeSegment(tree, segment, scored))
                 rows, room = rows + len(segment.tokens), room - len(scored)
-                if rows >= PREFILL_ROWS or room <= 0:
+                if rows >= self.limits.prefill_rows or room <= 0:
                     break
             if batch:
                 self._run(batch, top_k)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from foredraft._core.cache import CachePools, SequenceCache
-from foredraft._core.records import PREFILL_ROWS, CacheView, Segment
+from foredraft._core.records import CacheView, Segment
 from foredraft._drafters.tree import trimmed_backlog
 
 
@@ -17,10 +17,18 @@ class HeadCache:
     """
 
     def __init__(
-        self, pools: CachePools, target: CacheView, prompt_length: int, *, reads_next_token: bool
+        self,
+        pools: CachePools,
+        target: CacheView,
+        prompt_length: int,
+        chunk: int,
+        *,
+        reads_next_token: bool,
     ) -> None:
+        """A pass reads at most `chunk` features."""
         self._cache = SequenceCache(pools, prompt_length)
         self._target = target
+        self._chunk = chunk
         self._shift = int(reads_next_token)
         self._ids: list[int] = []  # What the prefix cache knows each feature's entry by.
         self._skipped = 0  # The features before this one have no entries.
@@ -35,6 +43,11 @@ class HeadCache:
         """The features that the target has and the head has not read."""
         return range(self._skipped + self._cache.length, self._target.length)
 
+    @property
+    def backlog(self) -> int:
+        """How many features the head has yet to read, after `trim_backlog`."""
+        return trimmed_backlog(len(self.unread), self._chunk)
+
     def commit(self, tokens: Sequence[int]) -> None:
         """`tokens` is the whole text so far. The nodes are dropped."""
         is_first = not self._ids
@@ -47,7 +60,7 @@ class HeadCache:
 
     def trim_backlog(self) -> None:
         unread = self.unread
-        if (start := unread.stop - trimmed_backlog(len(unread))) > unread.start:
+        if (start := unread.stop - self.backlog) > unread.start:
             self._skipped = start
             self._cache.clear()  # The old pages may be shared, so they cannot be overwritten.
 
@@ -57,7 +70,7 @@ class HeadCache:
         The segment has no logit rows. The caller must run it, and then call `end_pass`.
         """
         self._reuse_prefix()  # A sequence with the same prompt may have read it since the commit.
-        features = self.unread[:PREFILL_ROWS]
+        features = self.unread[: self._chunk]
         known = self._cache.length + len(features)
         if not features or self._cache.room(known) < 0:
             return None

@@ -31,7 +31,6 @@ from foredraft._core.cache import CachePools, SequenceCache
 from foredraft._core.history import TokenCounter
 from foredraft._core.interfaces import DeviceRows, Model
 from foredraft._core.records import (
-    PREFILL_ROWS,
     MaskAfter,
     Proposal,
     SampleRequest,
@@ -44,13 +43,12 @@ from foredraft._core.records import (
 # serves every sampling temperature.
 _INVERSE_TEMPERATURE = 1.1
 
-# A model that has more unread tokens than the first number reads only the most recent ones.
-_LONGEST_BACKLOG = 256
+# A model that is more than one prefill chunk behind reads only this many of the latest tokens.
 _RECENT_TOKENS = 128
 
 
-def trimmed_backlog(unread: int) -> int:
-    return _RECENT_TOKENS if unread > _LONGEST_BACKLOG else unread
+def trimmed_backlog(unread: int, chunk: int) -> int:
+    return _RECENT_TOKENS if unread > chunk else unread
 
 
 def _extend_hash(prefix_hash: int, token: int) -> int:
@@ -151,14 +149,19 @@ class DraftTree(TokenTree):
         mask_after: MaskAfter | None,
         *,
         is_sampled: bool,
-        start: int = 0,
+        start: int,
+        chunk: int,
     ) -> None:
-        """The model reads from the position `start` on, which `tokens` need not reach yet."""
+        """The model reads from the position `start` on, which `tokens` need not reach yet.
+
+        A pass reads at most `chunk` committed tokens.
+        """
         self._readable = range(start, start + model.max_context)
         # One token past the context is enough to mark the sequence as too long.
         tokens = tokens[: self._readable.stop + 1]
         super().__init__(tokens, sampling, mask_after, is_sampled=is_sampled)
         self._model = model
+        self._chunk = chunk
         self._cache = SequenceCache(pools, sampling.prompt_length - start)
         self._skipped = self._cached = start
         self._branches: list[Node] = []
@@ -171,7 +174,7 @@ class DraftTree(TokenTree):
     @property
     def backlog(self) -> int:
         """The committed tokens that the model has yet to read, after `trim_backlog`."""
-        return trimmed_backlog(max(len(self.tokens) - self._cached, 0))
+        return trimmed_backlog(max(len(self.tokens) - self._cached, 0), self._chunk)
 
     def can_score(self, node: Node) -> bool:
         return node.position in self._readable
@@ -216,7 +219,7 @@ class DraftTree(TokenTree):
         Returns None if there are too few pages. Otherwise the rows count as cached from now on, so
         the caller must run them and then call `end_pass`.
         """
-        unread = self._text(self._cached, self._cached + PREFILL_ROWS)
+        unread = self._text(self._cached, self._cached + self._chunk)
         reaches_root = self._cached + len(unread) == len(self.tokens)
         paths = [node.path() for node in nodes] if reaches_root else []
         fresh = list(dict.fromkeys(step for path in paths for step in path if not step.is_scored))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from foredraft._core.cache import CachePools
 from foredraft._core.costs import PassShape
 from foredraft._core.interfaces import Drafter, Logits, Model
+from foredraft._core.limits import CPU_LIMITS, Limits
 from foredraft._core.records import ROOT, Draft, Prices, Segment, Verification
 from foredraft._core.timeline import Timeline
 from foredraft._engine.acceptance import Accepted, Rule, VerifyInput
@@ -40,13 +41,14 @@ class Engine:
         timeline: Timeline,
         prefix_cache_tokens: int,
         logit_rows: int,
+        limits: Limits = CPU_LIMITS,
     ) -> None:
         self.model = model
         self.drafter = drafter
         self.planner = planner
-        self.pools = CachePools(model, prefix_cache_tokens)
+        self.pools = CachePools(model, prefix_cache_tokens, limits)
         self.scheduler = Scheduler(
-            self.pools, planner.longest_draft, logit_rows, on_evict=drafter.release
+            self.pools, planner.longest_draft, logit_rows, on_evict=drafter.release, limits=limits
         )
         self._rule = rule
         self._timeline = timeline

@@ -9,7 +9,7 @@ from foredraft._drafters.draft_model import DraftRunner
 from foredraft._drafters.head_cache import HeadCache
 from foredraft._drafters.sources.base import SequenceInfo
 from foredraft._drafters.sources.model import NetworkSource, NodeState
-from foredraft._drafters.tree import TokenTree, trimmed_backlog
+from foredraft._drafters.tree import TokenTree
 from foredraft._models.heads.base import HeadConfig
 from foredraft._types.options import Acceptance
 
@@ -58,7 +58,7 @@ class HeadState(NodeState[TokenTree]):
 
     @property
     def backlog(self) -> int:
-        return trimmed_backlog(len(self.cache.unread)) if self.cache else 0
+        return self.cache.backlog if self.cache else 0
 
     def trim_backlog(self) -> None:
         if self.cache:
@@ -93,5 +93,8 @@ class HeadSource(NetworkSource[HeadRunner, _StateT]):
         cache, kind = None, self._config.kind
         if kind in ("cached", "block"):
             pools, prompt_length = self.model.pools, info.sampling.prompt_length
-            cache = HeadCache(pools, info.cache, prompt_length, reads_next_token=kind == "cached")
+            chunk = self.model.limits.prefill_rows
+            cache = HeadCache(
+                pools, info.cache, prompt_length, chunk, reads_next_token=kind == "cached"
+            )
         return self.model, tree, info.cache, cache

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from foredraft._core.costs import PassShape
 from foredraft._core.interfaces import HeadResult
-from foredraft._core.records import PREFILL_ROWS, Mask, SampleRequest, Segment, TopK, allows
+from foredraft._core.records import Mask, SampleRequest, Segment, TopK, allows
 from foredraft._drafters.draft_model import DEFAULT_TOP_K
 from foredraft._drafters.sources.base import (
     Features,
@@ -108,7 +108,7 @@ class BlockSource(HeadSource[BlockState]):
                 segments.append(segment)
                 features.append(state.features(read))
                 reads.append((state.cache, read))
-                if sum(len(read) for _, read in reads) >= PREFILL_ROWS:
+                if sum(len(read) for _, read in reads) >= self.model.limits.prefill_rows:
                     break
         if segments:
             self.model.model.write_context(segments, features)

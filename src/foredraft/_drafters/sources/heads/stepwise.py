@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from foredraft._core.costs import PassShape
 from foredraft._core.interfaces import DeviceRows
-from foredraft._core.records import PREFILL_ROWS, Segment
+from foredraft._core.records import Segment
 from foredraft._drafters.draft_model import rank_nodes
 from foredraft._drafters.sources.base import SequenceInfo, TokenPath, Work
 from foredraft._drafters.sources.heads.base import HeadSource, HeadState
@@ -82,7 +82,7 @@ class StepwiseSource(HeadSource[StepwiseState]):
             if each := state.next_rows(some, room):
                 batch.append(each)
                 rows, room = rows + max(len(each.read), len(each.nodes)), room - len(each.nodes)
-                if rows >= PREFILL_ROWS or room <= 0:
+                if rows >= self.model.limits.prefill_rows or room <= 0:
                     break
         return batch
 
