@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from foredraft._backends.torch.shard import state_shape
 from foredraft._models.cache_shapes import DeltaShape
@@ -72,6 +73,14 @@ class DeltaRule:
     def __init__(self, shape: DeltaShape, device: torch.device) -> None:
         self._shape = shape
         self._device = device
+
+    @staticmethod
+    def inputs(
+        q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, rate: Tensor
+    ) -> Tensor:
+        """Makes the rows that the rule steps over, from the operands of `Ops.delta_rule`."""
+        log_decay = rate * functional.softplus(decay.float())
+        return torch.cat((q.float(), k.float(), v.float(), log_decay, beta.float().sigmoid()), 1)
 
     def zero_state(self) -> Tensor:
         return torch.zeros(state_shape(self._shape), dtype=torch.float32, device=self._device)

@@ -37,7 +37,7 @@ class BatchStates:
     def __init__(self, cache: StateCache, batch: Batch, device: torch.device) -> None:
         self._cache = cache
         self._rows = [len(segment.tokens) for segment in batch]
-        self._segments = [_SegmentStates(segment, device) for segment in batch if cache.slots]
+        self._segments = [SegmentStates(segment, device) for segment in batch if cache.slots]
 
     def run(self, name: str, recurrence: Recurrence, inputs: Tensor) -> Tensor:
         slots, log = self._cache.slots[name], self._cache.logs[name]
@@ -45,7 +45,7 @@ class BatchStates:
         return torch.cat([each.run(recurrence, rows, slots, log) for each, rows in segments])
 
 
-class _SegmentStates:
+class SegmentStates:
     """A segment's entries are counted from its source state. The trunk comes before the tree."""
 
     def __init__(self, segment: Segment, device: torch.device) -> None:
