@@ -17,8 +17,8 @@ from foredraft._backends.torch.noise import gumbel, noise_key
 from foredraft._core.history import History
 from foredraft._core.records import SampleRequest, Sampling
 
-_MAX_LOGIT = 1e30  # Penalties and biases are clamped to this, so that they cannot overflow.
-_MIN_TEMPERATURE = 1e-30  # Avoids 0 / 0 where a temperature rounds to zero in float32.
+MAX_LOGIT = 1e30  # Penalties and biases are clamped to this, so that they cannot overflow.
+MIN_TEMPERATURE = 1e-30  # Avoids 0 / 0 where a temperature rounds to zero in float32.
 _MIN_BIAS = -3.4e38  # A lower bias does not fit in float32, and bans its token.
 
 
@@ -39,12 +39,8 @@ class Sampler:
         self._samplings = [request.sampling for request in requests]
         self._device = logits.device
         self._vocab_size = min(logits.shape[1], max(each.vocabulary for each in self._samplings))
-        rows = self._upload([request.row for request in requests], np.int64)
-        self._logits = logits.index_select(0, rows)[:, : self._vocab_size].float().contiguous()
-        for step in (self._apply_penalties, self._add_bias, self._apply_masks, self._mask_withheld):
-            step()
-        # [request, 1]. amax propagates NaN, so a row is usable exactly if this is finite.
-        self.max_logits = self._logits.amax(1, keepdim=True)
+        # [request, 1]. A row is usable exactly if this is finite.
+        self.max_logits = self._process(logits)
 
     def top_k(self, count: int, *, noisy: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's best tokens and their scores, both [request, count], best first.
@@ -66,6 +62,14 @@ class Sampler:
             _, sorted_tokens, kept = self._truncate()
             weights *= torch.zeros_like(kept).scatter_(1, sorted_tokens, kept)
         return torch.where(self.max_logits.isfinite(), weights / weights.sum(1, keepdim=True), 0)
+
+    def _process(self, logits: Tensor) -> Tensor:
+        """Applies penalties, bias and masks. Returns each row's maximum, which keeps a NaN."""
+        rows = self._upload([request.row for request in self._requests], np.int64)
+        self._logits = logits.index_select(0, rows)[:, : self._vocab_size].float().contiguous()
+        for step in (self._apply_penalties, self._add_bias, self._apply_masks, self._mask_withheld):
+            step()
+        return self._logits.amax(1, keepdim=True)
 
     def _truncated_top_k(self, count: int, *, noisy: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Lists the kept tokens by score, and then the truncated tokens by logit.
@@ -109,9 +113,7 @@ class Sampler:
 
     def _unnormalised_probabilities(self, logits: Tensor) -> Tensor:
         """Scaled so that the best token has 1. min_p can then be compared with them directly."""
-        return (
-            (logits - self.max_logits) / self._temperatures().clamp(min=_MIN_TEMPERATURE)
-        ).exp_()
+        return ((logits - self.max_logits) / self._temperatures().clamp(min=MIN_TEMPERATURE)).exp_()
 
     def _with_noise(self, logits: Tensor, tokens: Tensor) -> Tensor:
         keys = [[noise_key(request.sampling.seed, request.position)] for request in self._requests]
@@ -129,32 +131,34 @@ class Sampler:
             (each.repetition_penalty, each.presence_penalty, each.frequency_penalty, bool(history))
             for _, each, _, history, _ in self._requests
         ]
-        repetition, presence, frequency, has_history = self._upload(settings, np.float32).split(
-            1, 1
-        )
-        occurrences, logits = self._occurrences() * has_history, self._logits
+        columns = self._upload(settings, np.float32).split(1, 1)
+        repetition, presence, frequency, has_history = columns
+        tokens, occurrences = self._earlier_tokens()
+        occurrences *= has_history
+        logits, counts = self._logits.gather(1, tokens), occurrences.floor()
         scaled = torch.where(logits > 0, logits / repetition, logits * repetition)
-        counts = occurrences.floor()
         penalties = presence * (counts > 0) + frequency * counts
-        penalised = scaled.clamp_(-_MAX_LOGIT, _MAX_LOGIT) - penalties
-        self._logits = torch.where(occurrences > 0, penalised, logits)
+        penalised = scaled.clamp_(-MAX_LOGIT, MAX_LOGIT) - penalties
+        # A token that is listed twice gets the same value twice.
+        self._logits.scatter_(1, tokens, torch.where(occurrences > 0, penalised, logits))
 
-    def _occurrences(self) -> Tensor:
-        """How often each token is in each request's output, plus a half if it is committed."""
-        width = self._vocab_size + 1  # The last column takes padding, and ids past the vocabulary.
-        histories, indices = distinct_histories(self._requests)
-        tables = torch.zeros(len(histories), width, device=self._device)
-        for table, history in zip(tables, histories, strict=True):
-            tokens = self._upload(history.tokens, np.int64).clamp(max=width - 1)
-            table.index_copy_(0, tokens, self._upload(history.counts, np.float32) + 0.5)
-        occurrences = tables.index_select(0, self._upload(indices, np.int64))
-        paths = [each.history.path if each.history else () for each in self._requests]
-        depth = max(map(len, paths))
-        later = self._upload([[*path, *[-1] * (depth - len(path))] for path in paths], np.int64)
+    def _earlier_tokens(self) -> tuple[Tensor, Tensor]:
+        """Lists each request's earlier tokens, with repeats and with other tokens as padding.
+
+        The second tensor is how often each is in the output, plus a half if it is committed.
+        """
+        histories, indices = _distinct_histories(self._requests)
+        rows = self._upload(indices, np.int64)
+        committed = self._upload_lists([each.tokens for each in histories]).index_select(0, rows)
+        counts = self._upload_lists([each.counts for each in histories]).index_select(0, rows)
+        later = self._upload_lists([r.history.path if r.history else () for r in self._requests])
         if self._drafted is not None:
             later = torch.cat((later, self._drafted.long()), 1)
-        later = torch.where(later < 0, width - 1, later.clamp(max=width - 1))
-        return occurrences.scatter_add_(1, later, torch.ones_like(later).float())[:, :-1]
+        listed = torch.cat((committed, later), 1)
+        tokens = listed.clamp(0, self._vocab_size - 1)
+        amounts = torch.cat((counts + 0.5, torch.ones_like(later).float()), 1) * (tokens == listed)
+        occurrences = torch.zeros_like(self._logits).scatter_add_(1, tokens, amounts)
+        return tokens, occurrences.gather(1, tokens)
 
     def _add_bias(self) -> None:
         biases = {
@@ -167,7 +171,7 @@ class Sampler:
             index = self._upload(list(biases), np.int64)
             amounts = self._upload(list(biases.values()), np.float32)
             biased = self._flat_logits.index_select(0, index) + amounts
-            self._flat_logits.index_copy_(0, index, biased.clamp_(max=_MAX_LOGIT))
+            self._flat_logits.index_copy_(0, index, biased.clamp_(max=MAX_LOGIT))
 
     def _apply_masks(self) -> None:
         """Masks the ids that a request's target lacks, and the tokens that its grammar forbids."""
@@ -204,11 +208,18 @@ class Sampler:
     def _token_ids(self) -> Tensor:
         return torch.arange(self._vocab_size, device=self._device)
 
+    def _upload_lists(self, lists: Sequence[Sequence[int]]) -> Tensor:
+        """Pads them with -1 to one length, which is at least 1."""
+        table = np.full((len(lists), max(1, *map(len, lists))), -1, np.int64)
+        for row, values in zip(table, lists, strict=True):
+            row[: len(values)] = values
+        return upload(table, self._device)
+
     def _upload(self, values: Any, dtype: DTypeLike) -> Tensor:
         return upload(np.ascontiguousarray(values, dtype), self._device)
 
 
-def distinct_histories(requests: Sequence[SampleRequest]) -> tuple[list[History], list[int]]:
+def _distinct_histories(requests: Sequence[SampleRequest]) -> tuple[list[History], list[int]]:
     """One history for each sequence, and each request's index among them (0 if it has none).
 
     A sequence's rows share their arrays, so the arrays' identity tells the sequences apart.
