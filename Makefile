@@ -1,4 +1,5 @@
 PYTHON ?= python3
+GPU_RESULTS ?= build/gpu
 BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard csrc/*.* csrc/*/*.*)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
@@ -16,9 +17,9 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -m "not packaging" --numprocesses auto --maxprocesses 4 --dist loadfile
 
-test-gpu: .venv/installed-dev
-	$(BIN)/pytest --gpu -m gpu tests/backends tests/distill tests/heads tests/engine/test_distribution.py
-	$(BIN)/python benchmarks/gpu.py
+# It installs nothing, so that it can run on a machine with no network.
+test-gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py --results "$(GPU_RESULTS)" $(GPU_FLAGS)
 
 test-install: .venv/installed-dev
 	$(BIN)/pytest tests/test_install.py

@@ -1,139 +1,124 @@
-"""Speed on a GPU, with random weights in the shapes of Llama 3.1 8B and Llama 3.2 1B.
+"""Tests and times foredraft on a GPU, offline and within 8 minutes. `make test-gpu` runs this.
 
-Nothing is downloaded, and the pair takes 19 GB of temporary files. Every pass costs what the real
-models' would. How often the two agree is made up: each model's logits depend on the last token
-alone, through a random table, and the draft's table is the target's plus some noise.
+The stages run one at a time, most valuable first. One that fails or runs out of time is reported,
+and the rest still run. The benchmark's random weights take 19 GB in the temporary folder (TMPDIR).
 
 python benchmarks/gpu.py
+python benchmarks/gpu.py --stages int4 methods   # These share the whole time.
+python benchmarks/gpu.py --device cpu --tiny     # This only tries out the benchmark.
 """
 
 import argparse
-import json
-import math
+import os
+import platform
+import signal
+import sys
 import tempfile
-from contextlib import ExitStack
+import time
+from collections.abc import Sequence
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-import torch
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
+from gpu_results import ResultFolder
+from gpu_stages import Stage, run_stages
 
-from foredraft import LLM, SamplingParams, Speculation
-from foredraft._api.prompt_record import PromptRecord
-from foredraft._backends.backend import Placement, open_backend
-from foredraft._bench.clients import LocalClient
-from foredraft._bench.compare import compare, spread_of
-from foredraft._bench.passes import PassTimer
-from foredraft._checkpoint.checkpoint import read_checkpoint
-from foredraft._checkpoint.hf_config import family_of, parse_config
-from foredraft._checkpoint.source import open_source
-from foredraft._core.interfaces import Model
-
-VOCABULARY = 128256
-LLAMA = {
-    "model_type": "llama",
-    "vocab_size": VOCABULARY,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "rms_norm_eps": 1e-5,
-    "tie_word_embeddings": False,
+ROOT = Path(__file__).resolve().parent.parent
+SECONDS = 465  # What is left of 8 minutes is for starting, and for deleting the weights.
+# The seconds that are kept for each stage. `models` writes the weights that others read.
+STAGES = {
+    "kernels": 130,
+    "models": 25,
+    "bf16": 55,
+    "methods": 70,
+    "int4": 40,
+    "int8": 35,
+    "backend": 55,
+    "transformers": 20,
+    "reference": 30,
 }
-TARGET = LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-DRAFT = LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-CODE_WIDTH, LOGIT_SPREAD = 256, 5.0
-CONTEXT, ROWS = 512, (1, 8, 16, 32, 64)
+TESTS = {
+    "kernels": ["kernels"],
+    "backend": ["backends", "distill", "heads", "engine/test_distribution.py"],
+}
+CPU_STAGES = ("models", "methods", "transformers", "reference")  # These need no kernels.
+STAGES_WITH_WEIGHTS = ("bf16", "methods", "int4", "int8", "reference")
+TEST_PACKAGES = ("pytest", "hypothesis", "ml_dtypes")  # Without these, no test can run.
+TEST_PROCESSES = 12  # Each compiles on one core, and its CUDA context takes some GPU memory.
 
 
-def write_model(folder: Path, config: dict[str, Any], noise: float) -> Path:
-    def random(shape: tuple[int, ...], seed: int) -> torch.Tensor:
-        return torch.randn(
-            shape, device="cuda", generator=torch.Generator("cuda").manual_seed(seed)
-        )
-
-    layout, tensors, codes = family_of(config, "").layout, {}, (VOCABULARY, CODE_WIDTH)
-    for index, (name, spec) in enumerate(parse_config(config, "").tensors.items()):
-        shape = spec.shape
-        # Each token has a large random code in the first CODE_WIDTH columns of both tables. The
-        # other weights are tiny, so the layers take their full time but barely change the logits.
-        values = random(shape, 3 + index) * 1e-3 if len(shape) == 2 else torch.ones(shape)
-        if name == "embedding":
-            values[:, :CODE_WIDTH] = 100 * random(codes, 0)
-        if name == "output":
-            unit = LOGIT_SPREAD / math.sqrt(shape[1])
-            values[:, :CODE_WIDTH] = unit * (random(codes, 1) + noise * random(codes, 2))
-        tensors[layout.name_of(spec)] = values.bfloat16().cpu()
-    folder.mkdir()
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config))
-    tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(VOCABULARY)}, "0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
-
-
-def load(folder: Path, *, cuda_graphs: bool) -> Model:
-    backend = open_backend(Placement("torch", ("cuda:0",), cuda_graphs=cuda_graphs), 1)
-    return backend.load(read_checkpoint(open_source(str(folder))), 2 * CONTEXT)
-
-
-def time_passes(model: Model) -> str:
-    costs = PassTimer(model, CONTEXT).costs(ROWS, repeats=30)
-    return " ".join(f"{seconds * 1000:7.2f}" for seconds in costs.values())
-
-
-def compare_methods(target: Path, draft: Path, prompts: int) -> None:
-    settings: dict[str, dict[str, Any]] = {
-        "off": {"speculation": "off"},
-        "off, no graphs": {"speculation": "off", "cuda_graphs": False},
-        "chain of 4": {"speculation": Speculation("chain", draft_tokens=4), "draft_device": "cuda"},
-        "auto, one GPU": {"draft_device": "cuda"},
-        "auto, CPU drafter": {"draft_device": "cpu"},
-    }
-    if torch.cuda.device_count() > 1:
-        settings["auto, two GPUs"] = {"draft_device": "cuda:1"}
-    texts = [" ".join(map(str, range(at * 200, at * 200 + 200))) for at in range(prompts)]
-    params = SamplingParams(temperature=1, max_tokens=256, ignore_eos=True)
-    with ExitStack() as stack:
-        clients = {}
-        for name, options in settings.items():
-            options |= {"draft": None if name.startswith("off") else draft, "device": "cuda"}
-            llm = stack.enter_context(
-                LLM(target, kv_cache_tokens=4096, prefix_cache_tokens=0, **options)
-            )
-            clients[name] = LocalClient(llm, raw=True)
-        *_, summaries = compare(clients, [PromptRecord("", text) for text in texts], params)
-    for each in summaries:
-        slowest, fastest = spread_of(each.answers) or (0, 0)
-        print(
-            f"{each.name:18} {each.tokens_per_second:6.1f} tokens/s "
-            f"({slowest:.0f} to {fastest:.0f}) {each.speed_up:5.2f}x, "
-            f"{each.tokens_per_round:5.2f} a round, {each.acceptance_rate or 0:.0%} accepted, "
-            f"first token after {each.first_token_seconds * 1000:.0f} ms"
-        )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--results", type=Path, default=ROOT / "build/gpu", help="A folder.")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, help="Run only these.")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="For all the stages.")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--tiny", action="store_true", help="Use tiny models and short answers.")
     parser.add_argument("--noise", type=float, default=0.12, help="More makes a worse draft.")
-    parser.add_argument("--prompts", type=int, default=5)
-    args = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    with tempfile.TemporaryDirectory() as root:
-        target = write_model(Path(root, "target"), TARGET, 0)
-        draft = write_model(Path(root, "draft"), DRAFT, args.noise)
-        # While these stay loaded, every engine shares their weights and reads no file again.
-        loaded = {
-            f"{folder.name}, {launch}": load(folder, cuda_graphs=launch == "graphs")
-            for folder in (target, draft)
-            for launch in ("graphs", "eager")
-        }
-        print(f"Milliseconds for a pass of {ROWS} rows after {CONTEXT} tokens")
-        for name, model in loaded.items():
-            print(f"{name:18} {time_passes(model)}")
-        compare_methods(target, draft, args.prompts)
+    args = parser.parse_args(argv)
+    possible = CPU_STAGES if args.device == "cpu" else STAGES
+    wanted = set(args.stages or possible)
+    if impossible := wanted.difference(possible):
+        parser.error(f"the stage {min(impossible)} needs a GPU")
+    if wanted.intersection(STAGES_WITH_WEIGHTS):
+        wanted.add("models")
+    args.stages = [name for name in STAGES if name in wanted]
+    return args
+
+
+def check_machine(args: argparse.Namespace, results: ResultFolder) -> None:
+    """Exits with a message if the run cannot work here."""
+    packages = ["torch", *(["triton"] if args.device == "cuda" else [])]
+    needed = ["foredraft", *packages, *(TEST_PACKAGES if TESTS.keys() & args.stages else ())]
+    if missing := [name for name in needed if not find_spec(name)]:
+        sys.exit(
+            f"{sys.executable} lacks {', '.join(missing)}, and this command installs nothing; "
+            'run `pip install ".[dev]"` first, or name another Python with PYTHON='
+        )
+    facts = {"Python": platform.python_version()} | {name: version(name) for name in packages}
+    if args.device == "cuda":
+        import torch
+
+        if not torch.cuda.is_available():
+            sys.exit(f"PyTorch {torch.__version__} finds no CUDA device here")
+        facts["GPUs"] = str(torch.cuda.device_count())
+    line = ", ".join(f"{name} {value}" for name, value in facts.items())
+    results.add("machine", line, **facts)
+
+
+def command_for(name: str, args: argparse.Namespace, models: str) -> list[str | Path]:
+    tiny = ["--tiny"] if args.tiny else []
+    if name in TESTS:
+        options = ["--gpu", "-m", "gpu", "-v", "--tb=short", "--continue-on-collection-errors"]
+        if find_spec("xdist"):
+            options += ["--numprocesses=auto", f"--maxprocesses={TEST_PROCESSES}"]
+        paths = [ROOT / "tests" / path for path in TESTS[name]]
+        return [sys.executable, "-m", "pytest", *options, *paths]
+    if name == "models":
+        script = ROOT / "benchmarks/gpu_models.py"
+        return [sys.executable, script, models, f"--noise={args.noise}", *tiny]
+    script = ROOT / "benchmarks/gpu_measure.py"
+    return [sys.executable, script, name, models, args.results, f"--device={args.device}", *tiny]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse_arguments(argv)
+    deadline, results = time.monotonic() + args.seconds, ResultFolder(args.results)
+    results.clear()
+    check_machine(args, results)
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    environment.pop("TRITON_INTERPRET", None)
+    with tempfile.TemporaryDirectory(prefix="foredraft-gpu-") as models:
+        stages = [Stage(n, STAGES[n], command_for(n, args, models)) for n in args.stages]
+        all_passed = run_stages(stages, deadline, results, environment)
+    print(f"\n{results.text}:\n{results.text.read_text()}", end="")
+    return 0 if all_passed else 1
 
 
 if __name__ == "__main__":
-    main()
+    # As an exception, the signal ends the running stage and deletes the weights.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    sys.exit(main())
