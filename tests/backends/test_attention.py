@@ -12,7 +12,6 @@ from torch.nn import functional
 
 from foredraft._backends.torch import attention
 from foredraft._backends.torch.padded_batch import (
-    AttentionMetadata,
     BatchShape,
     PaddedBatch,
     pad_batch,
@@ -20,6 +19,7 @@ from foredraft._backends.torch.padded_batch import (
 from foredraft._core.cache_groups import PAGE_SIZE
 from foredraft._core.records import NO_PAGE, Segment
 from foredraft._models.cache_shapes import KvShape
+from foredraft._types.errors import OptionError
 
 HEADS, KV_HEADS, PAGES = 8, 2, 16
 # Each sequence's pages, its prompt's length, and the parents of the tree that follows the prompt.
@@ -40,11 +40,10 @@ def attend(cache, batch, q, k, v, sinks):
     device, rows, window = cache.layers[0].device, len(q), cache.shapes[0].window
     shape, *arrays = pad_batch(batch, BatchShape.of(batch, window).bucket(), window)
     padded = PaddedBatch(shape, *(torch.from_numpy(array).to(device) for array in arrays))
-    metadata = AttentionMetadata(*padded.indices.split(shape.metadata_lengths))
     query, key, value = (
         functional.pad(x.flatten(1), (0, 0, 0, shape.rows - rows)).to(device) for x in (q, k, v)
     )
-    layer = attention.PagedAttention(cache, padded, metadata)
+    layer = attention.PagedAttention(cache, padded)
     layer.write(key, value, 0)
     sinks = None if sinks is None else sinks.to(device)
     out = layer.attend(query, 0, q.shape[-1] ** -0.5, sinks, logit_rows_only=False)
@@ -113,3 +112,21 @@ def test_a_batch_split_into_chunks_gives_the_same(device, window, keys, monkeypa
     assert largest_error(device, torch.float32, 64, window) < 1e-5
     assert [len(call.args[0]) for call in kernel.call_args_list] == [1, 1, 1, 2, 2]
     assert kernel.call_args.args[1].shape[2] == keys  # A window reads fewer than the 274 keys.
+
+
+def test_no_tensor_of_the_cache_is_too_large_for_mps_to_index():
+    layers, mps = list(range(32)), torch.device("mps")
+    assert attention._stacks_of(layers, 1 << 27, torch.device("cuda")) == [layers]
+    assert attention._stacks_of(layers, 1 << 27, mps) == [layers[:15], layers[15:30], layers[30:]]
+    with pytest.raises(OptionError, match="lower kv_cache_tokens"):
+        attention._stacks_of(layers, 1 << 31, mps)
+
+
+def test_a_move_reaches_every_stack(device, monkeypatch):
+    monkeypatch.setattr(attention, "_stacks_of", lambda layers, *_: [layers[:2], layers[2:]])
+    shapes = dict.fromkeys(range(3), KvShape(1, 4))
+    cache = attention.PagedKvCache(shapes, 1, 0, torch.float32, device)
+    for layer, entries in cache.layers.items():
+        entries[-PAGE_SIZE:] = 100 * layer + torch.arange(PAGE_SIZE).view(-1, 1, 1, 1)
+    cache.move([0], [(5, 0)], [])
+    assert [each[-PAGE_SIZE].max().item() for each in cache.layers.values()] == [5, 105, 205]

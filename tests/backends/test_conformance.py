@@ -34,7 +34,7 @@ from foredraft._core.records import NO_PAGE, Segment, StatePlan
 every_family = pytest.mark.parametrize("family", SMALL)
 
 
-@pytest.fixture(params=ways(*PLACES))
+@pytest.fixture(params=ways("native", "torch", "padded", "cuda", "cuda-reference"))
 def way(request):
     family = request.node.callspec.params.get("family")
     if request.param == "padded" and family in DYNAMIC_FAMILIES:

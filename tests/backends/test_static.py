@@ -1,4 +1,4 @@
-"""A pass has static shapes and waits for its device once. Fake tensors show it without a GPU."""
+"""The reference's pass has static shapes, and never waits. Fake tensors show it without a GPU."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -13,14 +13,14 @@ from support.checkpoints import random_checkpoint
 from support.engines import load_model
 from support.families import SMALL, TOKENS, make
 from support.heads import HEADS, make_head, make_target
+from support.passes import one_pass
 from support.sampling import query
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from foredraft import LLM, SamplingParams, Speculation
+from foredraft import LLM, SamplingParams
 from foredraft._backends.placement import HeadSpec, Placement
-from foredraft._backends.torch import logits, model
-from foredraft._backends.torch.launch import Launcher
-from foredraft._backends.torch.ops import TorchOps, has_static_passes
+from foredraft._backends.torch import model, passes
+from foredraft._backends.torch.ops import TorchOps
 from foredraft._backends.torch.padded_batch import BatchShape, PaddedBatch, pad_batch
 from foredraft._backends.torch.sampler import Sampler
 from foredraft._checkpoint.checkpoint import read_checkpoint
@@ -93,16 +93,17 @@ def test_layers_that_share_a_kv_cache_are_static_too(tmp_path):
 
 @pytest.mark.parametrize("family", sorted(DYNAMIC_FAMILIES))
 def test_a_model_with_dynamic_passes_gets_neither_graphs_nor_padding(families, family):
-    checkpoint = read_checkpoint(open_source(str(families / family)))
-    with mock.patch.object(model, "TorchModel") as make_model:
-        model.TorchBackend(PLACES["cuda"], 1).load(checkpoint, 64)
-    assert type(make_model.call_args.args[2]) is Launcher
-    assert make_model.call_args.kwargs == {"pads": False, "head": None}
+    with running("padded"):
+        loaded = load_model(families / family, place=PLACES["padded"])
+    with mock.patch.object(loaded.launcher, "launch", wraps=loaded.launcher.launch) as launch:
+        one_pass(loaded, [1, 2, 3])
+    assert launch.call_args.args[1].shape.rows == 3
+    assert not passes.has_static_passes(loaded._config, loaded.kernels)
 
 
 def assert_one_trace_serves(folder):
     loaded = load_model(folder, place=PLACES["torch"])
-    assert has_static_passes(loaded._config)
+    assert passes.has_static_passes(loaded._config, loaded.kernels)
     graph = trace_pass(loaded, CHAINS)
     assert reads_no_value(graph)
     assert has_static_shapes(graph)
@@ -141,42 +142,10 @@ def test_the_rounds_of_one_request_have_few_shapes(window, reach):
     shapes = {BatchShape.of(batch, window).bucket() for batch in batches}
     warmed_up = [
         BatchShape(r, r, 1, r, keys, reach)
-        for r in model._WARM_UP_ROWS
-        for keys in model._WARM_UP_KEYS
+        for r in passes._WARM_UP_PADDED_ROWS
+        for keys in passes._WARM_UP_KEYS
     ]
     assert shapes == set(warmed_up)
-
-
-@pytest.mark.parametrize("way", ["padded", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_each_pass_waits_once(target, draft, way, monkeypatch):
-    params = SamplingParams(
-        temperature=0.8, top_p=0.9, presence_penalty=1, min_tokens=30, max_tokens=30
-    )
-    tree = Speculation("tree", draft_tokens=6)
-    run = mock.create_autospec(model.TorchModel.run, side_effect=model.TorchModel.run)
-    monkeypatch.setattr(model.TorchModel, "run", run)
-    with running(way) as options, LLM(target, draft=draft, speculation=tree, **options) as llm:
-        waits = mock.Mock(wraps=logits.fetch)
-
-        def fetch(*tensors):
-            forbid_waiting(False)
-            arrays = waits(*tensors)
-            forbid_waiting(True)
-            return arrays
-
-        def forbid_waiting(is_forbidden):
-            if way == "cuda":
-                torch.cuda.set_sync_debug_mode("error" if is_forbidden else "default")
-
-        monkeypatch.setattr(logits, "fetch", fetch)
-        monkeypatch.setattr(model, "fetch", fetch)
-        try:
-            forbid_waiting(True)
-            llm.generate([TOKENS * 2], params)
-        finally:
-            forbid_waiting(False)
-    assert waits.call_count == run.call_count > 10
-    assert len({call.args[0] for call in run.call_args_list}) == 2  # The target and the draft.
 
 
 @pytest.mark.gpu
@@ -207,7 +176,7 @@ def test_graphs_captured_on_another_thread_give_the_eager_logits(tmp_path):
 
     with ThreadPoolExecutor(1) as thread:
         actual, expected = thread.map(run_batches, (graphed, eager))
-    assert len(graphed.launcher.graphs) == graphs_at_load + 2
+    assert len(graphed.launcher.graphs) == graphs_at_load + 1  # For the 72 rows of eight sequences.
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 

@@ -5,7 +5,6 @@ from typing import get_args
 import pytest
 import torch
 
-from foredraft._backends.torch.arithmetic import Arithmetic
 from foredraft._backends.torch.kernels import elementwise
 from foredraft._models.ops import Activation
 
@@ -14,19 +13,13 @@ every_dtype = pytest.mark.parametrize(
 )
 
 
-class Reference(Arithmetic):
-    """A weight stands for its own name."""
-
-    recur = expert_linear = None
-
+class Reference(elementwise.ReferenceArithmetic):
     def __init__(self, positions=None):
-        super().__init__(positions, torch.float32, {})
+        super().__init__(positions)
 
     def vector(self, name):
+        """A weight stands for its own name."""
         return name
-
-    def constant(self, values):
-        return torch.tensor(values, device=self._positions.device)
 
 
 def random(device, dtype, *shape):

@@ -16,10 +16,12 @@ PLACES = {
     "native": Placement(),
     "torch": Placement("torch"),
     "padded": Placement("torch"),  # On the CPU, with the shapes of a GPU.
-    "cuda": Placement("torch", ("cuda:0",)),
-    "cuda-eager": Placement("torch", ("cuda:0",), cuda_graphs=False),
+    "cuda": Placement("torch", ("cuda:0",), triton=True),
+    "cuda-reference": Placement("torch", ("cuda:0",)),
+    "cuda-eager": Placement("torch", ("cuda:0",), cuda_graphs=False, triton=True),
+    "interpreted": Placement("torch", triton=True),  # The kernels, padded as on a GPU.
 }
-# A padded batch does not decide the kernels of their passes, so they have no CUDA graphs.
+# In the reference, a padded batch does not decide their launches, so they have no CUDA graphs.
 DYNAMIC_FAMILIES = {
     "granitemoe",
     "qwen3_moe",
@@ -39,17 +41,22 @@ def ways(*names):
 @contextmanager
 def running(way):
     """Yields the options that put a target and its draft there."""
-    from foredraft._backends.torch import model, ops
+    from foredraft._backends.torch import devices, model
 
-    place, make = PLACES[way], model.TorchModel
+    place = PLACES[way]
     options = {"backend": place.backend, "device": place.devices[0]}
     options |= {f"draft_{name}": value for name, value in options.items()}
     options |= {"threads": 1} if place.is_cpu else {"cuda_graphs": place.cuda_graphs}
+    if place.triton:
+        options["draft_quantize"] = None
+    if way == "interpreted":
+        from support import interpreter
 
-    def make_padded(weights, *arguments, pads, head):
-        return make(weights, *arguments, pads=ops.has_static_passes(weights.shard.model), head=head)
-
-    with mock.patch.object(model, "TorchModel", make_padded if way == "padded" else make):
+        interpreter.prepare()
+    with (
+        mock.patch.object(devices, "has_kernels", return_value=place.triton),
+        mock.patch.object(model, "_gains_from_padding", return_value=way != "torch"),
+    ):
         yield options
 
 

@@ -11,16 +11,17 @@ from torch import Tensor
 from foredraft._backends.torch import padded_batch
 from foredraft._backends.torch.attention import PagedKvCache
 from foredraft._backends.torch.devices import fetch, upload
-from foredraft._backends.torch.launch import Launcher
+from foredraft._backends.torch.kernel_choice import working_kernels
+from foredraft._backends.torch.launch import DeviceBatch, Launcher
 from foredraft._backends.torch.logits import TorchLogits
-from foredraft._backends.torch.ops import OpsFactory, TorchOps
-from foredraft._backends.torch.padded_batch import BatchShape, PaddedBatch
+from foredraft._backends.torch.ops import ModelParts, TorchOps
+from foredraft._backends.torch.passes import WARM_UP_BATCH, layout_for, ops_for, sampler_for
 from foredraft._backends.torch.states import StateCache
 from foredraft._backends.torch.trimmed import TrimmedTables
 from foredraft._backends.torch.weights import TorchWeights
 from foredraft._core.cache_groups import PAGE_SIZE, CacheGroups
 from foredraft._core.interfaces import HeadResult
-from foredraft._core.records import Batch, Segment
+from foredraft._core.records import Batch
 from foredraft._models.heads.base import HeadConfig
 
 
@@ -33,7 +34,7 @@ class TorchHead:
         self,
         weights: TorchWeights,
         cache_tokens: int,
-        target: OpsFactory,
+        target: ModelParts,
         device_context: Callable[[], AbstractContextManager[None]],
     ) -> None:
         config = weights.shard.model
@@ -55,23 +56,22 @@ class TorchHead:
             self._device,
         )
         states = StateCache(weights.shard, groups, self._device)
-        self._own = OpsFactory(weights, kv_cache, states, TrimmedTables(), target.check)
+        kernels = working_kernels(weights)
+        self._own = ModelParts(weights, kv_cache, states, TrimmedTables(), target.check, kernels)
         self._target = target._replace(trimmed=self._own.trimmed)
         # Only a head that reads the target's KV cache is given the target's window pages.
-        self._window = (
-            target.weights.shard.model.window if config.kind == "shared" else groups.window
-        )
+        window = target.weights.shard.model.window if config.kind == "shared" else groups.window
+        self._layout = layout_for(config, kernels, window, is_causal=config.kind != "block")
+        self._sampler = sampler_for(kernels)
         slots = padded_batch.FIRST_PAGE_SLOT + self.page_count * PAGE_SIZE
         self._features = torch.empty(
             slots, config.feature_size, dtype=weights.dtype, device=self._device
         )
 
-    def write_features(
-        self, tapped: Sequence[Tensor], padded: PaddedBatch[Tensor], batch: Batch
-    ) -> None:
+    def write_features(self, tapped: Sequence[Tensor], encoded: DeviceBatch, batch: Batch) -> None:
         """Runs in the target's pass. Padded rows write to the scratch slot, or repeat row 0."""
-        ops = self._own.for_pass(padded, batch)
-        slots = ops.slots if self.config.taps.every_row else ops.keep_logit_rows(ops.slots)
+        ops = ops_for(self._own, encoded, batch)
+        slots = ops.slots(logit_rows_only=not self.config.taps.every_row)
         features = self.config.features(ops, tapped)
         self._features.index_copy_(0, slots, features.to(self._features.dtype))
 
@@ -83,10 +83,7 @@ class TorchHead:
 
     def warm_up(self) -> None:
         """Loads the weights, which would otherwise skew the first timings."""
-        batch, zeros = (
-            [Segment([0], 0, [0], window_pages=[0])],
-            torch.zeros_like(self._features[:1]),
-        )
+        batch, zeros = WARM_UP_BATCH, torch.zeros_like(self._features[:1])
         self.run(batch, [] if self.config.kind == "block" else [zeros])
         if self.config.kind == "block":
             self.write_context(batch, [zeros])
@@ -105,7 +102,10 @@ class TorchHead:
             output = self.config.forward(
                 own, target, torch.cat(list(features)) if features else None
             )
-        logits = [TorchLogits(each[:num_logits], self._device_context) for each in output.logits]
+        logits = [
+            TorchLogits(each[:num_logits], self._device_context, self._sampler)
+            for each in output.logits
+        ]
         return HeadResult(logits, output.states)
 
     def write_context(self, batch: Batch, features: Sequence[Tensor]) -> None:
@@ -132,8 +132,5 @@ class TorchHead:
 
     def _ops(self, batch: Batch, tokens: Tensor | None = None) -> tuple[TorchOps, TorchOps]:
         """The head's operations on this batch, and the target's."""
-        shape = BatchShape.of(batch, self._window)
-        padded = self._launcher.upload_batch(
-            padded_batch.pad_batch(batch, shape, self._window), tokens
-        )
-        return self._own.for_pass(padded, batch), self._target.for_pass(padded, batch)
+        encoded = self._launcher.upload_batch(self._layout.encode(batch, pads=False), tokens)
+        return ops_for(self._own, encoded, batch), ops_for(self._target, encoded, batch)

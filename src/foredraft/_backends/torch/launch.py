@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from numpy.typing import NDArray
@@ -13,16 +13,20 @@ from torch import Tensor
 
 from foredraft._backends.torch.devices import pinned, upload
 from foredraft._backends.torch.padded_batch import BatchShape, PaddedBatch
+from foredraft._backends.torch.ragged_batch import RaggedBatch, RaggedShape
 
-Forward = Callable[[PaddedBatch[Tensor]], Tensor]
-HostBatch = PaddedBatch[NDArray[Any]]
+# Either kind of batch is its shape and then its arrays. The first array starts with the tokens.
+HostBatch = PaddedBatch[NDArray[Any]] | RaggedBatch[NDArray[Any]]
+DeviceBatch = PaddedBatch[Tensor] | RaggedBatch[Tensor]
+Forward = Callable[[DeviceBatch], Tensor]
+_Shape = BatchShape | RaggedShape
 
 _MAX_GRAPHS = 96
 _MAX_LOGIT_BYTES = 512 << 20  # For all graphs together. Each holds its own output tensor.
 # A larger pass runs eagerly. Its kernels take far longer than their launches, so a graph would
 # hold memory and save little time.
 _MAX_ROWS = 512
-_MAX_MASK_ELEMENTS = 1 << 22
+_MAX_INPUT_ELEMENTS = 1 << 22
 
 _capture_lock = threading.Lock()  # PyTorch supports one capture at a time in a process.
 
@@ -41,10 +45,10 @@ class Launcher:
         """Does the one-time work for this batch's shape, so that no request pays for it."""
         forward(self.upload_batch(batch))
 
-    def upload_batch(self, batch: HostBatch, tokens: Tensor | None = None) -> PaddedBatch[Tensor]:
-        indices, mask = (upload(array, self._device) for array in batch[1:])
-        _set_tokens(indices, tokens)
-        return PaddedBatch(batch.shape, indices, mask)
+    def upload_batch(self, batch: HostBatch, tokens: Tensor | None = None) -> DeviceBatch:
+        tensors = [upload(array, self._device) for array in batch[1:]]
+        _set_tokens(tensors[0], tokens)
+        return cast(DeviceBatch, batch._make([batch.shape, *tensors]))
 
 
 def _set_tokens(indices: Tensor, tokens: Tensor | None) -> None:
@@ -56,7 +60,7 @@ class _CapturedGraph(NamedTuple):
     """A replay reads the tensors of `batch` and writes `logits`, always at the same addresses."""
 
     cuda_graph: torch.cuda.CUDAGraph
-    batch: PaddedBatch[Tensor]
+    batch: DeviceBatch
     logits: Tensor
 
 
@@ -69,16 +73,17 @@ class GraphLauncher(Launcher):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.graphs: OrderedDict[BatchShape, _CapturedGraph] = OrderedDict()
-        self._seen: set[BatchShape] = set()
-        self._too_large: set[BatchShape] = set()
+        self.graphs: OrderedDict[_Shape, _CapturedGraph] = OrderedDict()
+        self._seen: set[_Shape] = set()
+        self._too_large: set[_Shape] = set()
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
 
     def launch(self, forward: Forward, batch: HostBatch, tokens: Tensor | None = None) -> Tensor:
         shape = batch.shape
         if shape not in self.graphs:
-            is_small = shape.rows <= _MAX_ROWS and batch.mask.size <= _MAX_MASK_ELEMENTS
+            elements = max(array.size for array in batch[1:])
+            is_small = shape.rows <= _MAX_ROWS and elements <= _MAX_INPUT_ELEMENTS
             if is_small and shape in self._seen and shape not in self._too_large:
                 self._capture(forward, batch)
             self._seen.add(shape)
@@ -86,8 +91,8 @@ class GraphLauncher(Launcher):
             return super().launch(forward, batch, tokens)
         self.graphs.move_to_end(shape)
         graph = self.graphs[shape]
-        graph.batch.indices.copy_(pinned(batch.indices, self._device), non_blocking=True)
-        graph.batch.mask.copy_(pinned(batch.mask, self._device), non_blocking=True)
+        for tensor, array in zip(graph.batch[1:], batch[1:], strict=True):
+            tensor.copy_(pinned(array, self._device), non_blocking=True)
         _set_tokens(graph.batch.indices, tokens)
         graph.cuda_graph.replay()
         return graph.logits.clone()  # Graphs share a pool, so any replay may overwrite the logits.

@@ -9,28 +9,30 @@ from torch import Tensor
 
 from foredraft._backends.footprint import Footprint
 from foredraft._backends.placement import HeadSpec, Placement
-from foredraft._backends.torch import padded_batch
 from foredraft._backends.torch.attention import PagedKvCache
 from foredraft._backends.torch.checks import check_move, check_segment
 from foredraft._backends.torch.devices import DeviceStatus, fetch
 from foredraft._backends.torch.head import TorchHead
-from foredraft._backends.torch.launch import GraphLauncher, Launcher
+from foredraft._backends.torch.kernel_choice import working_kernels
+from foredraft._backends.torch.launch import DeviceBatch, GraphLauncher, Launcher
 from foredraft._backends.torch.logits import TorchLogits
-from foredraft._backends.torch.ops import OpsFactory, has_static_passes
-from foredraft._backends.torch.padded_batch import BatchShape, PaddedBatch
+from foredraft._backends.torch.ops import ModelParts
+from foredraft._backends.torch.passes import (
+    WARM_UP_BATCH,
+    has_static_passes,
+    layout_for,
+    ops_for,
+    sampler_for,
+)
 from foredraft._backends.torch.shard import Shard, compute_dtype, footprint, log_conversions
 from foredraft._backends.torch.states import StateCache
 from foredraft._backends.torch.trimmed import TrimmedTables
 from foredraft._backends.torch.weights import TorchWeights, is_loaded, shared_weights
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.cache_groups import PAGE_SIZE, CacheGroups
-from foredraft._core.records import Batch, Segment
+from foredraft._core.records import Batch
 from foredraft._models.draft_ops import forward_with_taps
 from foredraft._models.transformer import Taps
-
-# A single request's decoding passes fall into these buckets, so they are warmed up at load.
-_WARM_UP_ROWS = (16, 32, 64)
-_WARM_UP_KEYS = (256, 512, 1024, 2048, 4096)
 
 
 class TorchModel:
@@ -39,15 +41,8 @@ class TorchModel:
     page_size = PAGE_SIZE
 
     def __init__(
-        self,
-        weights: TorchWeights,
-        cache_tokens: int,
-        launcher: Launcher,
-        *,
-        pads: bool,
-        head: TorchWeights | None = None,
+        self, weights: TorchWeights, cache_tokens: int, head: TorchWeights | None = None
     ) -> None:
-        """With `pads`, each batch is padded to its bucket, so that the same shapes recur."""
         self._config = weights.shard.model
         self.vocabulary = self._config.vocabulary
         self.max_context = self._config.max_context
@@ -55,20 +50,25 @@ class TorchModel:
         self.cache_groups = CacheGroups.sized(
             cache_tokens, self._config.window, is_recurrent=bool(self._config.recurrences)
         )
-        self.launcher = launcher
-        self._pads = pads
         self._status = DeviceStatus(weights.device)
         with self._status.context():
             shard, groups, device = weights.shard, self.cache_groups, weights.device
+            self.kernels = kernels = working_kernels(weights)
+            is_static = has_static_passes(self._config, kernels)
+            self._pads = is_static and _gains_from_padding(weights.placement)
+            uses_graphs = self._pads and weights.placement.cuda_graphs and device.type == "cuda"
+            self.launcher = (GraphLauncher if uses_graphs else Launcher)(device)
+            self.layout = layout_for(self._config, kernels, groups.window)
+            self._sampler = sampler_for(kernels)
             self._kv_cache = PagedKvCache(
                 shard.kv_shapes, self.page_count, groups.window_pages, weights.dtype, device
             )
             self._state_cache = StateCache(shard, groups, device)
-            caches = self._kv_cache, self._state_cache
-            self._ops = OpsFactory(weights, *caches, TrimmedTables(), self._status.check_running)
+            caches, check = (self._kv_cache, self._state_cache), self._status.check_running
+            self._parts = ModelParts(weights, *caches, TrimmedTables(), check, kernels)
             self.head = None
             if head:
-                self.head = TorchHead(head, cache_tokens, self._ops, self._status.context)
+                self.head = TorchHead(head, cache_tokens, self._parts, self._status.context)
                 # The head goes first, so that the target shares any table that it has loaded.
                 self.head.warm_up()
             self._warm_up()
@@ -82,22 +82,21 @@ class TorchModel:
         self._status.check_running()
         for segment in batch:
             check_segment(segment, self)
-        num_logits, window = sum(each.num_logits for each in batch), self.cache_groups.window
-        shape = BatchShape.of(batch, window)
+        num_logits = sum(segment.num_logits for segment in batch)
         with self._status.context():
-            padded = padded_batch.pad_batch(batch, shape.bucket() if self._pads else shape, window)
-            logits = self.launcher.launch(partial(self.forward, batch=batch), padded, tokens)
+            encoded = self.layout.encode(batch, pads=self._pads)
+            logits = self.launcher.launch(partial(self.forward, batch=batch), encoded, tokens)
             if not num_logits:
                 # The planner times each pass. Nothing will be sampled from this one, so without a
                 # wait here its time would be charged to the next pass.
                 fetch(logits[0, :1].float())
-            return TorchLogits(logits[:num_logits], self._status.context)
+            return TorchLogits(logits[:num_logits], self._status.context, self._sampler)
 
-    def forward(self, padded: PaddedBatch[Tensor], batch: Batch) -> Tensor:
+    def forward(self, encoded: DeviceBatch, batch: Batch) -> Tensor:
         taps = self.head.config.taps if self.head else Taps()
-        logits, tapped = forward_with_taps(self._ops.for_pass(padded, batch), self._config, taps)
+        logits, tapped = forward_with_taps(ops_for(self._parts, encoded, batch), self._config, taps)
         if self.head:
-            self.head.write_features(tapped, padded, batch)
+            self.head.write_features(tapped, encoded, batch)
         return logits
 
     def move(
@@ -114,27 +113,24 @@ class TorchModel:
 
     def swap_tokens(self, places: Sequence[int], tokens: Sequence[int]) -> None:
         with self._status.context():
-            self._ops.trimmed.swap(places, tokens)
+            self._parts.trimmed.swap(places, tokens)
 
     def halt(self) -> None:
         self._status.is_halted = True
 
     def _warm_up(self) -> None:
         """Loads the weights and does other one-time work that would skew the planner's timings."""
-        batch, window = [Segment([0], 0, [0], window_pages=[0])], self.cache_groups.window
-        shapes = [BatchShape.of(batch, window)]
+        batches = [self.layout.encode(WARM_UP_BATCH, pads=False)]
         if self._pads:
             max_tokens = min(self.max_context, self.page_count * self.page_size)
-            longest = shapes[0]._replace(keys=max_tokens).bucket()
-            shapes = [
-                longest._replace(rows=rows, num_logits=rows, queries=rows, keys=keys)
-                for rows in _WARM_UP_ROWS
-                for keys in _WARM_UP_KEYS
-                if keys <= longest.keys
-            ]
-        for shape in shapes:
-            padded = padded_batch.pad_batch(batch, shape, window)
-            self.launcher.warm_up(partial(self.forward, batch=batch), padded)
+            batches = self.layout.usual_buckets(max_tokens)
+        for encoded in batches:
+            self.launcher.warm_up(partial(self.forward, batch=WARM_UP_BATCH), encoded)
+
+
+def _gains_from_padding(placement: Placement) -> bool:
+    """CUDA graphs need shapes that recur, and so does MPS. On a CPU padding only adds work."""
+    return not placement.is_cpu
 
 
 class TorchBackend:
@@ -166,13 +162,6 @@ class TorchBackend:
         cache_tokens: int,
         head: TorchWeights | None = None,
     ) -> TorchModel:
-        weights = shared_weights(checkpoint, shard, self._placement)
-        device, is_cpu = weights.device, self._placement.is_cpu
-        if is_cpu:
+        if self._placement.is_cpu:
             torch.set_num_threads(self._threads)
-        is_static = has_static_passes(checkpoint.config)
-        uses_graphs = self._placement.cuda_graphs and device.type == "cuda" and is_static
-        launcher = (GraphLauncher if uses_graphs else Launcher)(device)
-        # A CPU has no graphs to replay, so padding there would only add work.
-        pads = is_static and not is_cpu
-        return TorchModel(weights, cache_tokens, launcher, pads=pads, head=head)
+        return TorchModel(shared_weights(checkpoint, shard, self._placement), cache_tokens, head)

@@ -1,6 +1,7 @@
-"""The transformer's operations on one rank's shard."""
+"""The transformer's operations on one rank's shard, in plain PyTorch: the kernels' reference."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -8,31 +9,19 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from foredraft._backends.torch.arithmetic import Arithmetic
-from foredraft._backends.torch.attention import PagedAttention, PagedKvCache
+from foredraft._backends.torch.attention import Attention, PagedKvCache
 from foredraft._backends.torch.devices import upload
-from foredraft._backends.torch.padded_batch import AttentionMetadata, PaddedBatch
 from foredraft._backends.torch.recurrences import Recurrence
 from foredraft._backends.torch.shard import Shard
 from foredraft._backends.torch.states import BatchStates, StateCache
 from foredraft._backends.torch.trimmed import TrimmedTables, scatter_logits
-from foredraft._backends.torch.weights import TorchWeights
+from foredraft._backends.torch.weights import FusedLinear, TorchWeights
 from foredraft._core.records import Batch
-from foredraft._models.config import ModelConfig
 from foredraft._models.draft_ops import Clusters
 from foredraft._models.tensor_spec import Replicated, TensorSplit, VocabularySplit
 
 
-def has_static_passes(model: ModelConfig) -> bool:
-    """Whether a PaddedBatch alone decides a pass's kernels, as padding and CUDA graphs need.
-
-    The router decides the shapes of experts' matmuls, each StatePlan decides a recurrence's steps,
-    and the host reads a table that is on disk.
-    """
-    specs = model.tensors.values()
-    return not (model.recurrences or any(spec.top_k or spec.on_disk for spec in specs))
-
-
-class OpsFactory(NamedTuple):
+class ModelParts(NamedTuple):
     """What a model's operations need that lasts from pass to pass."""
 
     weights: TorchWeights
@@ -40,30 +29,28 @@ class OpsFactory(NamedTuple):
     state_cache: StateCache
     trimmed: TrimmedTables
     check: Callable[[], None]  # A pass on a CPU can be long, so it may be stopped at any layer.
-
-    def for_pass(self, padded: PaddedBatch[Tensor], batch: Batch) -> "TorchOps":
-        return TorchOps(self, padded, batch)
+    kernels: frozenset[str]  # From `working_kernels`.
 
 
 class TorchOps(Arithmetic):
     """Implements DraftOps, for one pass. A model with static passes never reads `batch`."""
 
-    def __init__(self, model: OpsFactory, padded: PaddedBatch[Tensor], batch: Batch) -> None:
+    def __init__(self, model: ModelParts, attention: Attention, batch: Batch) -> None:
         weights = model.weights
-        self._metadata = AttentionMetadata(*padded.indices.split(padded.shape.metadata_lengths))
+        self._attention, self._metadata = attention, attention.metadata
         super().__init__(self._metadata.positions, weights.dtype, weights.shard.recurrences)
         self._weights = weights
         self._shard = weights.shard
         self._batch = batch
-        self._attention = PagedAttention(model.kv_cache, padded, self._metadata)
-        self._states = BatchStates(model.state_cache, batch, weights.device)
-        self._trimmed, self._check = model.trimmed, model.check
+        self._state_cache, self._trimmed, self._check = (
+            model.state_cache,
+            model.trimmed,
+            model.check,
+        )
 
-    @property
-    def slots(self) -> Tensor:
+    def slots(self, *, logit_rows_only: bool) -> Tensor:
         """Where each row's entry is stored in the layers without a window."""
-        slots: Tensor = self._metadata.slots
-        return slots
+        return (self._attention.logit_slots if logit_rows_only else self._metadata.slots).long()
 
     def vector(self, name: str) -> Tensor:
         return self._weights.tensor(name)
@@ -87,12 +74,16 @@ class TorchOps(Arithmetic):
 
     def linear(self, x: Tensor, *weights: str, residual: Tensor | None = None) -> list[Tensor]:
         fused, split = self._weights.fused_linear(weights), self._split_of(weights[0])
-        out = fused.apply(x)
         if isinstance(split, VocabularySplit):
-            return [_gather_logits(out, self._shard)]
-        if split.axis == 1:  # Each rank had only some of the inputs, so it has a partial sum.
-            out = _all_reduce(out)
-        return list((out if residual is None else out.add_(residual)).split(fused.widths, 1))
+            return [_gather_logits(self.matmul(x, fused), self._shard)]
+        if split.axis == 1:  # Each rank has only some of the inputs, so it has a partial sum.
+            out = _all_reduce(self.matmul(x, fused))
+            return [out if residual is None else out.add_(residual)]
+        return list(self.matmul(x, fused, residual).split(fused.widths, 1))
+
+    def matmul(self, x: Tensor, fused: FusedLinear, residual: Tensor | None = None) -> Tensor:
+        out = fused.apply(x)
+        return out if residual is None else out.add_(residual)
 
     def expert_linear(self, x: Tensor, expert: int, *weights: str) -> Sequence[Tensor]:
         fused = self._weights.fused_experts(weights)[expert]
@@ -160,6 +151,10 @@ class TorchOps(Arithmetic):
 
     def trimmed_logits(self, x: Tensor, table: str, size: int, cap: float | None) -> Tensor:
         return self._trimmed.logits(x, table, self._weights, size, cap)
+
+    @cached_property
+    def _states(self) -> BatchStates:
+        return BatchStates(self._state_cache, self._batch, self._weights.device)
 
     def _split_of(self, name: str) -> TensorSplit:
         return self._shard.model.tensors[name].split if self._shard.ranks > 1 else Replicated()

@@ -1,4 +1,4 @@
-"""Turns a batch of segments into the arrays that one forward pass reads.
+"""Turns a batch of segments into the arrays that the reference's forward pass reads.
 
 A CUDA graph replays fixed shapes, so on a GPU each size is rounded up to a power of two (a bucket)
 and the arrays are padded. On a CPU they have the batch's exact sizes.
@@ -60,14 +60,14 @@ class BatchShape(NamedTuple):
 
     def bucket(self) -> "BatchShape":
         """The padded shape that serves this one."""
-        rows = _next_power_of_two(self.rows, _MIN_ROWS)
+        rows = next_power_of_two(self.rows, _MIN_ROWS)
         has_all_logits = rows <= _MAX_ROWS_WITH_ALL_LOGITS
         return BatchShape(
             rows,
-            rows if has_all_logits else _next_power_of_two(self.num_logits, _MIN_ROWS),
-            _next_power_of_two(self.sequences, 1),
-            _next_power_of_two(self.queries, _MIN_ROWS),
-            _next_power_of_two(self.keys, _MIN_KEYS),
+            rows if has_all_logits else next_power_of_two(self.num_logits, _MIN_ROWS),
+            next_power_of_two(self.sequences, 1),
+            next_power_of_two(self.queries, _MIN_ROWS),
+            next_power_of_two(self.keys, _MIN_KEYS),
             # The reach is a little over the window, which is itself often a power of two.
             (self.reach // _MIN_KEYS + 1) * _MIN_KEYS if self.reach else 0,
         )
@@ -220,5 +220,5 @@ def _mark_ancestors(segment: Segment, mask: NDArray[np.bool_]) -> None:
         mask[query, : entry + 1] = True  # Before the tree, each entry follows the previous one.
 
 
-def _next_power_of_two(count: int, minimum: int) -> int:
+def next_power_of_two(count: int, minimum: int) -> int:
     return max(minimum, 1 << (count - 1).bit_length())

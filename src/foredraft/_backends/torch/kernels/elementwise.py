@@ -1,10 +1,15 @@
 """Norms, rope and gated activations. Each reads its input once, and computes in float32."""
 
+from collections.abc import Sequence
+from typing import NoReturn, get_args
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from foredraft._backends.torch.arithmetic import Arithmetic
+from foredraft._backends.torch.weights import TorchWeights
 from foredraft._models.ops import Activation
 
 _ACTIVATION_BLOCK = 1024
@@ -166,3 +171,38 @@ def row_stride(x: Tensor) -> int:
     """An operand may be some of a wider tensor's columns, but each of its rows is contiguous."""
     assert x.shape[1] == 1 or x.stride(1) == 1
     return x.stride(0)
+
+
+class ReferenceArithmetic(Arithmetic):
+    """The reference's operations that need no weights and no cache."""
+
+    def __init__(self, positions: Tensor) -> None:
+        super().__init__(positions, torch.float32, {})
+
+    def constant(self, values: Sequence[float]) -> Tensor:
+        return torch.tensor(values, device=self._positions.device)
+
+    def _unavailable(self, *arguments: object) -> NoReturn:
+        raise NotImplementedError
+
+    vector = recur = expert_linear = _unavailable
+
+
+def check(weights: TorchWeights) -> None:
+    size, generator = weights.shard.model.hidden_size, torch.Generator().manual_seed(0)
+    reference = ReferenceArithmetic(torch.arange(3, device=weights.device))
+
+    def random(*sizes: int) -> Tensor:
+        return torch.randn(sizes, generator=generator).to(weights.device, weights.dtype)
+
+    x, up, gain = random(3, size), random(3, size), random(size)
+    pairs = [(norm(x, size, 1e-5, gain), reference.fixed_norm(x.float(), size, 1e-5, 1) * gain)]
+    for kind in get_args(Activation):
+        pairs.append((activate(kind, x, up), reference.activate(kind, x.float(), up.float())))
+    for kv_heads, head_dim, _ in set(weights.shard.kv_shapes.values()):
+        keys = random(3, kv_heads * head_dim)
+        angles = reference.rope_cos_sin([1 / pair for pair in range(1, head_dim // 2 + 1)])
+        turned = rotary(keys, angles.to(weights.dtype), head_dim)
+        pairs.append((turned, reference.rotary(keys.float(), angles, head_dim)))
+    for actual, expected in pairs:
+        torch.testing.assert_close(actual.float(), expected, rtol=0.03, atol=0.03)
