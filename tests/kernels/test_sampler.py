@@ -23,7 +23,7 @@ def random_rows(count, size=SIZE, dtype=torch.bfloat16):
 
 
 def mixed_requests():
-    long_history = [*range(0, SIZE + 50), *COMMITTED]  # More than a block, and past the vocabulary.
+    long_history = [*range(SIZE + 50), *COMMITTED]  # More than a block, and past the vocabulary.
     bias = ((0, 5.0), (7, -np.inf), (SIZE - 1, 6.0), (SIZE + 9000, 1.0))
     allowed = np.random.default_rng(0).integers(256, size=301, dtype=np.uint8)
     requests = [

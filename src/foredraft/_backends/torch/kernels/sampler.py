@@ -78,7 +78,7 @@ def check(weights: TorchWeights) -> None:
 
 def _checked_requests(size: int) -> list[SampleRequest]:
     """Between them, these take every branch that a setting decides."""
-    top_p = Sampling(vocabulary=size, prompt_length=0, seed=1, temperature=1.5, top_p=0.8)
+    top_p = Sampling(vocabulary=size, prompt_length=0, seed=1, temperature=1.5, top_p=0.6)
     the_rest = Sampling(
         vocabulary=size,
         prompt_length=2,
