@@ -192,6 +192,7 @@ def test_the_keywords_of_llm_are_the_engines_options_and_each_is_passed_on():
         weight_cache="weights",
         chat_template="template",
         special_tokens_in_messages=True,
+        dtype="float16",
     )
     assert not vars(chosen).items() & vars(EngineOptions()).items()
     for keywords, options in (({}, EngineOptions()), (vars(chosen), chosen)):

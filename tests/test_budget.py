@@ -171,3 +171,12 @@ def test_a_local_worker_keeps_to_its_engines_budget(target, draft, set_free):
 def test_a_worker_logs_its_budget_after_its_address(draft):
     with draft_worker(draft) as worker:
         assert re.match(r"Memory budget: \d+ MB", worker.stderr.readline())
+        assert re.match(
+            r"Ready: int8 weights on cpu \(native.*1 thread\)", worker.stderr.readline()
+        )
+
+
+def test_what_a_worker_logs_as_it_loads_follows_its_address(draft, tmp_path):
+    (tmp_path / "file").touch()
+    with draft_worker(draft, "--weight-cache", tmp_path / "file" / "weights") as worker:
+        assert "Not using the weight cache" in worker.stderr.readline()

@@ -194,6 +194,14 @@ def test_a_bad_record_fails_alone_and_is_answered_once_it_is_mended(reciter):
     assert by_id(read()).keys() == {"new", *"uvwxyz"}
 
 
+def test_dtype_auto_resumes_a_job_that_had_no_dtype(reciter):
+    write(["a"])
+    invoke(*job(reciter, "--raw"))
+    write(["a", "b"])
+    assert invoke(*job(reciter, "--raw", "--dtype", "auto")).returncode == 0
+    assert len(read()) == 2
+
+
 def test_a_mistake_in_the_flags_is_one_error(reciter):
     write(["a"] * 3)
     done = invoke(*job(reciter, "--raw", "--regex", "("))
@@ -211,6 +219,7 @@ def test_a_mistake_in_the_flags_is_one_error(reciter):
         (None, ["--temperature", 1], "with no --temperature, and this run has --temperature 1.0"),
         (None, ["--max-tokens", 9], "with --max-tokens 8, and this run has --max-tokens 9"),
         (None, ["--quantize", "int8"], "this run has --quantize 'int8'"),
+        (None, ["--dtype", "float16"], "with no --dtype, and this run has --dtype 'float16'"),
         (None, ["--logit-bias", "5=-inf"], "this run has --logit-bias"),
     ],
 )

@@ -65,9 +65,9 @@ def with_noisy_layers(target, path, share):
 
 @pytest.fixture
 def run(target, poor_draft, tmp_path):
-    def run(records=None, draft=poor_draft, minutes=100, max_tokens=24, device="cpu"):
+    def run(records=None, draft=poor_draft, minutes=100, max_tokens=24, device="cpu", **options):
         prompts = write_prompts(tmp_path / "prompts.jsonl", records or texts(20))
-        options = EngineOptions(draft=str(draft), device=device, threads=1)
+        options = EngineOptions(draft=str(draft), device=device, threads=1, **options)
         settings = minutes, max_tokens, False, 0, options, monotonic()
         return distill(DistillArgs(str(target), prompts, tmp_path / "out", *settings))
 
@@ -363,6 +363,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(run, target, tmp_path)
     for changes, problem in (
         ({"records": texts(21)}, "other prompts"),
         ({"max_tokens": 9}, "max_tokens set to 24"),
+        ({"dtype": "float32"}, "dtype set to 'auto'"),
     ):
         with pytest.raises(ForedraftError, match=problem):
             run(**changes)

@@ -1,6 +1,7 @@
 """The planner, on a simulated clock: a pass takes what a formula says."""
 
 import random
+from bisect import bisect_left
 from unittest.mock import Mock
 
 import numpy as np
@@ -9,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.checkpoints import make_tokenizer, random_checkpoint
 from support.engines import count_rows, draft_model_of, drafter_of, engine_of
+from support.limits import gpu_limits
 
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._bench.compare import total
+from foredraft._core.cost_priors import GPU_PRIOR
 from foredraft._core.costs import CostEstimator, CostModel, ExpertRouting, PassShape
 from foredraft._core.ema import Ema
 from foredraft._core.records import Prices
@@ -28,6 +31,13 @@ GRANITE = ExpertRouting(top_k=8, experts=32, share=0.7)
 
 def roofline(free_rows, seconds=1.0):
     return lambda rows: seconds * max(1, rows / free_rows)
+
+
+def gpu_roofline(ridge, seconds=1.0):
+    """A pass is padded to the size of a CUDA graph, and the host does some work for each row."""
+    buckets = [1, 2, 4, 8, 16, 32, 48, *range(64, 4096, 32)]
+    padded = roofline(ridge, seconds)
+    return lambda rows: padded(buckets[bisect_left(buckets, rows)]) + 0.001 * rows
 
 
 def with_experts(share=0.7):
@@ -218,6 +228,58 @@ def test_auto_keeps_up_with_the_best_fixed_setting(rig, free_rows, draft_share):
         for method, size in [("chain", 2), ("chain", 4), ("tree", 2), ("tree", 7), ("tree", 23)]
     ]
     assert rig(free_rows, draft_share).generate() > 0.95 * max(fixed) > 1
+
+
+@pytest.fixture
+def gpu_rig(target, draft, monkeypatch):
+    def make(ridge, **options):
+        with gpu_limits():
+            llm = LLM(target, draft=draft, threads=1, prefix_cache_tokens=0, **options)
+        return Rig(monkeypatch, llm, gpu_roofline(ridge), gpu_roofline(ridge, 0.08))
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("ridge", "requests", "sizes"), [(64, 1, (15, 31, 47)), (64, 8, (3, 7)), (200, 8, (7, 15))]
+)
+def test_on_a_gpu_the_first_drafts_are_large_and_keep_up_with_the_best_fixed_size(
+    gpu_rig, ridge, requests, sizes
+):
+    tokens = 100 if requests == 1 else 30
+    fixed = [
+        gpu_rig(ridge, speculation=Speculation("tree", draft_tokens=size)).generate(
+            requests, tokens
+        )
+        for size in sizes
+    ]
+    engine = gpu_rig(ridge)
+    rows = count_rows(engine_of(engine.llm).model)
+    assert engine.generate(requests, tokens) > 0.95 * max(fixed) > requests
+    assert min(rows[1:4]) >= 24
+
+
+def test_on_a_gpu_with_few_free_rows_drafts_soon_shrink(gpu_rig):
+    plain, engine = gpu_rig(8, speculation="off").generate(8, tokens=30), gpu_rig(8)
+    engine.generate(8, tokens=30)
+    assert engine.generate(8, tokens=30) > 0.9 * plain
+
+
+@pytest.mark.parametrize("ridge", [64, 256])
+def test_on_a_gpu_long_prefill_chunks_leave_a_drafts_rows_cheap(ridge):
+    rng, planner, truth = (
+        random.Random(0),
+        AdaptivePlanner(48, prior=GPU_PRIOR),
+        gpu_roofline(ridge),
+    )
+    for chunk in range(16):
+        keys = 2048 * (chunk + 1)
+        pairs = 2048 * (keys - 1024)
+        seconds = (truth(2048) + 1e-6 * pairs) * np.exp(rng.gauss(0, 0.05))
+        planner.observe_pass(PassShape(2048, keys, pairs), seconds)
+    for _ in range(3):
+        planner.observe_pass(PassShape(1, 500, 500), truth(1))
+    assert planner.prices([500], 0).rows[15] < 0.03
 
 
 def test_drafts_grow_where_rows_are_free(rig):

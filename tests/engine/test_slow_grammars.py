@@ -34,6 +34,8 @@ from support.schemas import (
 )
 
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation
+from foredraft._backends.placement import Placement
+from foredraft._core.limits import CPU_LIMITS
 from foredraft._core.records import Draft, allows
 from foredraft._text.chat.renderer import ReplyContext
 from foredraft._text.chat.tools import ToolSet
@@ -93,7 +95,7 @@ def test_a_mask_that_hangs_holds_up_no_other_request_and_stops_when_cancelled(ta
     tokens, prompt, count = (256, [5] * 200, 1) if scarce == "pages" else (8192, [5], 2)
     with (
         no_limits(),
-        mock.patch("foredraft._engine.scheduler.MAX_BATCH", 2),
+        mock.patch.object(Placement, "limits", CPU_LIMITS._replace(sequences=2)),
         LLM(target, kv_cache_tokens=tokens) as llm,
     ):
         streams = [llm.stream(prompt, HANGS_LATER) for _ in range(count)]

@@ -23,6 +23,7 @@ from foredraft._types.errors import OptionError
 from foredraft._types.options import (
     BackendName,
     Count,
+    DtypeName,
     EngineOptions,
     KvQuantization,
     Method,
@@ -69,6 +70,7 @@ class LLM:
         weight_cache: NameOrPath | None = EngineOptions.weight_cache,
         chat_template: NameOrPath | None = EngineOptions.chat_template,
         special_tokens_in_messages: bool = EngineOptions.special_tokens_in_messages,
+        dtype: DtypeName = EngineOptions.dtype,
     ) -> None:
         if not isinstance(speculation, Speculation):
             speculation = Speculation(checked("speculation", speculation, Method))
@@ -93,6 +95,7 @@ class LLM:
             weight_cache=checked("weight_cache", weight_cache, str | None),
             chat_template=checked("chat_template", chat_template, str | None),
             special_tokens_in_messages=special_tokens_in_messages,
+            dtype=dtype,
         )
         self._service = Service(checked("model", model, str), speculation, options)
         self._calls = CallBuilder(self._service)

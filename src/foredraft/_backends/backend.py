@@ -109,6 +109,24 @@ def accelerators() -> list[str]:
     return devices.accelerators()
 
 
+def reason_against(device: str) -> str | None:
+    from foredraft._backends.torch import devices
+
+    return devices.reason_against(device)
+
+
+def has_kernels(device: str) -> bool:
+    from foredraft._backends.torch import devices
+
+    return devices.has_kernels(device)
+
+
+def emulates_bfloat16(device: str) -> bool:
+    from foredraft._backends.torch import devices
+
+    return devices.emulates_bfloat16(device)
+
+
 def free_memory(device: str) -> int:
     if device == "cpu":
         return machine.available_memory()

@@ -9,6 +9,8 @@ from foredraft._core.limits import CPU_LIMITS, GPU_LIMITS, REFERENCE_GPU_LIMITS,
 from foredraft._models.heads.base import HeadConfig
 from foredraft._types.options import KvQuantization, Quantization
 
+ComputeDtype = Literal["f32", "f16", "bf16"]
+
 
 class Placement(Struct, frozen=True):
     backend: Literal["native", "torch"] = "native"
@@ -18,12 +20,16 @@ class Placement(Struct, frozen=True):
     weight_cache: str | None = None  # The folder where the native back end keeps packed weights.
     kv_quantize: KvQuantization | None = None
     # The type that the torch back end computes in. None means that of the stored weights.
-    dtype: Literal["f32", "f16", "bf16"] | None = None
+    dtype: ComputeDtype | None = None
     triton: bool = False  # Whether the torch back end runs its kernels, or only their reference.
 
     @property
     def is_cpu(self) -> bool:
         return self.devices[0] == "cpu"
+
+    @property
+    def can_quantize(self) -> bool:
+        return self.backend == "native" or self.triton
 
     @property
     def limits(self) -> Limits:

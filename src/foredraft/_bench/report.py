@@ -108,7 +108,7 @@ def _weights(measured: Measurements) -> dict[tuple[str, int], list[str]]:
     users: dict[tuple[str, int], list[str]] = {}
     for name, config in measured.configs.items():
         for role, (checkpoint, placement) in _local_models(config).items():
-            stored = placement.quantize or "as stored"
+            stored = placement.quantize or placement.dtype or "as stored"
             description = f"{role}: {checkpoint.name} on {placement}, {stored}"
             users.setdefault((description, weight_bytes(checkpoint, placement)), []).append(name)
     return users

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _TARGET_OPTIONS = [
     "quantize",
+    "dtype",
     "device",
     "backend",
     "tensor_parallel",

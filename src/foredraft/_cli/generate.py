@@ -35,7 +35,7 @@ _OUTPUT_HELP = "Write the answers to this file as JSON Lines. If it has some alr
 _BATCH_OPTIONS: flags.OptionValues = {"prefix_cache_tokens": 4096}
 # These options of the engine can change a text, so they must not change within a job. max_context
 # is left out, so that it can be raised for prompts that did not fit.
-_TEXT_OPTIONS = ("quantize", "kv_quantize", "chat_template", "special_tokens_in_messages")
+_TEXT_OPTIONS = ("quantize", "kv_quantize", "dtype", "chat_template", "special_tokens_in_messages")
 _SILENT_PIPE_SECONDS = 2
 
 
@@ -112,6 +112,8 @@ def _settings(model: str, options: flags.OptionValues, defaults: Defaults) -> di
     chosen |= {"raw": defaults.raw or None, "system": defaults.system or None}
     chosen["reasoning_effort"] = defaults.reasoning_effort
     chosen.pop("prediction", None)
+    if chosen["dtype"] == "auto":  # It means the same as no flag.
+        del chosen["dtype"]
     if template := chosen["chat_template"]:
         chosen["chat_template"] = read_template(template)
     if (schema := chosen.get("json_schema")) is not None:

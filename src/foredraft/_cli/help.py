@@ -28,7 +28,14 @@ EXAMPLES = {
     "draft-keys": "foredraft draft-keys keys",
 }
 
-_MODEL = ("quantize", "draft", "max_context", "chat_template", "special_tokens_in_messages")
+_MODEL = (
+    "quantize",
+    "dtype",
+    "draft",
+    "max_context",
+    "chat_template",
+    "special_tokens_in_messages",
+)
 _FORM = ("json_schema", "regex", "strict_schema")
 _LENGTH = ("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos")
 _MEMORY = ("kv_cache_tokens", "prefix_cache_tokens", "kv_quantize", "weight_cache")

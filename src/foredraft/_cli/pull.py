@@ -7,7 +7,7 @@ from foredraft._types.options import EngineOptions, Speculation
 
 
 # Which draft fits in memory, and is small enough to help, depends on these.
-@flags.with_flags(["draft", "quantize", "device"])
+@flags.with_flags(["draft", "quantize", "dtype", "device"])
 def pull(model: flags.ModelArgument, **option_flags: Any) -> None:
     """Download a model and its draft, for use offline."""
     from foredraft._runtime.config import resolve_config

@@ -3,6 +3,8 @@
 import logging
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -62,7 +64,9 @@ def draft_worker(
     from foredraft._drafters.ssd.keys import read_keys
     from foredraft._drafters.ssd.listener import Listener
     from foredraft._runtime.placement import PlacementPolicy
+    from foredraft._runtime.summary import describe_model
     from foredraft._runtime.worker import build_worker
+    from foredraft._system.machine import usable_cores
 
     words = {"draft_quantize": quantize, "draft_backend": backend, "weight_cache": weight_cache}
     options = EngineOptions(
@@ -77,17 +81,41 @@ def draft_worker(
     check_exposure(address, has_key=key is not None, insecure=insecure)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with Listener(address, None if key is None else read_keys(key, "worker")) as listener:
-        placement = PlacementPolicy(options).place_draft(
-            read_checkpoint(open_source(model)), prefers_own_gpu=True
-        )
-        server, budget = build_worker(
-            listener, model, placement, threads, kv_cache_tokens, prefix_cache_tokens
-        )
-        _log.info("Listening on %s", listener.address)  # Scripts read this as the first line.
+        with _announcing(listener.address):
+            checkpoint = read_checkpoint(open_source(model))
+            placement = PlacementPolicy(options).place_draft(checkpoint, prefers_own_gpu=True)
+            server, budget = build_worker(
+                listener, model, placement, threads, kv_cache_tokens, prefix_cache_tokens
+            )
         budget.log()
+        _log.info("Ready: %s.", describe_model(checkpoint, placement, threads or usable_cores()))
         if placement.backend != "native" and options.weight_cache not in ("auto", None):
             _log.warning("The option weight_cache has no effect on the torch back end")
         server.serve_forever()
+
+
+@contextmanager
+def _announcing(address: str) -> Iterator[None]:
+    """Logs the address once the worker has loaded, and only then what was logged meanwhile.
+
+    Scripts wait for the first line, and read the address from it.
+    """
+    held: list[logging.LogRecord] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        held.append(record)
+        return False
+
+    try:
+        _log.addFilter(hold)
+        try:
+            yield
+        finally:
+            _log.removeFilter(hold)
+        _log.info("Listening on %s", address)
+    finally:
+        for record in held:
+            _log.handle(record)
 
 
 def check_exposure(address: str, *, has_key: bool, insecure: bool) -> None:

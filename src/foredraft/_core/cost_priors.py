@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +20,7 @@ class CostPrior:
 
     @classmethod
     def of(
-        cls, key: float, pair: float, knees: Mapping[int, float], spread: float, slow_row: float
+        cls, key: float, pair: float, knees: Mapping[int, float], spread: ArrayLike, slow_row: float
     ) -> "CostPrior":
         """`knees` gives each knee's v_k, and `spread` the standard deviation of each.
 
@@ -30,7 +30,7 @@ class CostPrior:
         rows so far count as evidence about larger drafts.
         """
         mean = np.array([1, key, pair, *knees.values()])
-        deviation = np.array([0.5, 2 * key, 2 * pair, *[spread] * len(knees)])
+        deviation = np.array([0.5, 2 * key, 2 * pair, *np.broadcast_to(spread, len(knees))])
         toward_slow = np.array([-0.4, 0, 0, slow_row, *[0] * (len(knees) - 1)])
         toward_fast = np.array([0, 0, 0, *-mean[3:]])
         covariance = (
@@ -87,4 +87,6 @@ _GPU_KNEES = {
     1024: 0.00005,
     2048: 0.00005,
 }
-GPU_PRIOR = CostPrior.of(key=8e-6, pair=5e-7, knees=_GPU_KNEES, spread=0.004, slow_row=0.02)
+# If the ridge were at knee k, v_k would be 1 / k. A poor kernel can bring it down to a few rows.
+_GPU_SPREAD = [0.4 / max(knee, 8) for knee in _GPU_KNEES]
+GPU_PRIOR = CostPrior.of(key=8e-6, pair=5e-7, knees=_GPU_KNEES, spread=_GPU_SPREAD, slow_row=0.02)

@@ -29,7 +29,7 @@ _MANIFEST = "distill.json"
 _Notes = TypeVar("_Notes")
 
 
-class Recipe(Struct, frozen=True):
+class Recipe(Struct, frozen=True, omit_defaults=True):
     """The settings that the stored work depends on. A job resumes only if they are the same."""
 
     target: str
@@ -39,6 +39,7 @@ class Recipe(Struct, frozen=True):
     max_tokens: int
     raw: bool
     seed: int
+    dtype: str = "auto"
 
 
 class DistillReport(Struct, frozen=True):

@@ -97,6 +97,7 @@ class _Distillation:
             max_tokens=args.max_tokens,
             raw=args.raw,
             seed=args.seed,
+            dtype=options.dtype,
         )
         for record in self._records:
             examples.encode(record, self._tokenizer, self.recipe)
@@ -141,7 +142,7 @@ class _Distillation:
 
     def _training_device(self, folder: JobFolder) -> torch.device:
         """Chooses the device, and checks its memory and the disk before any time is spent."""
-        policy = PlacementPolicy(EngineOptions(device=self._options.device, backend="torch"))
+        policy = PlacementPolicy(EngineOptions(device=self._options.device, dtype="float32"))
         [device] = policy.place_target(self._draft).devices
         specs = self._draft.config.tensors.values()
         trained = sum(math.prod(spec.shape) for spec in specs if spec.trainable)

@@ -37,6 +37,7 @@ class Scheduler:
         self._logit_rows = logit_rows
         self._on_evict = on_evict
         self._limits = limits
+        self._most_running = min(limits.sequences, logit_rows)  # Each needs a row of logits.
         self._stalled_since: dict[SequenceState, float] = {}
 
     def candidates(self) -> Iterator[SequenceState]:
@@ -110,7 +111,7 @@ class Scheduler:
             sizes = Counter(each.group for each in self.running)
             peers = [sizes[each.group] for each in ready]  # How many of its group are running.
             sequence = ready[peers.index(min(peers))]
-            if len(self.running) < self._limits.sequences and self._take_pages(sequence):
+            if len(self.running) < self._most_running and self._take_pages(sequence):
                 self.waiting.discard(sequence)
                 self.running.append(sequence)
             elif stalled := self._long_stalled():

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from foredraft._backends.footprint import Footprint
-from foredraft._core.records import MAX_BATCH, PREFILL_ROWS
+from foredraft._core.limits import CPU_LIMITS, Limits
+from foredraft._core.records import PREFILL_ROWS
 from foredraft._drafters.sources.suffix_index import INDEX_BYTES_PER_TOKEN
 from foredraft._runtime import resources
 from foredraft._system import machine
@@ -34,7 +35,7 @@ class _Share(NamedTuple):
         return min(max(int(self.fraction * room), self.floor), self.ceiling)
 
 
-_LOGIT_ROWS = _Share(1 / 16, MAX_DRAFT_TOKENS + 8, 1024)
+_LOGIT_ROWS = _Share(1 / 16, MAX_DRAFT_TOKENS + 8, CPU_LIMITS.logit_rows)
 _GRAMMAR_BYTES = _Share(1 / 8, 96 << 20, 1536 << 20)
 _REQUEST_BYTES = _Share(1 / 16, 64 << 20, 512 << 20)
 _LOOKUP_BYTES = _Share(1 / 16, 32 << 20, 512 << 20)
@@ -79,6 +80,7 @@ class Workload:
     uses_lookup: bool = False
     uses_ratio_rule: bool = False
     is_cross_tokenizer: bool = False
+    limits: Limits = CPU_LIMITS
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,8 @@ def plan_memory(
     on_disk = sum(a.weight_bytes - b.weight_bytes for a, b in zip(footprints, counted, strict=True))
     split = len(workload.models)
     planner = _MemoryPlanner(replace(workload, models=counted[:split], drafts=counted[split:]))
-    most = resources.size_cache(planner.footprints, context, kv_cache_tokens)
+    sequences = workload.limits.sequences
+    most = resources.size_cache(planner.footprints, context, kv_cache_tokens, sequences=sequences)
     if on_disk:  # Memory is better spent on experts than on a larger KV cache.
         most = min(most, asked or resources.USEFUL_CACHE_TOKENS)
     if kv_cache_tokens:
@@ -208,7 +211,7 @@ class _MemoryPlanner:
         lookup_bytes = _LOOKUP_BYTES.of(room) if self._workload.uses_lookup else 0
         return replace(
             bare,
-            logit_rows=_LOGIT_ROWS.of(rows),
+            logit_rows=_LOGIT_ROWS._replace(ceiling=self._workload.limits.logit_rows).of(rows),
             grammar_bytes=_GRAMMAR_BYTES.of(room),
             request_bytes=_REQUEST_BYTES.of(room),
             prompt_characters=_PROMPT_CHARACTERS.of(room),
@@ -242,7 +245,7 @@ class _MemoryPlanner:
         processes = 2 if work.worker_tokens else 1
         per_token = _SEQUENCE_BYTES_PER_TOKEN * (2 if work.drafts else 1)
         per_token += _LOOKUP_TEXT_BYTES_PER_TOKEN * processes if work.uses_lookup else 0
-        sequences = MAX_BATCH * longest * per_token
+        sequences = work.limits.sequences * longest * per_token
         sequences += processes * budget.cache_tokens * resources.OBJECT_BYTES_PER_TOKEN
         other = processes * _GROWTH.of(vocabulary) + (processes - 1) * _INTERPRETER.of(vocabulary)
         tokenizing = budget.longest_text(longest) * _TOKENIZING_BYTES_PER_CHARACTER

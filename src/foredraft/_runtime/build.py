@@ -17,7 +17,9 @@ from foredraft._backends.backend import (
 from foredraft._backends.placement import HeadSpec
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.costs import ExpertRouting
-from foredraft._core.interfaces import Drafter, Model
+from foredraft._core.interfaces import Drafter, Model, Network
+from foredraft._core.limits import Limits
+from foredraft._core.records import MAX_BATCH
 from foredraft._core.timeline import NoTimeline, Timeline
 from foredraft._drafters.draft_model import DraftModel, DraftRunner
 from foredraft._drafters.guard import GuardedDrafter
@@ -81,6 +83,9 @@ class _EngineBuilder:
         self._config = config = resolve_config(model, speculation, options)
         self._draft = config.draft
         self._draft_tokens = speculation.draft_tokens or _longest_draft(config.method)
+        self._limits = config.placement.limits
+        if config.method == "ssd":  # A worker's messages have room for only so many sequences.
+            self._limits = self._limits._replace(sequences=min(self._limits.sequences, MAX_BATCH))
         self._backend = open_backend(config.placement, config.threads)
         self._budget, self._max_context = self._plan_memory()
         self._cache_tokens = self._budget.cache_tokens
@@ -124,7 +129,8 @@ class _EngineBuilder:
         )
         planner = self._planner()
         drafter, rows = GuardedDrafter(drafter), self._budget.logit_rows
-        engine = Engine(model, drafter, rule, planner, timeline, self._prefix_cache_tokens, rows)
+        prefix_tokens, limits = self._prefix_cache_tokens, self._limits.fitted_to(model)
+        engine = Engine(model, drafter, rule, planner, timeline, prefix_tokens, rows, limits)
         _log.info("%s", summarise(self._config, self._budget, self._max_context))
         return EngineParts(engine, inputs, self._budget, self._cleanup.pop_all().close)
 
@@ -146,7 +152,8 @@ class _EngineBuilder:
         config = self._config
         if self._speculation.draft_tokens or config.method == "off":
             return FixedPlanner(self._draft_tokens)
-        return AdaptivePlanner(self._draft_tokens, expert_routing(config.target, config.placement))
+        routing = expert_routing(config.target, config.placement)
+        return AdaptivePlanner(self._draft_tokens, routing, self._limits.cost_prior)
 
     def _plan_memory(self) -> tuple[MemoryBudget, int]:
         """Returns the budget, and the longest sequence allowed."""
@@ -178,6 +185,7 @@ class _EngineBuilder:
             context,
             uses_lookup=self._uses_lookup,
             uses_ratio_rule=self._speculation.acceptance == "ratio",
+            limits=self._limits,
         )
         if isinstance(draft, HeadSpec):
             backend = open_backend(draft.placement, self._config.threads, self._backend)
@@ -215,7 +223,7 @@ class _EngineBuilder:
 
     def _local_drafter(self, draft: DraftConfig, timeline: Timeline) -> Drafter:
         loaded = self._load(self._draft_backend(draft), draft.checkpoint, "The draft")
-        model = DraftModel(loaded, *self._runner_settings(draft, timeline))
+        model = DraftModel(loaded, *self._runner_settings(draft, loaded, timeline))
         rule, tail = self._speculation.acceptance, self._prompt_tail(draft)
         source: AnyModelSource = DraftModelSource(model, rule, tail=tail)
         if draft.is_cross_tokenizer:
@@ -234,18 +242,19 @@ class _EngineBuilder:
 
     def _head_drafter(self, head: HeadSpec, target: Model, timeline: Timeline) -> Drafter:
         assert target.head
-        runner = DraftRunner(target.head, *self._runner_settings(head, timeline))
+        runner = DraftRunner(target.head, *self._runner_settings(head, target.head, timeline))
         return self._drafter_with(
             head_source(runner, head.checkpoint, self._speculation.acceptance)
         )
 
     def _runner_settings(
-        self, draft: DraftConfig | HeadSpec, timeline: Timeline
-    ) -> tuple[int, Timeline, int, ExpertRouting | None, int | None]:
+        self, draft: DraftConfig | HeadSpec, network: Network, timeline: Timeline
+    ) -> tuple[int, Timeline, int, ExpertRouting | None, int | None, Limits]:
         """The arguments of a DraftRunner, after its network."""
         routing = expert_routing(draft.checkpoint, draft.placement)
         rows, trimmed = self._budget.draft_logit_rows, draft.checkpoint.config.trimmed_vocabulary
-        return self._prefix_cache_tokens, timeline, rows, routing, trimmed
+        limits = draft.placement.limits.fitted_to(network)
+        return self._prefix_cache_tokens, timeline, rows, routing, trimmed, limits
 
     def _drafter_with(self, model: AnyModelSource | None) -> Drafter:
         model_free = model is None or adds_model_free_sources(self._speculation)

@@ -127,13 +127,13 @@ class _Resolver:
     def _warn_of_unused_options(self) -> None:
         layout = self._layout()
         has_draft = layout.draft is not None
-        has_native_head = isinstance(self._draft, HeadSpec) and self._placement.backend == "native"
+        can_quantize_head = isinstance(self._draft, HeadSpec) and self._placement.can_quantize
         has_native_model = self._placement.backend == "native" or (
             isinstance(self._draft, DraftConfig) and self._draft.placement.backend == "native"
         )
         for name, is_used in (
             ("draft", self._draft is not None or self._options.draft is None),
-            ("draft_quantize", has_draft or has_native_head),
+            ("draft_quantize", has_draft or can_quantize_head),
             ("draft_device", has_draft),
             ("draft_backend", has_draft),
             ("threads", layout.engine_uses_cpu),

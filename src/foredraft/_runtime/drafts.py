@@ -181,7 +181,7 @@ class DraftFinder:
     def _place_head(self, checkpoint: Checkpoint) -> HeadSpec:
         target = self._target
         head = HeadSpec(checkpoint, target.placement)
-        if target.placement.backend == "native":
+        if target.placement.can_quantize:
             quantize = draft_format(self._options)
             head = head._replace(placement=structs.replace(target.placement, quantize=quantize))
         table = head.config.target_output

@@ -10,6 +10,7 @@ from foredraft._drafters.ssd.sockets import is_address
 from foredraft._runtime.placement import (
     draft_needs_cpu,
     full_device_name,
+    names_draft_format,
     rank_devices,
     shared_device,
 )
@@ -90,6 +91,8 @@ def _expected_layout(method: Method, options: EngineOptions) -> DeviceLayout:
         return DeviceLayout(target)
     draft = full_device_name(options.draft_device)
     if draft == "auto":
-        draft = "cpu" if draft_needs_cpu(options) else shared_device(target)
+        # Not every GPU can keep weights packed, and it is not yet known which one will be given.
+        on_cpu = draft_needs_cpu(options) or names_draft_format(options)
+        draft = "cpu" if on_cpu else shared_device(target)
     chooses_ssd = method == "auto" and draft_has_own_hardware(target, draft, options)
     return DeviceLayout(target, draft, has_worker=method == "ssd" or chooses_ssd)

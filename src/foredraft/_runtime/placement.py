@@ -2,24 +2,40 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
+
+from msgspec import structs
 
 from foredraft._backends import backend as backends
 from foredraft._backends.backend import Placement, open_backend
 from foredraft._backends.footprint import Footprint
 from foredraft._checkpoint.checkpoint import Checkpoint
+from foredraft._runtime.dtypes import log_dtype, with_dtype
 from foredraft._runtime.resources import USEFUL_CACHE_TOKENS, fitting_tokens, group_by_device
 from foredraft._system import machine
 from foredraft._system.cache_folder import user_cache_folder
 from foredraft._system.extras import has_extra, require_extra
 from foredraft._types.errors import OptionError
-from foredraft._types.options import BackendName, EngineOptions, Quantization
+from foredraft._types.options import BackendName, DtypeName, EngineOptions, Quantization
 from foredraft._types.validation import user_path
 
 _log = logging.getLogger("foredraft")
 
-_FASTEST_DRAFT_FORMAT: Quantization = "int8"
+_FASTEST_DRAFT_FORMAT: Quantization = "int8"  # It halves the bytes that a draft step reads.
+_KERNELS_NEED = "Triton, a C compiler and an NVIDIA GPU of compute capability 8.0 or later"
+
+
+class _ModelOptions(NamedTuple):
+    """What the options ask for the target, or for the draft model."""
+
+    prefix: str  # "draft_" for the draft's options.
+    device: str
+    backend: BackendName
+    quantize: Quantization | None
+    needs_quantize: bool  # If false, the weights stay as stored where they cannot be packed.
+    dtype: DtypeName = "auto"
 
 
 class PlacementPolicy:
@@ -31,74 +47,70 @@ class PlacementPolicy:
         self._target_footprints: list[Footprint] = []
 
     def place_target(self, checkpoint: Checkpoint) -> Placement:
-        options, ranks = self._options, self._options.tensor_parallel
-        backend = options.backend
-        if ranks > 1:
-            if backend == "native":
-                raise OptionError("tensor_parallel needs the torch back end; leave backend out")
-            backend = "torch"
-        self._check("", options.device, backend, options.quantize)
-        if options.kv_quantize and (backend == "torch" or options.device not in ("auto", "cpu")):
+        options, backend = self._options, _target_backend(self._options)
+        device, quantize = full_device_name(options.device), options.quantize
+        asked = _ModelOptions("", device, backend, quantize, bool(quantize), options.dtype)
+        self._check(asked)
+        if options.kv_quantize and (backend == "torch" or device not in ("auto", "cpu")):
             raise OptionError(
                 f"the torch back end has no {options.kv_quantize} KV cache; leave kv_quantize out, "
-                "or run on the CPU with the native back end"
+                f"or {_native_remedy(asked)}"
             )
-        devices = self._target_devices(checkpoint, backend)
-        self._target = self._placement_on(devices, backend, options.quantize)
+        self._target = self._placement_on(
+            checkpoint, self._target_devices(checkpoint, asked), asked
+        )
         if not self._target.is_cpu:
-            self._target_footprints = self._footprints(checkpoint, devices)
+            self._target_footprints = open_backend(self._target, 1).footprints(checkpoint)
         if self._target.backend == "torch":
-            _log.debug("Running %s on %s", checkpoint.name, self._target)
+            _log_choice(checkpoint, self._target, asked)
         return self._target
 
     def place_draft(self, checkpoint: Checkpoint, *, prefers_own_gpu: bool) -> Placement:
         options = self._options
-        asked = None if options.draft_quantize == "auto" else options.draft_quantize
-        self._check("draft_", options.draft_device, options.draft_backend, asked)
-        device = full_device_name(options.draft_device)
-        if device == "auto":
-            needs_cpu = draft_needs_cpu(options)
-            device = "cpu" if needs_cpu else self._draft_device(checkpoint, prefers_own_gpu)
-        chosen = self._placement_on((device,), options.draft_backend, draft_format(options))
-        is_target_on_torch = self._target is not None and self._target.backend == "torch"
-        if chosen.backend == "torch" or is_target_on_torch:
+        device, backend = full_device_name(options.draft_device), options.draft_backend
+        asked = _ModelOptions(
+            "draft_", device, backend, draft_format(options), names_draft_format(options)
+        )
+        self._check(asked)
+        if device == "auto" and draft_needs_cpu(options):
+            device = "cpu"
+        elif device == "auto":
+            candidates = [(gpu,) for gpu in self._draft_candidates(prefers_own_gpu)]
+            [device] = self._first_suitable(checkpoint, candidates, asked) or ("cpu",)
+        chosen = self._placement_on(checkpoint, (device,), asked)
+        if chosen.backend == "torch":
+            _log_choice(checkpoint, chosen, asked)
+        elif self._target and self._target.backend == "torch":
             _log.debug("Running %s on %s", checkpoint.name, chosen)
         return chosen
 
-    def _check(
-        self, prefix: str, device: str, backend: BackendName, quantize: Quantization | None
-    ) -> None:
-        """Refuses options that cannot run together.
-
-        `prefix` is "draft_" for the draft's options.
-        """
+    def _check(self, asked: _ModelOptions) -> None:
+        """Refuses a device or a back end that cannot be had."""
+        prefix, device = asked.prefix, asked.device
         is_gpu = device not in ("auto", "cpu")
-        if is_gpu and backend == "native":
+        if is_gpu and asked.backend == "native":
             raise OptionError(
                 f"the native back end runs on the CPU, not on {device}; leave {prefix}backend out"
             )
-        if not (is_gpu or backend == "torch"):
-            return
-        if quantize:
-            raise OptionError(
-                f"the torch back end cannot keep {quantize} weights packed; leave {prefix}quantize "
-                "out, or run on the CPU with the native back end"
-            )
-        require_extra("torch", f"the device {device}" if is_gpu else "the torch back end")
-        if is_gpu and full_device_name(device) not in (found := backends.accelerators()):
+        if is_gpu or asked.backend == "torch":
+            require_extra("torch", f"the device {device}" if is_gpu else "the torch back end")
+        if is_gpu and device not in (found := backends.accelerators()):
             raise OptionError(
                 f"{prefix}device is {device}, but PyTorch finds {', '.join(found) or 'no GPU'} here"
             )
 
-    def _target_devices(self, checkpoint: Checkpoint, backend: BackendName) -> tuple[str, ...]:
-        device, ranks = full_device_name(self._options.device), self._options.tensor_parallel
+    def _target_devices(self, checkpoint: Checkpoint, asked: _ModelOptions) -> tuple[str, ...]:
+        device, ranks = asked.device, self._options.tensor_parallel
         on_cpu = ("cpu",) * ranks
-        if device == "cpu" or backend == "native":
+        if device == "cpu" or asked.backend == "native":
             return on_cpu
-        gpus = backends.accelerators() if backend == "torch" or device != "auto" else self._gpus
-        if device == "auto" and (not gpus or (ranks > 1 and gpus == ["mps"])):
-            return on_cpu
-        gpus = gpus if device == "auto" else gpus[gpus.index(device) :]
+        if device != "auto":
+            gpus = backends.accelerators()
+            gpus = gpus[gpus.index(device) :]
+        else:
+            gpus = self._usable_gpus if asked.backend == "torch" else self._gpus
+            if not gpus or (ranks > 1 and gpus == ["mps"]):
+                return on_cpu
         if len(gpus) < ranks:
             raise OptionError(
                 f"tensor_parallel is {ranks}, but the available GPUs are {', '.join(gpus)}; "
@@ -106,24 +118,30 @@ class PlacementPolicy:
             )
         if device != "auto":
             return rank_devices(device, ranks)
-        if self._options.quantize or self._options.kv_quantize:
-            what = "quantized weights" if self._options.quantize else "a quantized KV cache"
-            _log.info("Running on the CPU, since %s cannot keep %s", gpus[0], what)
+        if self._options.kv_quantize:
+            _log.info("Running on the CPU, since %s cannot keep a quantized KV cache", gpus[0])
             return on_cpu
-        for first in range(len(gpus) - ranks + 1):
-            if self._fits(checkpoint, devices := tuple(gpus[first : first + ranks])):
-                return devices
-        _log.warning("Running %s on the CPU, since no GPU has room for it", checkpoint.name)
-        return on_cpu
+        candidates = [tuple(gpus[first : first + ranks]) for first in range(len(gpus) - ranks + 1)]
+        return self._first_suitable(checkpoint, candidates, asked) or on_cpu
 
-    def _draft_device(self, checkpoint: Checkpoint, prefers_own_gpu: bool) -> str:
-        candidates = list(self._draft_candidates(prefers_own_gpu))
-        for device in candidates:
-            if self._fits(checkpoint, (device,)):
-                return device
-        if candidates:
+    def _first_suitable(
+        self, checkpoint: Checkpoint, candidates: Sequence[tuple[str, ...]], asked: _ModelOptions
+    ) -> tuple[str, ...] | None:
+        """Returns the first set of GPUs that can run the model, or else says why none can."""
+        able = [each for each in candidates if not asked.needs_quantize or _has_kernels(each)]
+        for devices in able:
+            if self._fits(checkpoint, self._placement_on(checkpoint, devices, asked)):
+                return devices
+        if able:
             _log.warning("Running %s on the CPU, since no GPU has room for it", checkpoint.name)
-        return "cpu"
+        elif candidates:
+            _log.info(
+                "Running %s on the CPU, since %s cannot keep quantized weights; that needs %s",
+                checkpoint.name,
+                candidates[0][0],
+                _KERNELS_NEED,
+            )
+        return None
 
     def _draft_candidates(self, prefers_own_gpu: bool) -> Iterator[str]:
         """Yields the GPUs for the draft model, best first.
@@ -134,7 +152,7 @@ class PlacementPolicy:
             yield from self._gpus
         elif not self._target.is_cpu:
             shared = shared_device(self._target.devices)
-            spare = [gpu for gpu in backends.accelerators() if gpu not in self._target.devices]
+            spare = [gpu for gpu in self._usable_gpus if gpu not in self._target.devices]
             yield from (*spare, shared) if prefers_own_gpu else (shared, *spare)
 
     @cached_property
@@ -145,33 +163,81 @@ class PlacementPolicy:
         if not has_extra("torch"):
             _log.info("This machine has a GPU; pip install 'foredraft[torch]' to use it")
             return []
-        if not (gpus := backends.accelerators()):
+        if not backends.accelerators():
             _log.info("Running on the CPU, since PyTorch cannot use this machine's GPU")
-        return gpus
+        return self._usable_gpus
 
-    def _fits(self, checkpoint: Checkpoint, devices: tuple[str, ...]) -> bool:
+    @cached_property
+    def _usable_gpus(self) -> list[str]:
+        usable = []
+        for gpu in backends.accelerators():
+            if reason := backends.reason_against(gpu):
+                _log.warning("Not using %s: %s", gpu, reason)
+            else:
+                usable.append(gpu)
+        return usable
+
+    def _fits(self, checkpoint: Checkpoint, placement: Placement) -> bool:
         options = self._options
         useful = min(USEFUL_CACHE_TOKENS, checkpoint.config.max_context)
         tokens = options.kv_cache_tokens or options.max_context or useful
-        neighbours = [each for each in self._target_footprints if each.device in devices]
-        groups = group_by_device(neighbours + self._footprints(checkpoint, devices))
+        neighbours = [each for each in self._target_footprints if each.device in placement.devices]
+        groups = group_by_device(neighbours + open_backend(placement, 1).footprints(checkpoint))
         return all(fitting_tokens(group, free) >= tokens for group, free in groups)
 
-    def _footprints(self, checkpoint: Checkpoint, gpus: tuple[str, ...]) -> list[Footprint]:
-        return open_backend(self._placement_on(gpus, "torch", None), 1).footprints(checkpoint)
-
     def _placement_on(
-        self, devices: tuple[str, ...], backend: BackendName, quantize: Quantization | None
+        self, checkpoint: Checkpoint, devices: tuple[str, ...], asked: _ModelOptions
     ) -> Placement:
-        if backend == "torch" or devices[0] != "cpu":
-            return Placement("torch", devices, cuda_graphs=self._options.cuda_graphs)
-        return Placement(
-            "native",
-            devices,
-            quantize,
-            weight_cache=weight_cache_folder(self._options),
-            kv_quantize=self._options.kv_quantize,
+        options = self._options
+        if asked.backend != "torch" and devices[0] == "cpu":
+            return Placement(
+                "native",
+                devices,
+                asked.quantize,
+                weight_cache=weight_cache_folder(options),
+                kv_quantize=options.kv_quantize,
+            )
+        for device in devices:
+            if reason := backends.reason_against(device):
+                raise OptionError(f"{reason}, or choose another {asked.prefix}device")
+        placement = Placement("torch", devices, cuda_graphs=options.cuda_graphs)
+        if _has_kernels(devices):
+            placement = structs.replace(placement, triton=True, quantize=asked.quantize)
+        elif asked.needs_quantize:
+            raise OptionError(
+                f"the torch back end cannot keep {asked.quantize} weights packed on {devices[0]}, "
+                f"as that needs {_KERNELS_NEED}; leave {asked.prefix}quantize out, or "
+                f"{_native_remedy(asked)}"
+            )
+        return with_dtype(checkpoint, placement, asked.dtype)
+
+
+def _target_backend(options: EngineOptions) -> BackendName:
+    """An option that only the torch back end has selects it."""
+    for name in ("tensor_parallel", "dtype"):
+        if getattr(options, name) != getattr(EngineOptions, name):
+            if options.backend == "native":
+                raise OptionError(f"{name} needs the torch back end; leave backend or {name} out")
+            return "torch"
+    return options.backend
+
+
+def _native_remedy(asked: _ModelOptions) -> str:
+    remedy = "run on the CPU with the native back end"
+    return remedy if asked.dtype == "auto" else f"{remedy}, without dtype"
+
+
+def _has_kernels(devices: tuple[str, ...]) -> bool:
+    return all(map(backends.has_kernels, devices))
+
+
+def _log_choice(checkpoint: Checkpoint, placement: Placement, asked: _ModelOptions) -> None:
+    _log.debug("Running %s on %s", checkpoint.name, placement)
+    if placement.devices[0].startswith("cuda") and not placement.triton:
+        _log.info(
+            "Running %s without the faster kernels, which need %s", checkpoint.name, _KERNELS_NEED
         )
+    log_dtype(checkpoint, placement, asked.dtype)
 
 
 def weight_cache_folder(options: EngineOptions) -> str | None:
@@ -192,10 +258,13 @@ def draft_format(options: EngineOptions) -> Quantization | None:
     return _FASTEST_DRAFT_FORMAT if options.draft_quantize == "auto" else options.draft_quantize
 
 
+def names_draft_format(options: EngineOptions) -> bool:
+    return options.draft_quantize not in ("auto", None)
+
+
 def draft_needs_cpu(options: EngineOptions) -> bool:
     """Whether the options ask for something that only a draft model on the CPU can have."""
-    is_quantized = options.draft_quantize not in ("auto", None)
-    return is_quantized or options.draft_backend == "native" or bool(options.draft_threads)
+    return options.draft_backend == "native" or bool(options.draft_threads)
 
 
 def rank_devices(device: str, ranks: int) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 
-from foredraft._backends.backend import free_memory
+from foredraft._backends.backend import free_memory, has_kernels
 from foredraft._backends.footprint import Footprint
 from foredraft._core.records import MAX_BATCH
 from foredraft._types.errors import ForedraftError, OptionError
@@ -35,11 +35,12 @@ def cache_tokens(
     available_bytes: int,
     *,
     may_shrink: bool = False,
+    sequences: int = MAX_BATCH,
 ) -> int:
     """The KV cache's size before the budget's reserves, for models that share one device.
 
     Unless a size is `asked`, the cache takes half of the memory that the weights leave. It takes
-    more if one whole context needs that, and never more than a full batch could fill. An
+    more if one whole context needs that, and never more than `sequences` could fill. An
     `asked` size that does not fit is an error, unless `may_shrink` allows a smaller one.
     """
     fitting, device = fitting_tokens(models, available_bytes), models[0].device
@@ -48,7 +49,10 @@ def cache_tokens(
         needs = f"{_gigabytes(sum(model.weight_bytes for model in models))} for weights"
         if states := _cache_bytes(models, 0):
             needs += f", {_gigabytes(states)} for recurrent states"
-        remedy = "quantize to int8 or int4" if device == "cpu" else "use more devices or the CPU"
+        remedy = "quantize to int8 or int4"
+        if device != "cpu":
+            elsewhere = "use more devices or the CPU"
+            remedy = f"{remedy}, {elsewhere}" if has_kernels(device) else elsewhere
         raise ForedraftError(
             f"{' with '.join(dict.fromkeys(model.name for model in models))} needs "
             f"{needs} and more for its KV cache, but "
@@ -57,7 +61,7 @@ def cache_tokens(
         )
     if asked is None:
         half = fitting_tokens(models, available_bytes, 1 / 2)
-        return min(MAX_BATCH * context, max(half, min(fitting, context)))
+        return min(sequences * context, max(half, min(fitting, context)))
     if asked > fitting and not may_shrink:
         needed = _cache_bytes(models, asked)
         raise OptionError(
@@ -100,11 +104,16 @@ def group_by_device(footprints: Sequence[Footprint]) -> list[tuple[list[Footprin
 
 
 def size_cache(
-    footprints: Sequence[Footprint], context: int, asked: int | None, *, may_shrink: bool = False
+    footprints: Sequence[Footprint],
+    context: int,
+    asked: int | None,
+    *,
+    may_shrink: bool = False,
+    sequences: int = MAX_BATCH,
 ) -> int:
     """Returns one KV cache size for all the models: the smallest that any device allows."""
     return min(
-        cache_tokens(group, context, asked, free, may_shrink=may_shrink)
+        cache_tokens(group, context, asked, free, may_shrink=may_shrink, sequences=sequences)
         for group, free in group_by_device(footprints)
     )
 

@@ -57,7 +57,10 @@ def build_worker(
     INDEX_POOL.capacity = budget.lookup_tokens
     loaded = backend.load(checkpoint, budget.cache_tokens)
     rows, routing = budget.draft_logit_rows, expert_routing(checkpoint, place)
-    draft = DraftModel(loaded, budget.prefix_cache_tokens, logit_rows=rows, routing=routing)
+    limits = place.limits.fitted_to(loaded)
+    draft = DraftModel(
+        loaded, budget.prefix_cache_tokens, logit_rows=rows, routing=routing, limits=limits
+    )
     tokenizers = target_tokenizers(model, tokenizer, checkpoint)
     grammars = GrammarPool(tokenizer, budget.grammar_bytes)
     return WorkerParts(WorkerServer(listener.socket, draft, model, tokenizers, grammars), budget)

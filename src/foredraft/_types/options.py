@@ -39,6 +39,7 @@ Quantization = Literal["int8", "int4"]
 KvQuantization = Literal["int8"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 BackendName = Literal["auto", "native", "torch"]
+DtypeName = Literal["auto", "float32", "float16", "bfloat16"]
 
 
 @runtime_checkable
@@ -268,6 +269,10 @@ class EngineOptions:
     special_tokens_in_messages: Annotated[
         bool, _doc("Read a special token's spelling inside a message as that token, not as text.")
     ] = False
+    dtype: Annotated[
+        DtypeName,
+        _doc("The type that the target model computes in. Naming one selects the torch back end."),
+    ] = "auto"
 
     def __post_init__(self) -> None:
         _validate(self)
