@@ -73,12 +73,12 @@ def test_old_answers_make_room_for_new_ones_within_the_pool(monkeypatch):
 def observe(drafter, draft, number=0):
     """Shows a pass that rejects the draft. Row i's best tokens are 100 + i and 200 + i."""
     logits = mock.Mock()
-    logits.top_k.side_effect = lambda requests, count, noisy: [
-        TopK([100 + each.row, 200 + each.row], [0.0, -1.0], 2) for each in requests
-    ]
+    logits.queue_top_k.side_effect = lambda requests, count, noisy: (
+        lambda: [TopK([100 + each.row, 200 + each.row], [0.0, -1.0], 2) for each in requests]
+    )
     samples = [SampleRequest(row, SAMPLING, 0) for row in range(1 + len(draft.tokens))]
     drafter.observe([Verification(number, draft, samples, [])], logits)
-    return logits.top_k.call_args.args[0]
+    return logits.queue_top_k.call_args.args[0]
 
 
 @pytest.mark.parametrize("remembers", [True, False])

@@ -6,7 +6,7 @@ head's own probabilities after each text, which on the native back end keep thei
 
 import random
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import pytest
@@ -22,6 +22,7 @@ from support.engines import (
     holds_no_pages,
 )
 from support.heads import HEADS, Mtp
+from support.waits import gpu_limits
 
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._runtime import trimming
@@ -200,9 +201,19 @@ def test_it_drafts_under_the_ratio_rule(start):
 
 @pytest.mark.parametrize("way", ways("torch", "padded", "cuda"))
 def test_the_torch_back_end_guesses_alike_in_a_batch_of_trees(start, way):
+    assert_guesses_alike(start, way, nullcontext())
+
+
+@pytest.mark.parametrize("start", ["mtp", "assistant_centroids", "eagle3"], indirect=True)
+def test_a_rollout_guesses_as_steps_do(start):
+    assert_guesses_alike(start, "torch", gpu_limits())
+
+
+def assert_guesses_alike(start, way, limits):
+    """Compares the torch back end, opened within `limits`, with the native one."""
     with start(draft_quantize=None) as llm, guesses_of(llm) as expected:
         llm.generate(PROMPTS, PARAMS)
-    with running(way) as options:
+    with running(way) as options, limits:
         llm = start(backend=options["backend"], device=options["device"])
     with llm, guesses_of(llm) as guesses:
         assert_accepted_and_rejected(llm.generate(PROMPTS, PARAMS))

@@ -1,7 +1,7 @@
 """What the engine needs from a model and from a drafter."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,17 @@ from foredraft._core.records import (
 )
 from foredraft._types.results import TokenLogprob
 
+_Result = TypeVar("_Result")
+
+# Work that a device has been given. Calling it waits until the work is done, and gives the results.
+# A device works in order, so that costs no wait once the results of any later work have been read.
+Queued = Callable[[], list[_Result]]
+
+
+def collect(queued: Sequence[Queued[_Result]]) -> list[list[_Result]]:
+    """The results of work that was queued in this order. Reading the last first makes one wait."""
+    return [each() for each in reversed(queued)][::-1]
+
 
 class Logits(Protocol):
     """The logit rows of one pass, in order. They stay on the device, until the next pass."""
@@ -33,6 +44,16 @@ class Logits(Protocol):
 
     def logprobs(self, picks: Sequence[tuple[int, int]], count: int) -> list[TokenLogprob]:
         """The logprob of each (row, token), with that row's `count` likeliest tokens."""
+
+    def queue_top_k(
+        self, requests: Sequence[SampleRequest], count: int, *, noisy: bool = True
+    ) -> Queued[TopK]:
+        """Like `top_k`, but need not wait. Its results can be read even after later passes."""
+        return self.top_k(requests, count, noisy=noisy).copy
+
+    def queue_logprobs(self, picks: Sequence[tuple[int, int]], count: int) -> Queued[TokenLogprob]:
+        """Like `logprobs`, but need not wait."""
+        return self.logprobs(picks, count).copy
 
 
 class Network(Protocol):
@@ -93,6 +114,46 @@ class Model(Network, Protocol):
 
     def halt(self) -> None:
         """Makes the current pass, and every later one, raise. Any thread may call it."""
+
+
+class PendingToken(NamedTuple):
+    """A token that only the device knows so far: the one at `rank` in a request's queued top-k."""
+
+    top_k: Queued[TopK]
+    request: int
+    rank: int
+
+
+class DeviceLogits(Logits, Protocol):
+    """The logits of a DeviceModel or a DeviceHead, which pass tokens on without the host."""
+
+    def queue_top_k(
+        self,
+        requests: Sequence[SampleRequest],
+        count: int,
+        *,
+        noisy: bool = True,
+        drafted: Sequence[Sequence[PendingToken]] = (),
+    ) -> Queued[TopK]:
+        """`drafted` has, for each request, the tokens that follow its history's path."""
+
+    def gather(self, tokens: Sequence[PendingToken]) -> DeviceRows:
+        """The tokens' ids. Where a top-k turns out to lack the rank, any valid id stands in."""
+
+
+class DeviceModel(Model, Protocol):
+    """What a model must offer where `Limits.draft_waits_once`."""
+
+    def run(self, batch: Batch, tokens: DeviceRows = None) -> DeviceLogits:
+        """`tokens` has one id for each row. They take the place of the batch's."""
+
+
+class DeviceHead(Head, Protocol):
+    """The same for a head."""
+
+    def run(
+        self, batch: Batch, features: Sequence[DeviceRows], tokens: DeviceRows = None
+    ) -> HeadResult: ...
 
 
 class Drafter(Protocol):

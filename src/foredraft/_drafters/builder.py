@@ -50,6 +50,7 @@ class FrontierNode(NamedTuple):
     state: ModelState
     path: TokenPath
     gain: float  # The tokens that running it is expected to add to the draft.
+    chance: float = 1.0
 
 
 class _QueuedNode(NamedTuple):
@@ -150,7 +151,8 @@ class TreeBuilder:
             for node in (root, *nodes):
                 path = node.cursor.path
                 if model and node.depth < max_depth and model.needs_pass(path):
-                    frontier.append(FrontierNode(model, path, self._gain(node, threshold)))
+                    gain = self._gain(node, threshold)
+                    frontier.append(FrontierNode(model, path, gain, node.chance))
         return frontier
 
     def _gain(self, node: SelectedNode, threshold: float) -> float:
@@ -205,7 +207,7 @@ def grow(
     nodes = next_nodes()
     while nodes:
         paths: defaultdict[ModelState, list[TokenPath]] = defaultdict(list)
-        for state, path, _ in nodes:
+        for state, path, *_ in nodes:
             paths[state].append(path)
             tried.add((state, path))
         yield from model.run(paths)

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from time import perf_counter
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from foredraft._core.cache import CachePools
 from foredraft._core.costs import CostEstimator, ExpertRouting, PassShape
-from foredraft._core.interfaces import Logits, Model, Network
+from foredraft._core.interfaces import DeviceModel, Logits, Model, Network, Queued, collect
 from foredraft._core.limits import CPU_LIMITS, Limits
-from foredraft._core.records import PREFILL_ROWS, MaskAfter, Sampling, Segment
+from foredraft._core.records import PREFILL_ROWS, MaskAfter, SampleRequest, Sampling, Segment, TopK
 from foredraft._core.timeline import NoTimeline, Timeline
+from foredraft._drafters.rollout import Rollout
 from foredraft._drafters.sources.base import Work
 from foredraft._drafters.tree import DraftTree, Node, TokenTree
 from foredraft._drafters.vocabulary import TrimmedVocabulary
@@ -42,12 +43,14 @@ class DraftRunner(Generic[NetworkT]):
         """No pass has more than `logit_rows` rows of logits."""
         self.model = model
         self.logit_rows = logit_rows
-        self.limits = limits
-        self.pools = CachePools(model, prefix_cache_tokens, limits)
+        self.waits_once = limits.draft_waits_once
+        # The target's prefill chunks can be this long, even if this model needs shorter ones.
+        self.longest_backlog = limits.prefill_rows
+        self.pools = CachePools(model, prefix_cache_tokens, limits.fitted_to(model))
         # The prior is far too cheap, so that the model is always run at least once.
         self.passes = CostEstimator(prior_seconds=1e-5, routing=routing, prior=limits.cost_prior)
-        size = trimmed_vocabulary
-        self.trimmed = TrimmedVocabulary(model, size) if size else None
+        size, is_late = trimmed_vocabulary, limits.draft_waits_once
+        self.trimmed = TrimmedVocabulary(model, size, is_late=is_late) if size else None
         self._timeline = timeline or NoTimeline()
 
     def add_to_vocabulary(self, tokens: Iterable[int]) -> None:
@@ -65,21 +68,42 @@ class DraftRunner(Generic[NetworkT]):
             self.passes.observe(shape, ended - began)
         self._timeline.add("drafter", "draft pass", began, ended, rows=shape.rows)
 
+    def finish_rollout(self, rollout: Rollout) -> None:
+        self.add_to_vocabulary(rollout.finish())
+        if not (count := len(rollout.shapes)):
+            return
+        ended = perf_counter()
+        rows, keys, pairs, sequences = map(sum, zip(*rollout.shapes, strict=True))
+        if rollout.is_typical:  # Only the passes' total time is known, so their mean is observed.
+            mean = PassShape(rows / count, keys / count, pairs / count, round(sequences / count))
+            self.passes.observe(mean, (ended - rollout.began) / count)
+        self._timeline.add("drafter", "draft passes", rollout.began, ended, rows=rows, passes=count)
+
 
 def rank_nodes(
     logits: Logits, scored: Sequence[tuple[TokenTree, Node]], top_k: int = DEFAULT_TOP_K
 ) -> None:
     """Gives each node the top-k of its row. There is one row for each, in order."""
-    for noisy in (True, False):
-        requests = {
-            node: tree.sample_request(node, row)
-            for row, (tree, node) in enumerate(scored)
-            if tree.is_sampled != noisy
-        }
-        if requests:
-            results = logits.top_k(list(requests.values()), top_k, noisy=noisy)
-            for node, result in zip(requests, results, strict=True):
-                node.top_k = result
+    requests = [(tree, tree.sample_request(node, row)) for row, (tree, node) in enumerate(scored)]
+    for (_, node), result in zip(scored, queue_rankings(logits, requests, top_k)(), strict=True):
+        node.top_k = result
+
+
+def queue_rankings(
+    logits: Logits, requests: Sequence[tuple[TokenTree, SampleRequest]], top_k: int
+) -> Queued[TopK]:
+    """Queues each request's top-k, with the shared noise unless its tree draws its tokens."""
+    queued = {
+        is_sampled: logits.queue_top_k(some, top_k, noisy=not is_sampled)
+        for is_sampled in (False, True)
+        if (some := [request for tree, request in requests if tree.is_sampled == is_sampled])
+    }
+
+    def read() -> list[TopK]:
+        results = dict(zip(queued, map(iter, collect(list(queued.values()))), strict=True))
+        return [next(results[tree.is_sampled]) for tree, _ in requests]
+
+    return read
 
 
 class DraftModel(DraftRunner[Model]):
@@ -100,11 +124,16 @@ class DraftModel(DraftRunner[Model]):
             mask_after,
             is_sampled=is_sampled,
             start=start,
-            chunk=self.limits.prefill_rows,
+            longest_backlog=self.longest_backlog,
         )
 
-    def score(self, nodes: _NodesByTree, top_k: int = DEFAULT_TOP_K) -> Work:
-        """Scores the nodes and their ancestors, as far as the model's context and pages allow."""
+    def score(
+        self, nodes: _NodesByTree, top_k: int = DEFAULT_TOP_K, rollout: Rollout | None = None
+    ) -> Work:
+        """Scores the nodes and their ancestors, as far as the model's context and pages allow.
+
+        With a `rollout`, the passes join it and are not awaited.
+        """
         pending = dict(nodes)
         while pending := self._unscored(pending):
             batch: list[_TreeSegment] = []
@@ -116,10 +145,10 @@ class DraftModel(DraftRunner[Model]):
                 segment, scored = begun
                 batch.append(_TreeSegment(tree, segment, scored))
                 rows, room = rows + len(segment.tokens), room - len(scored)
-                if rows >= self.limits.prefill_rows or room <= 0:
+                if rows >= self.pools.prefill_rows or room <= 0:
                     break
             if batch:
-                self._run(batch, top_k)
+                self._run(batch, top_k, rollout)
             if self._unscored(pending):
                 yield
 
@@ -130,17 +159,23 @@ class DraftModel(DraftRunner[Model]):
             if (left := [node for node in some if not node.is_scored and tree.can_score(node)])
         }
 
-    def _run(self, batch: list[_TreeSegment], top_k: int) -> None:
+    def _run(self, batch: list[_TreeSegment], top_k: int, rollout: Rollout | None) -> None:
         began = perf_counter()
         segments = [self._within_vocabulary(each.segment) for each in batch]
-        self.add_to_vocabulary(token for segment in segments for token in segment.tokens)
-        self.prepare_pass()
-        logits = self.model.run(segments)
+        scored = [(each.tree, node) for each in batch for node in each.nodes]
+        if rollout and (tokens := rollout.tokens(scored)) is not None:
+            logits: Logits = cast(DeviceModel, self.model).run(segments, tokens)
+        else:
+            self.add_to_vocabulary(token for segment in segments for token in segment.tokens)
+            self.prepare_pass()
+            logits = self.model.run(segments)
         for each in batch:
             each.tree.end_pass()
-        scored = [(each.tree, node) for each in batch for node in each.nodes]
-        rank_nodes(logits, scored, top_k)
-        self.record_pass(PassShape.of(segments), began)
+        if rollout:
+            rollout.add_pass(PassShape.of(segments), logits, scored)
+        else:
+            rank_nodes(logits, scored, top_k)
+            self.record_pass(PassShape.of(segments), began)
 
     def _within_vocabulary(self, segment: Segment) -> Segment:
         """The target may have more ids. Replacing those with 0 can only make a draft worse."""

@@ -21,14 +21,14 @@ class HeadCache:
         pools: CachePools,
         target: CacheView,
         prompt_length: int,
-        chunk: int,
+        longest_backlog: int,
         *,
         reads_next_token: bool,
     ) -> None:
-        """A pass reads at most `chunk` features."""
         self._cache = SequenceCache(pools, prompt_length)
         self._target = target
-        self._chunk = chunk
+        self._chunk = pools.prefill_rows
+        self._longest_backlog = longest_backlog
         self._shift = int(reads_next_token)
         self._ids: list[int] = []  # What the prefix cache knows each feature's entry by.
         self._skipped = 0  # The features before this one have no entries.
@@ -46,7 +46,7 @@ class HeadCache:
     @property
     def backlog(self) -> int:
         """How many features the head has yet to read, after `trim_backlog`."""
-        return trimmed_backlog(len(self.unread), self._chunk)
+        return trimmed_backlog(len(self.unread), self._longest_backlog)
 
     def commit(self, tokens: Sequence[int]) -> None:
         """`tokens` is the whole text so far. The nodes are dropped."""

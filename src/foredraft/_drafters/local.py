@@ -1,13 +1,14 @@
 """Drafts in the engine's own process, between the target's passes."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 from foredraft._core.interfaces import Drafter, Logits
 from foredraft._core.records import Draft, DraftRequest, Prices, Verification
-from foredraft._drafters.builder import TreeBuilder, grow
+from foredraft._drafters.builder import FrontierNode, TreeBuilder, grow
+from foredraft._drafters.rollout_plan import RolloutPlanner
 from foredraft._drafters.sit_out import SitOutRule
-from foredraft._drafters.sources.base import ModelState, SequenceInfo, finish
+from foredraft._drafters.sources.base import ModelState, RankedPath, SequenceInfo, finish
+from foredraft._drafters.sources.model import RolloutSource
 from foredraft._drafters.state import DraftCursor, DraftState, SourceSet, TreeConfig
 
 
@@ -22,16 +23,11 @@ class LocalDrafter(Drafter):
     def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> list[Draft]:
         states = [self._update(request) for request in requests]
         budgets = [request.budget for request in requests]
-        if sit_out := self._sit_out:
-            prefilling = (each for each, budget in zip(states, budgets, strict=True) if not budget)
-            in_prompt = (each for each in prefilling if each.length <= each.sampling.prompt_length)
-            sit_out.prefill(_live_models(in_prompt), prices)
         builders = self._builders(states, budgets, prices)
-        if sit_out and any(budgets):
-            pairs = zip(states, requests, strict=True)
-            left = {state.model: request.tokens_left for state, request in pairs if state.model}
-            finish(grow(sit_out.model, builders, partial(sit_out.choose, prices, left)))
-            sit_out.probe(_live_models(states), prices)
+        if self._sit_out:
+            self._run_model(
+                self._sit_out, list(zip(states, requests, strict=True)), builders, prices
+            )
         return [draft for builder in builders for draft in builder.drafts]
 
     def observe(self, verifications: Sequence[Verification], logits: Logits) -> None:
@@ -60,6 +56,42 @@ class LocalDrafter(Drafter):
             state = DraftState(self.sources, request.tokens, info)
             self._states[request.sequence_id] = state
         return state
+
+    def _run_model(
+        self,
+        sit_out: SitOutRule,
+        batch: list[tuple[DraftState, DraftRequest]],
+        builders: list[TreeBuilder],
+        prices: Prices,
+    ) -> None:
+        model = sit_out.model
+        prefilling = (state for state, request in batch if not request.budget)
+        in_prompt = (each for each in prefilling if each.length <= each.sampling.prompt_length)
+        reading = sit_out.prefill(_live_models(in_prompt), prices)
+        budgets = {state.model: each.budget for state, each in batch if state.model and each.budget}
+        left = {state.model: request.tokens_left for state, request in batch if state.model}
+        stepwise = set(budgets)  # These wait for each pass before they choose the next one's nodes.
+
+        def choose(frontier: list[FrontierNode]) -> list[FrontierNode]:
+            return sit_out.choose(
+                prices, left, [each for each in frontier if each.state in stepwise]
+            )
+
+        if isinstance(model, RolloutSource) and model.waits_once:
+            first = choose([node for builder in builders for node in builder.frontier()])
+            ranked = {state: budgets[state] for state in budgets if model.drafts_by_rank(state)}
+            stepwise -= ranked.keys()
+            planner = RolloutPlanner(self.sources.rates_by_rank, prices, self._config, model.cost)
+            plan = planner.plan(first, ranked, model.model.logit_rows - 1)
+            model.roll_out({state: [RankedPath(())] for state in reading} | plan)
+            for builder in builders if plan else ():
+                builder.select()
+        elif reading:
+            finish(model.run({state: [()] for state in reading}))
+        if stepwise:
+            finish(grow(model, builders, choose))
+        if budgets:
+            sit_out.probe(_live_models(state for state, _ in batch), prices)
 
     def _builders(
         self, states: list[DraftState], budgets: list[int], prices: Prices

@@ -34,22 +34,23 @@ class SitOutRule:
         self._reading: WeakSet[ModelState] = WeakSet()
         self._has_run = False
 
-    def prefill(self, states: Sequence[ModelState], prices: Prices) -> None:
-        """Reads the prompts in step with the target, unless drafting is not expected to pay.
+    def prefill(self, states: Sequence[ModelState], prices: Prices) -> list[ModelState]:
+        """Whose prompts to read in step with the target: all, unless drafting should not pay.
 
         A prompt that the model has begun is read to its end. The estimates of cost can change
         between chunks, and the model would otherwise draft from the prompt's last tokens alone.
         """
-        if states := [state for state in states if state.backlog]:
-            prices = prices.after_prefill or prices
-            count = prices.sequences
-            seconds = self.model.cost.seconds(PassShape(count, 0, 0, count))
-            gain = self._first_pass_gain(self._agreement.value, prices)
-            pays = gain * count > self._second(prices) * seconds
-            if chosen := [state for state in states if pays or state in self._reading]:
-                self._reading.update(chosen)
-                self._has_run = True
-                finish(self.model.run({state: [()] for state in chosen}))
+        if not (states := [state for state in states if state.backlog]):
+            return []
+        prices = prices.after_prefill or prices
+        count = prices.sequences
+        seconds = self.model.cost.seconds(PassShape(count, 0, 0, count))
+        gain = self._first_pass_gain(self._agreement.value, prices)
+        pays = gain * count > self._second(prices) * seconds
+        if chosen := [state for state in states if pays or state in self._reading]:
+            self._reading.update(chosen)
+            self._has_run = True
+        return chosen
 
     def choose(
         self, prices: Prices, tokens_left: Mapping[ModelState, float], frontier: list[FrontierNode]
@@ -75,8 +76,9 @@ class SitOutRule:
                 nodes += paying
                 pass_price += reading
         chosen = worth_a_pass(nodes, pass_price, row_price)
-        if chosen and not self._has_run:
+        if chosen and not (self._has_run or self.model.waits_once):
             # Until its first pass the model looks free, so it would read every sequence's backlog.
+            # A GPU reads those quickly, and a pass for one sequence alone would cost it a wait.
             chosen, self._has_run = chosen[:1], True
         for node in chosen:
             node.state.trim_backlog()

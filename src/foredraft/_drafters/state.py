@@ -23,6 +23,9 @@ from foredraft._drafters.sources.recycling import RecyclingSource
 from foredraft._types.options import MAX_DRAFT_TOKENS, Acceptance
 
 TREE_BRANCHES = 4  # A draft model's fifth choice is hardly ever worth a row.
+# When a model's first choice is wrong, its next ones are right about this often.
+_RUNNER_UP_SHARES = (0.38, 0.15, 0.08)
+_LEAST_AGREEMENT = 0.01  # The chances of a long chain would otherwise round to 0.
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,13 @@ class SourceSet:
         self.calibration = Calibration(self.sources)
         # How often the model's best suggestion is right, which predicts what a pass will gain.
         self.agreement = Ema(model.prior_agreement if model else 0, weight=8, memory=60)
+        self.runner_up_shares = [Ema(share, weight=16, memory=120) for share in _RUNNER_UP_SHARES]
+
+    @property
+    def rates_by_rank(self) -> list[float]:
+        """How often the model's first choice is right, how often its second, and so on."""
+        first = max(self.agreement.value, _LEAST_AGREEMENT)
+        return [first, *((1 - first) * share.value for share in self.runner_up_shares)]
 
     def observe(
         self, observed: Sequence[tuple["DraftState", Verification]], logits: Logits
@@ -123,7 +133,11 @@ class DraftState:
     def _learn(self, query: SourceQuery, token: int) -> None:
         self.sources.calibration.learn(self.states, query, token)
         if self.model and (suggestions := self.model.suggest(query)):
-            self.sources.agreement.add(suggestions[0].token == token)
+            first, *runners_up = suggestions
+            self.sources.agreement.add(first.token == token)
+            if first.token != token:
+                for share, each in zip(self.sources.runner_up_shares, runners_up, strict=False):
+                    share.add(each.token == token)
 
 
 class DraftCursor:

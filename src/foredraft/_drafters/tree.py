@@ -19,8 +19,9 @@ These invariants hold between calls:
    those of the text after that start, and not at all once a backlog has been trimmed.
 
 A commit makes the last new token the root. Scored nodes on the way to it become committed entries,
-the subtree below it stays as the branches, and all other nodes are dropped. Entries only ever move
-to a lower index, so copying them in order overwrites nothing that is still needed.
+the subtree below it stays as the branches, and all other nodes are dropped, with any placeholders
+that a rollout left unused. Entries only ever move to a lower index, so copying them in order
+overwrites nothing that is still needed.
 """
 
 import math
@@ -43,12 +44,12 @@ from foredraft._core.records import (
 # serves every sampling temperature.
 _INVERSE_TEMPERATURE = 1.1
 
-# A model that is more than one prefill chunk behind reads only this many of the latest tokens.
+# A model that has fallen too far behind reads only this many of the latest tokens.
 _RECENT_TOKENS = 128
 
 
-def trimmed_backlog(unread: int, chunk: int) -> int:
-    return _RECENT_TOKENS if unread > chunk else unread
+def trimmed_backlog(unread: int, longest: int) -> int:
+    return _RECENT_TOKENS if unread > longest else unread
 
 
 def _extend_hash(prefix_hash: int, token: int) -> int:
@@ -129,6 +130,15 @@ class TokenTree:
         self.is_freed = True
         self._restart_from(self.root)
 
+    @property
+    def is_masked(self) -> bool:
+        """Whether a grammar limits the token after the root."""
+        return self._mask_after is not None and self._mask_after(()) is not None
+
+    def take_over(self, placeholder: Node, node: Node) -> None:
+        """Gives `node` what the model computed for a rollout's placeholder with the same path."""
+        node.entry, node.state = placeholder.entry, placeholder.state
+
     def sample_request(self, node: Node, row: int) -> SampleRequest:
         path = [step.token for step in node.path()]
         history = self._counter.history(self.tokens, path) if self.sampling.penalises else None
@@ -150,18 +160,16 @@ class DraftTree(TokenTree):
         *,
         is_sampled: bool,
         start: int,
-        chunk: int,
+        longest_backlog: int,
     ) -> None:
-        """The model reads from the position `start` on, which `tokens` need not reach yet.
-
-        A pass reads at most `chunk` committed tokens.
-        """
+        """The model reads from the position `start` on, which `tokens` need not reach yet."""
         self._readable = range(start, start + model.max_context)
         # One token past the context is enough to mark the sequence as too long.
         tokens = tokens[: self._readable.stop + 1]
         super().__init__(tokens, sampling, mask_after, is_sampled=is_sampled)
         self._model = model
-        self._chunk = chunk
+        self._chunk = pools.prefill_rows
+        self._longest_backlog = longest_backlog
         self._cache = SequenceCache(pools, sampling.prompt_length - start)
         self._skipped = self._cached = start
         self._branches: list[Node] = []
@@ -174,7 +182,7 @@ class DraftTree(TokenTree):
     @property
     def backlog(self) -> int:
         """The committed tokens that the model has yet to read, after `trim_backlog`."""
-        return trimmed_backlog(max(len(self.tokens) - self._cached, 0), self._chunk)
+        return trimmed_backlog(max(len(self.tokens) - self._cached, 0), self._longest_backlog)
 
     def can_score(self, node: Node) -> bool:
         return node.position in self._readable
@@ -195,7 +203,7 @@ class DraftTree(TokenTree):
         self.root.parent = None
         subtree, branches = {self.root}, []
         for node in self._branches:
-            if node.parent in subtree:
+            if node.parent in subtree and node.is_scored:
                 subtree.add(node)
                 branches.append(node)
 
@@ -212,6 +220,10 @@ class DraftTree(TokenTree):
     def free(self) -> None:
         self._cache.clear()
         super().free()
+
+    def take_over(self, placeholder: Node, node: Node) -> None:
+        super().take_over(placeholder, node)
+        self._branches[node.entry - self._cache.length] = node
 
     def begin_pass(self, nodes: Iterable[Node]) -> tuple[Segment, list[Node]] | None:
         """The next rows toward scoring `nodes`, and the nodes whose logits those rows give.

@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from foredraft._core.interfaces import Logits, Network
-from foredraft._core.records import ROOT, Verification
+from foredraft._core.interfaces import Logits, Network, Queued
+from foredraft._core.records import ROOT, TopK, Verification
 from foredraft._drafters.tree import TokenTree
 
 RUNNERS_UP = 128  # For each token that the target commits. benchmarks/vocabulary.py shows the gain.
@@ -17,8 +17,11 @@ class TrimmedVocabulary:
     in a language's words before they are needed. The least recently used token makes way.
     """
 
-    def __init__(self, network: Network, size: int) -> None:
+    def __init__(self, network: Network, size: int, *, is_late: bool = False) -> None:
+        """If it `is_late`, runners-up join after the target's next pass, and so cost no wait."""
         self._network = network
+        self._is_late = is_late
+        self._runners_up: Queued[TopK] | None = None
         self._places = _lowest_ids(size)
         self._private: list[TokenTree] = []
         self._swaps: dict[int, int] = {}  # The new token for each place, until the next pass.
@@ -37,7 +40,10 @@ class TrimmedVocabulary:
 
     def add_runners_up(self, verifications: Sequence[Verification], logits: Logits) -> None:
         rows = [each.samples[node + 1] for each in verifications for node in (ROOT, *each.path)]
-        for top_k in logits.top_k(rows, RUNNERS_UP, noisy=False):
+        queued: Queued[TopK] | None = logits.queue_top_k(rows, RUNNERS_UP, noisy=False)
+        if self._is_late:
+            queued, self._runners_up = self._runners_up, queued
+        for top_k in queued() if queued else ():
             self.add(top_k.tokens)
 
     def forget_after(self, tree: TokenTree) -> None:
@@ -55,7 +61,7 @@ class TrimmedVocabulary:
     def _restart_if_needed(self) -> None:
         if any(tree.is_freed for tree in self._private):
             self._swaps |= {place: place for token, place in self._places.items() if token != place}
-            self._places = _lowest_ids(len(self._places))
+            self._places, self._runners_up = _lowest_ids(len(self._places)), None
             self._private = [tree for tree in self._private if not tree.is_freed]
             for tree in self._private:
                 self.add(dict.fromkeys(tree.tokens))

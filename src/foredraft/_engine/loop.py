@@ -1,7 +1,6 @@
 """One step of the engine. Prefill, plain decoding and speculation all take this path."""
 
 from time import perf_counter
-from typing import NamedTuple
 
 from foredraft._core.cache import CachePools
 from foredraft._core.costs import PassShape
@@ -13,22 +12,16 @@ from foredraft._engine.acceptance import Accepted, Rule, VerifyInput
 from foredraft._engine.planner import Planner
 from foredraft._engine.scheduler import Scheduler
 from foredraft._engine.sequence import ScheduledSequence, SequenceState
+from foredraft._engine.step_result import StepLogprobs, StepResult, read_logprobs
 from foredraft._text.grammar.matcher import WaitBudget, wait_for_any
 from foredraft._types.errors import ClosedError, ForedraftError, OptionError
+from foredraft._types.results import TokenLogprob
 
 # A round waits for grammars' masks twice, before and after its pass. Each wait may take this share
 # of the time of a pass. The share is small while a sequence without a grammar would wait too.
 _WAIT_SHARE_ALONE, _WAIT_SHARE_MIXED = 2.0, 0.25
 _SHORTEST_WAIT_SECONDS = 0.001
 _STALLED_POLL_SECONDS = 0.002  # While no sequence can run, new requests are seen this often.
-
-
-class StepResult(NamedTuple):
-    """What a pass found for one sequence."""
-
-    draft: Draft
-    root_row: int  # The logit row of the last known token. Node i has row root_row + 1 + i.
-    accepted: Accepted | None  # None for a prefill chunk that is not the last.
 
 
 class Engine:
@@ -106,14 +99,17 @@ class Engine:
             ran = perf_counter()
             self._pass_seconds = ran - drafted
             self._renew_wait_budget()
-            results = self._verify(scheduled, drafts, segments, logits)
+            results, verifications = self._verify(scheduled, drafts, segments, logits)
+            logprobs = read_logprobs(scheduled, results, logits)
+            # This comes last, so that no wait in this round covers the work that it queues.
+            self.drafter.observe(verifications, logits)
         except Exception as error:
             self._retry_individually(scheduled, error)
             return
         verified = perf_counter()
-        for each, result in zip(scheduled, results, strict=True):
+        for each, result, own_logprobs in zip(scheduled, results, logprobs, strict=True):
             try:
-                self._commit(each, result, logits)
+                self._commit(each, result, own_logprobs)
             except Exception as error:
                 self.fail(each.sequence, error)
         ended = perf_counter()
@@ -162,7 +158,7 @@ class Engine:
         drafts: list[Draft],
         segments: list[Segment],
         logits: Logits,
-    ) -> list[StepResult]:
+    ) -> tuple[list[StepResult], list[Verification]]:
         root_rows, inputs, rows = [], [], 0
         for each, draft, segment in zip(scheduled, drafts, segments, strict=True):
             rows += segment.num_logits
@@ -177,38 +173,32 @@ class Engine:
             Verification(sequence_id, each.draft, each.samples, outcome.path)
             for sequence_id, each, outcome in zip(ids, inputs, outcomes, strict=True)
         ]
-        self.drafter.observe(verifications, logits)
         accepted = iter(outcomes)
-        return [
+        results = [
             StepResult(draft, root_row, next(accepted) if each.samples else None)
             for each, draft, root_row in zip(scheduled, drafts, root_rows, strict=True)
         ]
+        return results, verifications
 
-    def _commit(self, scheduled: ScheduledSequence, result: StepResult, logits: Logits) -> None:
+    def _commit(
+        self, scheduled: ScheduledSequence, result: StepResult, logprobs: StepLogprobs
+    ) -> None:
         sequence = scheduled.sequence
-        if positions := scheduled.unscored_prompt():
-            first_row = result.root_row - scheduled.end
-            picks = [(first_row + position, sequence.tokens[position]) for position in positions]
-            alternatives = sequence.request.prompt_logprobs or 0
-            sequence.output.prompt_logprobs += logits.logprobs(picks, alternatives)
+        sequence.output.prompt_logprobs += logprobs.prompt
         sequence.cache.end_pass(scheduled.end, sequence.tokens)
         if result.accepted:
-            self._append_outcome(sequence, result, result.accepted, logits)
+            self._append_outcome(sequence, result, result.accepted, logprobs.outcome)
 
     def _append_outcome(
-        self, sequence: SequenceState, result: StepResult, accepted: Accepted, logits: Logits
+        self,
+        sequence: SequenceState,
+        result: StepResult,
+        accepted: Accepted,
+        logprobs: list[TokenLogprob],
     ) -> None:
         path, bonus = accepted
-        outcome = [result.draft.tokens[node] for node in path]
-        if bonus is not None:
-            outcome.append(bonus)
-        if not outcome:
+        if not (outcome := result.outcome):
             raise _no_token_error(sequence)
-        logprobs = []
-        if sequence.request.logprobs is not None:
-            rows = [result.root_row + 1 + node for node in (ROOT, *path)]
-            picks = list(zip(rows, outcome, strict=False))  # The last row may have no bonus.
-            logprobs = logits.logprobs(picks, sequence.request.logprobs)
         piece = sequence.output.extend(result.draft, path, bonus, logprobs)
         if piece.completion:
             self.scheduler.remove(sequence)

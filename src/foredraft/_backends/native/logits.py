@@ -9,12 +9,13 @@ from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from foredraft import _native
+from foredraft._core.interfaces import Logits
 from foredraft._core.records import MAX_BATCH, Mask, SampleRequest, Sampling, TopK
 from foredraft._types.results import TokenLogprob
 
 
-class NativeLogits:
-    """Implements Logits with the C++ sampler."""
+class NativeLogits(Logits):
+    """Its sampler is in C++. The host does the work itself, so nothing is ever left queued."""
 
     def __init__(self, device: _native.Device, rows: NDArray[np.float32]) -> None:
         self._device = device

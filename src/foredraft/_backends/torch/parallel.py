@@ -27,6 +27,7 @@ from foredraft._backends.torch.messages import SerializedSampleRequest
 from foredraft._backends.torch.shard import Shard, footprint, log_conversions
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.cache_groups import PAGE_SIZE, CacheGroups
+from foredraft._core.interfaces import Logits
 from foredraft._core.records import Batch, SampleRequest, TopK
 from foredraft._system.process import Child
 from foredraft._types.errors import ForedraftError
@@ -122,8 +123,8 @@ class RankGroup:
             raise ForedraftError(self.fault) from None
 
 
-class ParallelLogits:
-    """Implements Logits by calling rank 0, which holds a pass's logits until the next pass."""
+class ParallelLogits(Logits):
+    """Calls rank 0, which holds a pass's logits until the next pass. Every call waits for it."""
 
     def __init__(self, ranks: RankGroup) -> None:
         self._call = ranks.call

@@ -26,6 +26,17 @@ def finish(work: Work) -> None:
         pass
 
 
+class RankedPath(NamedTuple):
+    """A path of known tokens, and then the model's choices of these ranks, where 0 is its best."""
+
+    tokens: TokenPath
+    ranks: tuple[int, ...] = ()
+
+    @property
+    def parent(self) -> "RankedPath":
+        return RankedPath(self.tokens, self.ranks[:-1])
+
+
 class SequenceInfo(NamedTuple):
     """What a source knows of a sequence apart from its tokens. DraftRequest has the same fields."""
 
@@ -134,6 +145,7 @@ class ModelSource(DraftSource, Generic[StateT]):
 
     prior_agreement: float  # How often its best suggestion is expected to be right.
     levels_per_pass = 1  # How many levels of a draft one pass gives suggestions for.
+    waits_once = False  # Whether a round should wait for all of its passes together.
 
     @property
     @abstractmethod

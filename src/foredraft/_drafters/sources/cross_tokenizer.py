@@ -59,6 +59,7 @@ class CrossTokenizerSource(DraftModelSource):
         tail: PromptTail | None = None,
     ) -> None:
         super().__init__(model, rule, top_k, tail)
+        self.waits_once = False  # The host must translate each token to know what to run next.
         self._pair = pair
         self._noise_weight = None if rule == "ratio" else NoiseWeight()
         pages = model.model.page_count * model.pools.pages.page_size

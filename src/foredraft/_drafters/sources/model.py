@@ -1,8 +1,9 @@
 """Suggests a draft model's likeliest tokens."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from itertools import count, islice
 from typing import Any, Generic, TypeVar
 
 from foredraft._core.costs import CostModel
@@ -10,16 +11,19 @@ from foredraft._core.interfaces import Logits
 from foredraft._core.records import Verification
 from foredraft._drafters.draft_model import DEFAULT_TOP_K, DraftModel, DraftRunner
 from foredraft._drafters.prompt_tail import PromptTail
+from foredraft._drafters.rollout import Rollout
 from foredraft._drafters.sources.base import (
     Features,
     ModelSource,
     ModelState,
+    RankedPath,
     SequenceInfo,
     SourceQuery,
     StateT,
     Suggestion,
     TokenPath,
     Work,
+    finish,
 )
 from foredraft._drafters.sources.proposals import draw
 from foredraft._drafters.tree import DraftTree, Node, TokenTree
@@ -110,6 +114,7 @@ class NetworkSource(ModelSource[StateT], Generic[_RunnerT, StateT]):
 
     def __init__(self, model: _RunnerT, rule: Acceptance) -> None:
         self.model = model
+        self.waits_once = model.waits_once
         self._rule = rule
 
     @property
@@ -130,7 +135,50 @@ class NetworkSource(ModelSource[StateT], Generic[_RunnerT, StateT]):
         return self._rule == "ratio" and info.sampling.temperature > 0
 
 
-class DraftModelSource(NetworkSource[DraftModel, DraftModelState]):
+_NodeStateT = TypeVar("_NodeStateT", bound=NodeState[Any])
+
+
+class RolloutSource(NetworkSource[_RunnerT, _NodeStateT]):
+    """A network that takes a pass for each level of a draft, so that a rollout saves it waits."""
+
+    _top_k = DEFAULT_TOP_K
+
+    def drafts_by_rank(self, state: _NodeStateT) -> bool:
+        """False where the host must see each token, to draw it or to find the mask after it."""
+        tree: TokenTree = state.tree
+        return not (tree.is_sampled or tree.is_masked)
+
+    def run(self, paths: Mapping[_NodeStateT, Sequence[TokenPath]]) -> Work:
+        return self._score({state: list(map(state.node, each)) for state, each in paths.items()})
+
+    def roll_out(self, plan: Mapping[_NodeStateT, Sequence[RankedPath]]) -> None:
+        """Like `run`, with one wait. Paths may have ranks only where it `drafts_by_rank`."""
+        rollout = Rollout(self._top_k)
+        nodes: dict[tuple[_NodeStateT, RankedPath], Node] = {}
+        for level in count():
+            batch: dict[_NodeStateT, list[Node]] = {}
+            for state, paths in plan.items():
+                for path in (path for path in paths if len(path.ranks) == level):
+                    if not level:
+                        node: Node | None = state.node(path.tokens)
+                    else:
+                        node = rollout.placeholder(nodes.get((state, path.parent)), path.ranks[-1])
+                    if node:
+                        nodes[state, path] = node
+                        batch.setdefault(state, []).append(node)
+            if not batch:
+                break
+            finish(self._score(batch, rollout))
+        self.model.finish_rollout(rollout)
+
+    @abstractmethod
+    def _score(
+        self, nodes: Mapping[_NodeStateT, Sequence[Node]], rollout: Rollout | None = None
+    ) -> Work:
+        """With a `rollout`, the passes join it and are not awaited."""
+
+
+class DraftModelSource(RolloutSource[DraftModel, DraftModelState]):
     def __init__(
         self,
         model: DraftModel,
@@ -154,6 +202,8 @@ class DraftModelSource(NetworkSource[DraftModel, DraftModelState]):
         self._track(tree)
         return DraftModelState(tree)
 
-    def run(self, paths: Mapping[DraftModelState, Sequence[TokenPath]]) -> Work:
-        nodes = {state.tree: list(map(state.node, each)) for state, each in paths.items()}
-        return self.model.score(nodes, self._top_k)
+    def _score(
+        self, nodes: Mapping[DraftModelState, Sequence[Node]], rollout: Rollout | None = None
+    ) -> Work:
+        by_tree = {state.tree: some for state, some in nodes.items()}
+        return self.model.score(by_tree, self._top_k, rollout)

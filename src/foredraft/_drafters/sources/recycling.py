@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
-from foredraft._core.interfaces import Logits
+from foredraft._core.interfaces import Logits, Queued
 from foredraft._core.records import ROOT, SampleRequest, Sampling, TopK, Verification
 from foredraft._drafters.sources.base import (
     DraftSource,
@@ -95,7 +95,7 @@ class RecyclingSource(DraftSource):
 
     def __init__(self, *, remembers: bool) -> None:
         self._shared = SuccessorTable(_SHARED_TOKENS) if remembers else None
-        self._pending: list[tuple[_ObservedRow, TopK]] = []
+        self._pending: tuple[list[_ObservedRow], Queued[TopK]] | None = None
 
     def start(self, tokens: Sequence[int], info: SequenceInfo) -> SourceState:
         table = self._shared or SuccessorTable(_SEQUENCE_TOKENS)
@@ -105,14 +105,15 @@ class RecyclingSource(DraftSource):
         self, observed: Sequence[tuple[_RecyclingState, Verification]], logits: Logits
     ) -> None:
         # Rows enter the table a pass late. The calibration has yet to test the table against this
-        # pass's tokens, and would find it always right if it held their rows already.
-        pending, self._pending = self._pending, []
-        for row, best in pending:
+        # pass's tokens, and would find it always right if it held their rows already. By then they
+        # have also arrived from the device, so reading them costs no wait.
+        pending, self._pending = self._pending, None
+        for row, best in zip(pending[0], pending[1](), strict=True) if pending else ():
             if best.tokens and math.isfinite(best.scores[0]):
                 row.table.add(row.token, best)
         if rows := _rows_to_read(observed):
-            found = logits.top_k([row.request for row in rows], _SUCCESSORS, noisy=False)
-            self._pending = list(zip(rows, found, strict=True))
+            requests = [row.request for row in rows]
+            self._pending = rows, logits.queue_top_k(requests, _SUCCESSORS, noisy=False)
 
 
 def _rows_to_read(observed: Sequence[tuple[_RecyclingState, Verification]]) -> list[_ObservedRow]:

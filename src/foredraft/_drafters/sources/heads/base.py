@@ -93,8 +93,8 @@ class HeadSource(NetworkSource[HeadRunner, _StateT]):
         cache, kind = None, self._config.kind
         if kind in ("cached", "block"):
             pools, prompt_length = self.model.pools, info.sampling.prompt_length
-            chunk = self.model.limits.prefill_rows
+            longest = self.model.longest_backlog
             cache = HeadCache(
-                pools, info.cache, prompt_length, chunk, reads_next_token=kind == "cached"
+                pools, info.cache, prompt_length, longest, reads_next_token=kind == "cached"
             )
         return self.model, tree, info.cache, cache

@@ -11,9 +11,9 @@ from time import perf_counter
 from msgspec import structs
 
 from foredraft._core.costs import PassShape
-from foredraft._core.interfaces import HeadResult
+from foredraft._core.interfaces import HeadResult, collect
 from foredraft._core.records import Mask, SampleRequest, Segment, TopK, allows
-from foredraft._drafters.draft_model import DEFAULT_TOP_K
+from foredraft._drafters.draft_model import DEFAULT_TOP_K, queue_rankings
 from foredraft._drafters.sources.base import (
     Features,
     SequenceInfo,
@@ -108,7 +108,7 @@ class BlockSource(HeadSource[BlockState]):
                 segments.append(segment)
                 features.append(state.features(read))
                 reads.append((state.cache, read))
-                if sum(len(read) for _, read in reads) >= self.model.limits.prefill_rows:
+                if sum(len(read) for _, read in reads) >= self.model.pools.prefill_rows:
                     break
         if segments:
             self.model.model.write_context(segments, features)
@@ -143,20 +143,24 @@ class BlockSource(HeadSource[BlockState]):
     def _read_levels(self, states: list[BlockState], result: HeadResult) -> None:
         """DFlash gives one array with a row for each level. Medusa gives an array for each."""
         rows = self.levels_per_pass // len(result.logits)
-        gates = None if result.states is None else self.model.model.to_host(result.states)
         count = self._pairs.top_k if self._pairs else DEFAULT_TOP_K
+        owners = [state for state in states for _ in range(rows)]  # Of each array's rows.
+        queued = []
+        for array, logits in enumerate(result.logits):
+            requests = [
+                (state.tree, self._sample_request(state, row, array * rows + row % rows))
+                for row, state in enumerate(owners)
+            ]
+            queued.append(queue_rankings(logits, requests, count))
+        # This wait comes after the queueing, so that it is the only one.
+        gates = None if result.states is None else self.model.model.to_host(result.states)
+        top_ks = collect(queued)
         for index, state in enumerate(states):
-            levels: list[Level] = []
-            own_rows = range(index * rows, (index + 1) * rows)
-            for logits in result.logits:
-                requests = [
-                    self._sample_request(state, row, depth)
-                    for depth, row in enumerate(own_rows, len(levels))
-                ]
-                top_ks = logits.top_k(requests, count, noisy=not state.tree.is_sampled)
-                for row, top_k in zip(own_rows, top_ks, strict=True):
-                    levels.append(Level(top_k, self._pairs, None if gates is None else gates[row]))
-            state.levels = levels
+            state.levels = [
+                Level(array[row], self._pairs, None if gates is None else gates[row])
+                for array in top_ks
+                for row in range(index * rows, (index + 1) * rows)
+            ]
 
     def _sample_request(self, state: BlockState, row: int, depth: int) -> SampleRequest:
         request = state.tree.sample_request(state.tree.root, row)
