@@ -26,7 +26,73 @@ def warm_up_vector_math() -> None:
 warm_up_vector_math()
 
 
-class Arithmetic(ABC):
+class ExpertArithmetic(ABC):
+    """Experts and activations, which need nothing of a batch but its rows."""
+
+    @abstractmethod
+    def vector(self, name: str) -> Tensor: ...
+
+    @abstractmethod
+    def expert_linear(self, x: Tensor, expert: int, *weights: str) -> Sequence[Tensor]:
+        """Multiplies x by one expert's matrix in each of the weights."""
+
+    def sum_ranks(self, x: Tensor) -> Tensor:
+        """Completes a result of which each tensor-parallel rank has computed one term."""
+        return x
+
+    def experts(
+        self,
+        x: Tensor,
+        router_logits: Tensor,
+        weights: ExpertWeights,
+        activation: Activation,
+        top_k: int,
+        *,
+        renormalize: bool,
+    ) -> Tensor:
+        # Unlike topk, a stable sort gives a tie to the expert with the lowest id.
+        logits, ranking = router_logits.float().sort(dim=1, descending=True, stable=True)
+        chosen = ranking[:, :top_k]
+        shares = (logits[:, :top_k] if renormalize else logits).softmax(1)[:, :top_k]
+        if weights.scales:
+            shares = shares * self.vector(weights.scales)[chosen]
+        # The (row, choice) pairs are grouped by expert, so that each expert is read once.
+        order = chosen.flatten().argsort(stable=True)
+        counts = chosen.flatten().bincount().tolist()  # This waits for the device.
+        groups = enumerate(x.index_select(0, order // top_k).split(counts))
+        grouped = [self._expert(rows, i, weights, activation) for i, rows in groups if len(rows)]
+        outputs = torch.cat(grouped).index_select(0, order.argsort()).unflatten(0, chosen.shape)
+        total = self.sum_ranks((outputs * shares[..., None]).sum(1))
+        if weights.biases:  # Every rank has the whole of the last bias, so it follows their sum.
+            total = total + (self.vector(weights.biases[2])[chosen] * shares[..., None]).sum(1)
+        return total.to(x.dtype)
+
+    def activate(self, kind: Activation, x: Tensor, up: Tensor | None = None) -> Tensor:
+        match kind:
+            case "silu":
+                active = functional.silu(x)
+            case "gelu":
+                active = functional.gelu(x, approximate="tanh")
+            case "sigmoid":
+                active = x.sigmoid()
+            case "clamped_swiglu":
+                gate = x.clamp(max=7)
+                active = gate * (1.702 * gate).sigmoid()
+                up = (torch.ones_like(x) if up is None else up.clamp(-7, 7)) + 1
+        return active if up is None else active * up
+
+    def _expert(
+        self, x: Tensor, expert: int, weights: ExpertWeights, activation: Activation
+    ) -> Tensor:
+        """One expert's MLP, without its last bias."""
+        gate, up = self.expert_linear(x, expert, weights.gate, weights.up)
+        if weights.biases:
+            gate_bias, up_bias = (self.vector(name)[expert] for name in weights.biases[:2])
+            gate, up = gate + gate_bias, up + up_bias
+        return self.expert_linear(self.activate(activation, gate, up), expert, weights.down)[0]
+
+
+class Arithmetic(ExpertArithmetic):
     """Implements most of Ops, on tensors of the shape [rows, width]."""
 
     def __init__(
@@ -37,22 +103,11 @@ class Arithmetic(ABC):
         self._recurrences = recurrences
 
     @abstractmethod
-    def vector(self, name: str) -> Tensor: ...
-
-    @abstractmethod
     def constant(self, values: Sequence[float]) -> Tensor: ...
 
     @abstractmethod
     def recur(self, name: str, recurrence: Recurrence, inputs: Tensor) -> Tensor:
         """Runs each sequence's rows of the float32 inputs from that sequence's state."""
-
-    @abstractmethod
-    def expert_linear(self, x: Tensor, expert: int, *weights: str) -> Sequence[Tensor]:
-        """Multiplies x by one expert's matrix in each of the weights."""
-
-    def sum_ranks(self, x: Tensor) -> Tensor:
-        """Completes a result of which each tensor-parallel rank has computed one term."""
-        return x
 
     def norm(self, x: Tensor, weight: str, epsilon: float, *, layer_norm: bool) -> Tensor:
         gain = self.vector(weight)
@@ -116,54 +171,3 @@ class Arithmetic(ABC):
         log_decay = self.vector(rate) * functional.softplus(decay.float())
         inputs = torch.cat((q.float(), k.float(), v.float(), log_decay, beta.float().sigmoid()), 1)
         return self.recur(rate, DeltaRule(shape, v.device), inputs).to(v.dtype)
-
-    def experts(
-        self,
-        x: Tensor,
-        router_logits: Tensor,
-        weights: ExpertWeights,
-        activation: Activation,
-        top_k: int,
-        *,
-        renormalize: bool,
-    ) -> Tensor:
-        # Unlike topk, a stable sort gives a tie to the expert with the lowest id.
-        logits, ranking = router_logits.float().sort(dim=1, descending=True, stable=True)
-        chosen = ranking[:, :top_k]
-        shares = (logits[:, :top_k] if renormalize else logits).softmax(1)[:, :top_k]
-        if weights.scales:
-            shares = shares * self.vector(weights.scales)[chosen]
-        # The (row, choice) pairs are grouped by expert, so that each expert is read once.
-        order = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount().tolist()  # This waits for the device.
-        groups = enumerate(x.index_select(0, order // top_k).split(counts))
-        grouped = [self._expert(rows, i, weights, activation) for i, rows in groups if len(rows)]
-        outputs = torch.cat(grouped).index_select(0, order.argsort()).unflatten(0, chosen.shape)
-        total = self.sum_ranks((outputs * shares[..., None]).sum(1))
-        if weights.biases:  # Every rank has the whole of the last bias, so it follows their sum.
-            total = total + (self.vector(weights.biases[2])[chosen] * shares[..., None]).sum(1)
-        return total.to(x.dtype)
-
-    def activate(self, kind: Activation, x: Tensor, up: Tensor | None = None) -> Tensor:
-        match kind:
-            case "silu":
-                active = functional.silu(x)
-            case "gelu":
-                active = functional.gelu(x, approximate="tanh")
-            case "sigmoid":
-                active = x.sigmoid()
-            case "clamped_swiglu":
-                gate = x.clamp(max=7)
-                active = gate * (1.702 * gate).sigmoid()
-                up = (torch.ones_like(x) if up is None else up.clamp(-7, 7)) + 1
-        return active if up is None else active * up
-
-    def _expert(
-        self, x: Tensor, expert: int, weights: ExpertWeights, activation: Activation
-    ) -> Tensor:
-        """One expert's MLP, without its last bias."""
-        gate, up = self.expert_linear(x, expert, weights.gate, weights.up)
-        if weights.biases:
-            gate_bias, up_bias = (self.vector(name)[expert] for name in weights.biases[:2])
-            gate, up = gate + gate_bias, up + up_bias
-        return self.expert_linear(self.activate(activation, gate, up), expert, weights.down)[0]

@@ -20,6 +20,8 @@ from foredraft._backends.footprint import (
     feature_size,
 )
 from foredraft._backends.placement import Placement
+from foredraft._backends.torch.formats import KEPT_FORMATS, packed_format
+from foredraft._backends.torch.working_memory import bytes_per_key, working_bytes
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._checkpoint.encodings import PLAIN_BYTES
 from foredraft._models.cache_shapes import ConvolutionShape, DeltaShape, KvShape, RecurrentShape
@@ -36,11 +38,10 @@ from foredraft._types.errors import OptionError
 
 _log = logging.getLogger("foredraft")
 
-# Memory to set aside for a prefill chunk, gathered keys and CUDA graphs, and for the libraries of a
-# rank whose process has not started yet.
-_WORKING_BYTES = {"cpu": 512 << 20, "accelerator": 2 << 30}
 _GPU_HOST_BYTES = 1 << 30  # An estimate of the host memory that a GPU's libraries take.
 _SAMPLER_BYTES_PER_TOKEN = 64 * 50  # The sampler sorts 64 rows at a time.
+_TRITON_SAMPLER_BYTES_PER_TOKEN = 64 * 16
+_PACKING_ADVICE = "; Triton's kernels on CUDA, and the native back end, keep quantized types packed"
 
 
 @dataclass(frozen=True)
@@ -103,18 +104,6 @@ class Shard:
                 assert_never(split)
         return tuple(spans)
 
-    def sizes(self, dtype: str) -> dict[str, int]:
-        """The bytes of each tensor that this rank loads, if it computes in `dtype`."""
-        return {
-            name: math.prod(map(len, self.spans(name)))
-            * PLAIN_BYTES["f32" if stays_float32(self.model, name) else dtype]
-            for name, spec in self.model.tensors.items()
-            if not spec.on_disk
-        }
-
-    def weight_bytes(self, dtype: str) -> int:
-        return sum(self.sizes(dtype).values())
-
     def _check_divisible(self, heads: int, kv_heads: int) -> None:
         if self.ranks > heads or (self.ranks > kv_heads and self.ranks % kv_heads):
             raise OptionError(
@@ -156,11 +145,25 @@ def log_width(shape: RecurrentShape) -> int:
 
 
 def loaded_sizes(checkpoint: Checkpoint, shard: Shard, placement: Placement) -> dict[str, int]:
-    return shard.sizes(compute_dtype(checkpoint, placement))
+    """The bytes of each tensor that a rank loads."""
+    dtype, sizes = compute_dtype(checkpoint, placement), {}
+    for name, spec in shard.model.tensors.items():
+        *outer, inputs = shard.spans(name)
+        if packed := packed_format(checkpoint, name, placement):
+            sizes[name] = math.prod(map(len, outer)) * packed.row_bytes(inputs)
+        elif not spec.on_disk:
+            size = PLAIN_BYTES["f32" if stays_float32(shard.model, name) else dtype]
+            sizes[name] = math.prod(map(len, outer)) * len(inputs) * size
+    return sizes
 
 
 def weight_format(checkpoint: Checkpoint, placement: Placement) -> str:
-    return compute_dtype(checkpoint, placement)
+    """Names the format that most of the loaded bytes have."""
+    dtype, totals = compute_dtype(checkpoint, placement), Counter[str]()
+    for name, size in loaded_sizes(checkpoint, Shard(checkpoint.config), placement).items():
+        packed = packed_format(checkpoint, name, placement)
+        totals[packed.name if packed else dtype] += size
+    return totals.most_common(1)[0][0]
 
 
 def compute_dtype(checkpoint: Checkpoint, placement: Placement) -> str:
@@ -195,9 +198,8 @@ def footprint(
 ) -> Footprint:
     """Weights that another engine has already loaded (`is_shared`) take no more memory."""
     dtype, device = compute_dtype(checkpoint, placement), placement.devices[shard.rank]
-    size = PLAIN_BYTES[dtype]
-    weights = 0 if is_shared else shard.weight_bytes(dtype)
-    weights += drafting_bytes(shard.model, shard.sizes(dtype))
+    size, sizes = PLAIN_BYTES[dtype], loaded_sizes(checkpoint, shard, placement)
+    weights = (0 if is_shared else sum(sizes.values())) + drafting_bytes(shard.model, sizes)
     full_token, window_token = size * feature_size(shard.model), 0
     for kv_heads, head_dim, window in shard.kv_shapes.values():
         if window:
@@ -206,38 +208,46 @@ def footprint(
             full_token += 2 * size * kv_heads * head_dim
     state = 4 * sum(math.prod(state_shape(shape)) for shape in shard.recurrences.values())
     log_row = 4 * sum(map(log_width, shard.recurrences.values()))
-    working = _WORKING_BYTES["cpu" if device == "cpu" else "accelerator"]
+    sampler = _TRITON_SAMPLER_BYTES_PER_TOKEN if placement.triton else _SAMPLER_BYTES_PER_TOKEN
     vocabulary = shard.model.vocabulary
     return Footprint(
         checkpoint.name,
         weights,
         full_token,
         device,
-        working,
+        working_bytes(shard.model, placement, size),
         # Padding, or gathering the ranks' parts, can double the logits.
         bytes_per_row=2 * size * vocabulary + activation_bytes(shard.model),
-        sampler_bytes=_SAMPLER_BYTES_PER_TOKEN * vocabulary if shard.rank == 0 else 0,
+        bytes_per_key=bytes_per_key(shard.model, placement, size),
+        sampler_bytes=sampler * vocabulary if shard.rank == 0 else 0,
         host_bytes=0 if device == "cpu" else _GPU_HOST_BYTES,
         group_bytes=GroupBytes(shard.model.window, window_token, state, log_row),
     )
 
 
 def log_conversions(checkpoint: Checkpoint, placement: Placement) -> None:
-    dtype = compute_dtype(checkpoint, placement)
-    config = checkpoint.config
-    stored = {
-        tensor.dtype
-        for name, tensor in checkpoint.tensors.items()
-        if config.tensors[name].is_matrix and not stays_float32(config, name)
-    }
-    if converted := sorted(stored - {dtype}):
+    """Warns of the matrices that change their type, unless an option asked for that."""
+    dtype, config = compute_dtype(checkpoint, placement), checkpoint.config
+    converted: dict[str, set[str]] = {}  # The stored types, by what they become.
+    for name, tensor in checkpoint.tensors.items():
+        if not config.tensors[name].is_matrix or stays_float32(config, name):
+            continue
+        if packed := packed_format(checkpoint, name, placement):
+            is_asked = tensor.dtype in PLAIN_BYTES or packed.name == placement.quantize
+            if not is_asked and tensor.dtype not in KEPT_FORMATS:
+                converted.setdefault(packed.name, set()).add(tensor.dtype)
+        elif tensor.dtype != dtype and not (placement.dtype and tensor.dtype in PLAIN_BYTES):
+            converted.setdefault(dtype, set()).add(tensor.dtype)
+    for loaded, stored in converted.items():
+        is_expanded = not placement.triton and stored - set(PLAIN_BYTES)
         _log.warning(
             "The torch back end cannot keep the %s tensors of %s as they are stored, so it runs "
-            "them as %s, in %.1f GB; the native back end keeps quantized tensors packed",
-            " and ".join(each.upper() for each in converted),
+            "them as %s, and the model takes %.1f GB%s",
+            " and ".join(each.upper() for each in sorted(stored)),
             checkpoint.name,
-            dtype,
-            Shard(config).weight_bytes(dtype) / 1e9,
+            loaded,
+            sum(loaded_sizes(checkpoint, Shard(config), placement).values()) / 1e9,
+            _PACKING_ADVICE if is_expanded else "",
         )
 
 

@@ -1,14 +1,14 @@
 """The rows of a draft's output tables that its trimmed vocabulary needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from foredraft._backends.torch.devices import upload
-from foredraft._backends.torch.weights import TorchWeights
+from foredraft._backends.torch.matrix import DeviceMatrix
+from foredraft._backends.torch.weights import FusedLinear, TorchWeights
 
 
 class TrimmedTables:
@@ -16,23 +16,31 @@ class TrimmedTables:
 
     def __init__(self) -> None:
         self._tokens = torch.empty(0)
-        self._tables: dict[str, tuple[Tensor, Tensor]] = {}  # The whole table, and its copied rows.
+        # The whole table, and its copied rows.
+        self._tables: dict[str, tuple[DeviceMatrix, DeviceMatrix]] = {}
 
     def logits(
-        self, x: Tensor, name: str, weights: TorchWeights, size: int, cap: float | None
+        self,
+        x: Tensor,
+        name: str,
+        weights: TorchWeights,
+        size: int,
+        cap: float | None,
+        linear: Callable[[Tensor, FusedLinear], Tensor] | None = None,
     ) -> Tensor:
-        whole = weights.tensor(name)
+        """`linear` is a kernel that takes the reference's place."""
         if name not in self._tables:
-            self._tokens = torch.arange(size, device=whole.device)
-            self._tables[name] = whole, whole[:size].clone()
-        _, rows = self._tables[name]
-        return scatter_logits(functional.linear(x, rows), self._tokens, len(whole), cap)
+            self._tokens = torch.arange(size, device=weights.device)
+            self._tables[name] = weights.table(name), weights.table(name).take(self._tokens)
+        whole, rows = self._tables[name]
+        logits = linear(x, FusedLinear.for_kernels([rows], [size])) if linear else rows.multiply(x)
+        return scatter_logits(logits, self._tokens, whole.outputs, cap)
 
     def swap(self, places: Sequence[int], tokens: Sequence[int]) -> None:
         where, ids = upload(np.array([places, tokens], np.int64), self._tokens.device)
         self._tokens[where] = ids
         for whole, rows in self._tables.values():
-            rows[where] = whole[ids]
+            rows.put(where, whole.take(ids))
 
 
 def scatter_logits(logits: Tensor, tokens: Tensor, vocabulary: int, cap: float | None) -> Tensor:
