@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from foredraft._checkpoint.hf_config import family_of, parse_config
+from foredraft._runtime.trimming import TRIMMED_TOKENS
 
 LLAMA = {
     "model_type": "llama",
@@ -68,6 +69,8 @@ def write_model(folder: Path, config: dict[str, Any], noise: float) -> None:
 
     code_shape = config["vocab_size"], CODE_WIDTH
     unit, output = LOGIT_SPREAD / math.sqrt(config["hidden_size"]), normal(1, code_shape)
+    # As in real text, the lowest ids are the common ones. A trimmed vocabulary relies on that.
+    output[TRIMMED_TOKENS:] /= 2
     codes = {
         "embedding": to_bf16(CODE_SPREAD * normal(0, code_shape)),
         "output": to_bf16(unit * (output + noise * normal(2, code_shape) if noise else output)),
