@@ -41,7 +41,7 @@ def ways(*names):
 @contextmanager
 def running(way):
     """Yields the options that put a target and its draft there."""
-    from foredraft._backends.torch import devices, model
+    from foredraft._backends.torch import devices, model, passes
 
     place = PLACES[way]
     options = {"backend": place.backend, "device": place.devices[0]}
@@ -49,13 +49,16 @@ def running(way):
     options |= {"threads": 1} if place.is_cpu else {"cuda_graphs": place.cuda_graphs}
     if place.triton:
         options["draft_quantize"] = None
+    warm_up_rows = passes._WARM_UP_RAGGED_ROWS
     if way == "interpreted":
         from support import interpreter
 
         interpreter.prepare()
+        warm_up_rows = warm_up_rows[:1]  # Each takes seconds there, and gains nothing.
     with (
         mock.patch.object(devices, "has_kernels", return_value=place.triton),
         mock.patch.object(model, "_gains_from_padding", return_value=way != "torch"),
+        mock.patch.object(passes, "_WARM_UP_RAGGED_ROWS", warm_up_rows),
     ):
         yield options
 

@@ -63,7 +63,8 @@ def _check_addresses():
 
     def checked(access, mask_index):
         def wrapper(self, pointers, *arguments):
-            used = pointers.data[np.broadcast_to(arguments[mask_index].data, pointers.data.shape)]
+            mask = arguments[mask_index].data.astype(bool)  # A scalar's mask is an integer.
+            used = pointers.data[np.broadcast_to(mask, pointers.data.shape)]
             if used.size:
                 index = spans["starts"].searchsorted(used.min(), "right") - 1
                 assert index >= 0, "an address lies before its tensor"

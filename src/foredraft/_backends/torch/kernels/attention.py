@@ -10,7 +10,7 @@ from torch import Tensor
 
 from foredraft._backends.torch.attention import PagedAttention, PagedKvCache
 from foredraft._backends.torch.devices import upload
-from foredraft._backends.torch.kernels.elementwise import row_stride
+from foredraft._backends.torch.kernels.elementwise import row_stride, tiles_of
 from foredraft._backends.torch.kernels.online_softmax import LOG2_E, merge_kernel, partials_kernel
 from foredraft._backends.torch.padded_batch import (
     FIRST_PAGE_SLOT,
@@ -28,7 +28,7 @@ from foredraft._models.config import ModelConfig
 from foredraft._models.tensor_spec import tensor_name
 
 _UNLIMITED = 1 << 30
-_WRITE_BLOCK, _MERGE_NUMBERS = 1024, 512
+_MERGE_NUMBERS = 512  # For each program.
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
@@ -73,10 +73,8 @@ class RaggedAttention:
     def write(self, k: Tensor, v: Tensor, layer: int) -> None:
         entries, metadata = self._cache.layers[layer], self.metadata
         slots = metadata.window_slots if self._cache.shapes[layer].window else metadata.slots
-        rows, width = k.shape
-        _write_kv_kernel[rows, triton.cdiv(width, _WRITE_BLOCK)](
-            k, row_stride(k), v, row_stride(v), entries, slots, width, _WRITE_BLOCK
-        )
+        grid, tile = tiles_of(*k.shape)
+        _write_kv_kernel[grid](k, row_stride(k), v, row_stride(v), entries, slots, *k.shape, *tile)
 
     def attend(
         self,
@@ -144,12 +142,12 @@ class RaggedAttention:
 @cache
 def _programs(device: torch.device) -> int:
     if device.type != "cuda":
-        return 3  # The interpreter runs programs one after another.
+        return 2  # The interpreter runs programs one after another.
     multiprocessors: int = torch.cuda.get_device_properties(device).multi_processor_count
     return _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _write_kv_kernel(
     k: tl.tensor,
     k_stride: int,
@@ -157,13 +155,15 @@ def _write_kv_kernel(
     v_stride: int,
     entries: tl.tensor,
     slots: tl.tensor,
+    rows: int,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    entry = entries + tl.load(slots + row).to(tl.int64) * 2 * WIDTH + columns
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    inside = (row < rows) & (columns < WIDTH)
+    entry = entries + tl.load(slots + row, row < rows, 0).to(tl.int64) * 2 * WIDTH + columns
     tl.store(entry, tl.load(k + row * k_stride + columns, inside), inside)
     tl.store(entry + WIDTH, tl.load(v + row * v_stride + columns, inside), inside)
 

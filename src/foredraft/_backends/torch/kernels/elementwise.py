@@ -12,8 +12,7 @@ from foredraft._backends.torch.arithmetic import Arithmetic
 from foredraft._backends.torch.weights import TorchWeights
 from foredraft._models.ops import Activation
 
-_ACTIVATION_BLOCK = 1024
-_ROTARY_HEADS = 8  # For each program.
+_TILE_NUMBERS = 1024  # Eight for each thread, which one instruction loads in 16 bits.
 
 
 @triton.jit
@@ -35,63 +34,65 @@ def apply_activation(x: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> tl.tens
     return result
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _activate_kernel(
     x: tl.tensor,
     x_stride: int,
     up: tl.tensor,
     up_stride: int,
     out: tl.tensor,
+    rows: int,
     width: int,
     KIND: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < width
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    inside = (row < rows) & (columns < width)
     gate = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
     if up is None:
-        factor = tl.full([BLOCK], 1.0, tl.float32)
+        factor = tl.full(gate.shape, 1.0, tl.float32)
     else:
         factor = tl.load(up + row * up_stride + columns, inside, 0.0).to(tl.float32)
     tl.store(out + row * width + columns, apply_activation(gate, factor, KIND), inside)
 
 
 def activate(kind: Activation, x: Tensor, up: Tensor | None) -> Tensor:
-    rows, width = x.shape
     dtype = x.dtype if up is None else torch.promote_types(x.dtype, up.dtype)
-    out, up_stride = x.new_empty(rows, width, dtype=dtype), 0 if up is None else row_stride(up)
-    _activate_kernel[rows, triton.cdiv(width, _ACTIVATION_BLOCK)](
-        x, row_stride(x), up, up_stride, out, width, kind, _ACTIVATION_BLOCK
-    )
+    out, up_stride = x.new_empty(x.shape, dtype=dtype), 0 if up is None else row_stride(up)
+    grid, tile = tiles_of(*x.shape)
+    _activate_kernel[grid](x, row_stride(x), up, up_stride, out, *x.shape, kind, *tile)
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _norm_kernel(
     x: tl.tensor,
     x_stride: int,
     weight: tl.tensor,
     out: tl.tensor,
-    slices: int,
+    count: int,
     epsilon: float,
     gain: float,
+    SLICES: tl.constexpr,
     SIZE: tl.constexpr,
     IS_LAYER_NORM: tl.constexpr,
     BLOCK_SLICES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    part = tl.program_id(1) * BLOCK_SLICES + tl.arange(0, BLOCK_SLICES)[:, None]
+    """Each row has SLICES slices, and all the rows together have `count`."""
+    part = tl.program_id(0).to(tl.int64) * BLOCK_SLICES + tl.arange(0, BLOCK_SLICES)[:, None]
     columns = tl.arange(0, BLOCK_SIZE)[None, :]
-    inside, offsets = (part < slices) & (columns < SIZE), part * SIZE + columns
-    values = tl.load(x + row * x_stride + offsets, inside, 0.0).to(tl.float32)
+    inside = (part < count) & (columns < SIZE)
+    source = x + part // SLICES * x_stride + part % SLICES * SIZE
+    values = tl.load(source + columns, inside, 0.0).to(tl.float32)
     if IS_LAYER_NORM:
         values = tl.where(inside, values - tl.sum(values, 1)[:, None] / SIZE, 0.0)
     values *= (gain / tl.sqrt(tl.sum(values * values, 1) / SIZE + epsilon))[:, None]
     if weight is not None:
         values *= tl.load(weight + columns, columns < SIZE, 0.0).to(tl.float32)
-    tl.store(out + row * slices * SIZE + offsets, values, inside)
+    tl.store(out + part * SIZE + columns, values, inside)
 
 
 def norm(
@@ -104,67 +105,70 @@ def norm(
     layer_norm: bool = False,
 ) -> Tensor:
     """Normalises each slice of `size` numbers, and multiplies it by the weight and the gain."""
-    rows, slices, block_size = len(x), x.shape[1] // size, triton.next_power_of_2(size)
-    block_slices = min(triton.next_power_of_2(slices), max(1, 1024 // block_size))
-    out = x.new_empty(x.shape)
-    _norm_kernel[rows, triton.cdiv(slices, block_slices)](
+    out, count = x.new_empty(x.shape), x.numel() // size
+    grid, tile = tiles_of(count, size, whole_rows=True)
+    _norm_kernel[grid](
         x,
         row_stride(x),
         weight,
         out,
-        slices,
+        count,
         float(epsilon),
         float(gain),
+        x.shape[1] // size,
         size,
         layer_norm,
-        block_slices,
-        block_size,
-        num_warps=8 if block_size > 2048 else 4,
+        *tile,
+        num_warps=8 if size > 2048 else 4,
     )
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _rotary_kernel(
     x: tl.tensor,
     x_stride: int,
     angles: tl.tensor,
     out: tl.tensor,
-    heads: int,
+    count: int,
+    HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
+    BLOCK_DIMS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    dims = tl.arange(0, BLOCK_DIM)[None, :]
-    inside, turns = (head < heads) & (dims < HEAD_DIM), dims < 2 * PAIRS
-    partners = tl.where(dims < PAIRS, dims + PAIRS, dims - PAIRS)
-    source, factors = x + row * x_stride + head * HEAD_DIM, angles + row * 4 * PAIRS + dims
+    """Each row has HEADS heads, and all the rows together have `count`."""
+    head = tl.program_id(0).to(tl.int64) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    row, dims = head // HEADS, tl.arange(0, BLOCK_DIMS)[None, :]
+    inside = (head < count) & (dims < HEAD_DIM)
+    turns, partners = (
+        inside & (dims < 2 * PAIRS),
+        tl.where(dims < PAIRS, dims + PAIRS, dims - PAIRS),
+    )
+    source, factors = x + row * x_stride + head % HEADS * HEAD_DIM, angles + row * 4 * PAIRS + dims
     own = tl.load(source + dims, inside, 0.0).to(tl.float32)
-    other = tl.load(source + partners, inside & turns, 0.0).to(tl.float32)
+    other = tl.load(source + partners, turns, 0.0).to(tl.float32)
     cos = tl.load(factors, turns, 1.0).to(tl.float32)
     signed_sin = tl.load(factors + 2 * PAIRS, turns, 0.0).to(tl.float32)
-    turned = tl.fma(own, cos, other * signed_sin)
-    tl.store(out + (row * heads + head) * HEAD_DIM + dims, turned, inside)
+    tl.store(out + head * HEAD_DIM + dims, tl.fma(own, cos, other * signed_sin), inside)
 
 
 def rotary(x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
     """`angles` is a result of `Arithmetic.rope_cos_sin`."""
-    heads, out = x.shape[1] // head_dim, x.new_empty(x.shape)
-    _rotary_kernel[len(x), triton.cdiv(heads, _ROTARY_HEADS)](
-        x,
-        row_stride(x),
-        angles.contiguous(),
-        out,
-        heads,
-        head_dim,
-        angles.shape[-1],
-        _ROTARY_HEADS,
-        triton.next_power_of_2(head_dim),
-    )
+    out, count = x.new_empty(x.shape), x.numel() // head_dim
+    grid, tile = tiles_of(count, head_dim, whole_rows=True)
+    sizes = x.shape[1] // head_dim, head_dim, angles.shape[-1]
+    _rotary_kernel[grid](x, row_stride(x), angles.contiguous(), out, count, *sizes, *tile)
     return out
+
+
+def tiles_of(
+    rows: int, width: int, *, whole_rows: bool = False
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Returns a grid and the shape of each program's tile, which depends on the width alone."""
+    columns = triton.next_power_of_2(width if whole_rows else min(width, _TILE_NUMBERS))
+    tile_rows = max(1, _TILE_NUMBERS // columns)
+    return (triton.cdiv(rows, tile_rows), triton.cdiv(width, columns)), (tile_rows, columns)
 
 
 def row_stride(x: Tensor) -> int:
