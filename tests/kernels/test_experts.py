@@ -115,7 +115,7 @@ def test_a_rows_bits_do_not_depend_on_its_group(mixed):
     matmul.check_near(whole, reference(x, logits, mixed), "the experts")
     assert torch.equal(run(x[19:], logits[19:], mixed), whole[19:])
     chosen, shares = routing.route(logits[:3], 2, None, renormalize=True)
-    with_largest_tile = experts._run(x[:3], chosen, shares, mixed, NAMES, "silu", 2048, True)
+    with_largest_tile = experts._run(x[:3], chosen, shares, mixed, NAMES, "silu", 2048)
     assert torch.equal(with_largest_tile, whole[:3])
 
 

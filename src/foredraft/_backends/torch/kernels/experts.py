@@ -131,8 +131,7 @@ def experts(
     chosen, shares = route(router_logits, top_k, live_rows, renormalize=renormalize)
     # Routing is uneven, so the tile is for an expert with twice the mean number of rows.
     rows = min(len(x), triton.cdiv(2 * len(x) * top_k, router_logits.shape[1]))
-    term = _run(x, chosen, shares, weights, names, activation, rows, weights.shard.rank == 0)
-    return sum_ranks(term).to(x.dtype)
+    return sum_ranks(_run(x, chosen, shares, weights, names, activation, rows)).to(x.dtype)
 
 
 def _run(
@@ -143,12 +142,8 @@ def _run(
     names: ExpertWeights,
     activation: Activation,
     expert_rows: int,
-    adds_last_bias: bool,
 ) -> Tensor:
-    """Returns this rank's term of the result, with tiles that suit `expert_rows` rows.
-
-    Every rank has the whole of the last bias, so only one of them may add it.
-    """
+    """Returns this rank's term of the result, with tiles that suit `expert_rows` rows."""
     count, width, hidden_size = map(len, weights.shard.spans(names.gate))
     (rows, top_k), pairs = chosen.shape, chosen.numel()
     groups: dict[int, PairGroups] = {}  # By their size. The tiles of two formats may differ.
@@ -176,7 +171,7 @@ def _run(
         count,
         shares,
         weights.tensor(names.scales) if names.scales else None,
-        down_bias if adds_last_bias else None,
+        down_bias if weights.shard.rank == 0 else None,  # Every rank has the whole of this bias.
         out,
         hidden_size,
         top_k,
@@ -235,26 +230,39 @@ def _check_layer(weights: TorchWeights, config: ExpertsConfig, names: ExpertWeig
     x = torch.randn(_CHECKED_ROWS, weights.shard.model.hidden_size, generator=generator)
     x = x.to(device, weights.dtype)
     logits = torch.randn(_CHECKED_ROWS, config.count, generator=generator).to(device)
-    expected = ReferenceExperts(weights).experts(
-        x, logits, names, config.activation, config.top_k, renormalize=config.renormalize
-    )
-    stacks = [*weights.stacks((names.gate, names.up)), *weights.stacks((names.down,))]
+    settings, what = (names, config.activation, config.top_k), f"the layer of {names.gate}"
+    renormalize = config.renormalize
+    expected = ReferenceExperts(weights).experts(x, logits, *settings, renormalize=renormalize)
     live_rows = torch.full([1], _CHECKED_ROWS, dtype=torch.int32, device=device)
-    for index, rows in enumerate(matmul.rows_for_each_tile(stacks)):
-        limit = live_rows if index else None
-        chosen, shares = route(logits, config.top_k, limit, renormalize=config.renormalize)
-        actual = _run(x, chosen, shares, weights, names, config.activation, rows, True)
-        matmul.check_near(actual, expected, f"the experts of {names.gate}")
+    actual = experts(
+        x,
+        logits,
+        weights,
+        *settings,
+        renormalize=renormalize,
+        live_rows=live_rows,
+        sum_ranks=lambda term: term,
+    )
+    matmul.check_near(actual, expected, what)
+    # Only a large batch would take the other tiles.
+    stacks = [*weights.stacks((names.gate, names.up)), *weights.stacks((names.down,))]
+    chosen, shares = route(logits, config.top_k, None, renormalize=renormalize)
+    for rows in matmul.rows_for_each_tile(stacks)[1:]:
+        actual = _run(x, chosen, shares, weights, names, config.activation, rows)
+        matmul.check_near(actual, expected, what)
 
 
 class ReferenceExperts(ExpertArithmetic):
-    """The reference on one rank's weights, with no sum over the ranks."""
+    """The reference for one rank's term, where only the first rank's has the last bias."""
 
     def __init__(self, weights: TorchWeights) -> None:
         self._weights = weights
 
     def vector(self, name: str) -> Tensor:
-        return self._weights.tensor(name)
+        shard, values = self._weights.shard, self._weights.tensor(name)
+        spec = shard.model.tensors[name]
+        is_last_bias = spec.is_bias and spec.split.axis is None
+        return torch.zeros_like(values) if is_last_bias and shard.rank else values
 
     def expert_linear(self, x: Tensor, expert: int, *weights: str) -> Sequence[Tensor]:
         fused = self._weights.fused_experts(weights)[expert]
