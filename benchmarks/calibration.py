@@ -20,6 +20,7 @@ from foredraft._backends.native.model import NativeBackend
 from foredraft._backends.placement import Placement
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
+from foredraft._core.interfaces import Queued
 from foredraft._core.records import Draft, SampleRequest, Sampling, TopK, Verification
 from foredraft._drafters.calibration import OnlineLogistic
 from foredraft._drafters.draft_model import DraftModel
@@ -54,9 +55,11 @@ class RecordedLogits:
     def __init__(self, logprobs: Sequence[TokenLogprob]) -> None:
         self._logprobs = logprobs
 
-    def top_k(self, requests: Sequence[SampleRequest], count: int, *, noisy: bool) -> list[TopK]:
+    def queue_top_k(
+        self, requests: Sequence[SampleRequest], count: int, *, noisy: bool
+    ) -> Queued[TopK]:
         tops = [self._logprobs[request.row].top for request in requests]
-        return [TopK(list(top)[:count], list(top.values())[:count], count) for top in tops]
+        return [TopK(list(top)[:count], list(top.values())[:count], count) for top in tops].copy
 
 
 def record_examples(sources: SourceSet) -> Callable[[], str]:

@@ -19,7 +19,7 @@ def rounds_of(events: list[dict[str, Any]]) -> list[dict[str, float]]:
     """The milliseconds in each part of each round. "The rest" includes the time between rounds."""
     rounds, draft_passes, previous_end = [], 0.0, 0.0
     for event in events:
-        if event["name"] == "draft pass":
+        if event["name"] in ("draft pass", "draft passes"):
             draft_passes += event["dur"] / 1e3
         elif event["name"] in ("verify", "pass"):
             end = (event["ts"] + event["dur"]) / 1e3

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from scipy.special import log_softmax
-from support.backends import PLACES, ways
+from support.backends import PLACES, use_interpreter, ways
 from support.sampling import COMMITTED, PATH, SETTINGS, distribution, noise, query
 
 from foredraft import _native
@@ -20,9 +20,7 @@ from foredraft._backends.torch.sampler import Sampler
 @pytest.fixture(scope="module", params=ways("torch", "interpreted", "cuda", "cuda-reference"))
 def place(request):
     if request.param == "interpreted":
-        if request.config.getoption("--gpu"):
-            pytest.skip("one process either interprets kernels or compiles them")
-        pytest.importorskip("support.interpreter").prepare()
+        use_interpreter()
     return PLACES[request.param]
 
 

@@ -1,17 +1,16 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
+from support.backends import use_interpreter, ways
+
+collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]  # It has no build for macOS.
 
 
-@pytest.fixture(scope="module", params=["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=ways("interpreted", "cuda"))
 def device(request):
     """Where the kernels run: in Triton's interpreter on the CPU, or with --gpu on CUDA."""
     if request.param == "cuda":
-        if not request.config.getoption("--gpu"):
-            pytest.skip("needs a CUDA device: make test-gpu")
         return torch.device("cuda:0")
-    if request.config.getoption("--gpu"):
-        pytest.skip("one process either interprets kernels or compiles them")
-    from support import interpreter
-
-    interpreter.prepare()
+    use_interpreter()
     return torch.device("cpu")

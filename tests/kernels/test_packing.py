@@ -23,6 +23,7 @@ from foredraft._backends.torch import matrix as matrix_module
 from foredraft._backends.torch import shard
 from foredraft._backends.torch import weights as weights_module
 from foredraft._backends.torch.formats import KEPT_FORMATS, packed_format
+from foredraft._backends.torch.kernels import matmul
 from foredraft._backends.torch.matrix import DeviceMatrix
 from foredraft._backends.torch.trimmed import TrimmedTables
 from foredraft._checkpoint import encodings
@@ -126,9 +127,12 @@ def test_a_tied_table_is_held_once(device, mixed):
 def test_a_trimmed_table_stays_packed_and_swaps_in_place(device, mixed):
     weights, trimmed = kernel_weights(mixed, device, dtype="f32"), TrimmedTables()
     x = normal(device, F32, 2, 256)
-    trimmed.logits(x, "embedding", weights, 4, None)
+    trimmed.logits(x, "embedding", weights, 4, None, matmul.linear)
     trimmed.swap([1, 3], [200, 9])
-    logits, tokens = trimmed.logits(x, "embedding", weights, 4, None).cpu(), [0, 2, 9, 200]
+    logits, tokens = (
+        trimmed.logits(x, "embedding", weights, 4, None, matmul.linear).cpu(),
+        [0, 2, 9, 200],
+    )
     assert logits[0].isfinite().nonzero().flatten().tolist() == tokens
     expected = x.cpu() @ stored_values(mixed, "embedding")[tokens].T
     torch.testing.assert_close(logits[:, tokens], expected)

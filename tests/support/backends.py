@@ -1,6 +1,7 @@
 """The ways in which a model can run, for the tests that every one must pass."""
 
-from contextlib import contextmanager
+import os
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from foredraft._backends.backend import Placement
 from foredraft._core.cache import CachePools
+from foredraft._core.limits import CPU_LIMITS, GPU_LIMITS
 from support.families import TOKENS
 from support.kernels import relative_error
 from support.passes import end_pass, new_cache, next_segment
@@ -49,18 +51,29 @@ def running(way):
     options |= {"threads": 1} if place.is_cpu else {"cuda_graphs": place.cuda_graphs}
     if place.triton:
         options["draft_quantize"] = None
-    warm_up_rows = passes._WARM_UP_RAGGED_ROWS
-    if way == "interpreted":
-        from support import interpreter
-
-        interpreter.prepare()
-        warm_up_rows = warm_up_rows[:1]  # Each takes seconds there, and gains nothing.
-    with (
-        mock.patch.object(devices, "has_kernels", return_value=place.triton),
-        mock.patch.object(model, "_gains_from_padding", return_value=way != "torch"),
-        mock.patch.object(passes, "_WARM_UP_RAGGED_ROWS", warm_up_rows),
-    ):
+    with ExitStack() as stack:
+        patch = stack.enter_context
+        patch(mock.patch.object(devices, "has_kernels", return_value=place.triton))
+        patch(mock.patch.object(model, "_gains_from_padding", return_value=way != "torch"))
+        if way == "interpreted":
+            use_interpreter()
+            patch(mock.patch.object(Placement, "limits", property(_limits_as_on_a_gpu)))
+            # Each further bucket would take seconds there, and gain nothing.
+            patch(mock.patch.object(passes, "_WARM_UP_RAGGED_ROWS", (1,)))
         yield options
+
+
+def _limits_as_on_a_gpu(place):
+    return GPU_LIMITS if place.triton else CPU_LIMITS
+
+
+def use_interpreter():
+    if not os.environ.get("TRITON_INTERPRET"):
+        pytest.skip("one process either interprets kernels or compiles them")
+    pytest.importorskip("triton")
+    from support import interpreter
+
+    interpreter.prepare()
 
 
 def logprob_rows(model, batch):

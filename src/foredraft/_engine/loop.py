@@ -47,7 +47,7 @@ class Engine:
         self._timeline = timeline
         self._is_halted = False
         self._wait_budget = WaitBudget()
-        self._pass_seconds = 0.0
+        self._pass_seconds = self._sampling_seconds = 0.0
 
     def step(self) -> None:
         self._collect_masks()
@@ -97,7 +97,8 @@ class Engine:
             segments = [each.segment(draft) for each, draft in zip(scheduled, drafts, strict=True)]
             logits = self.model.run(segments)
             ran = perf_counter()
-            self._pass_seconds = ran - drafted
+            # On a GPU, `run` only queues the pass, whose time shows when its tokens are awaited.
+            self._pass_seconds = max(ran - drafted, self._sampling_seconds)
             self._renew_wait_budget()
             results, verifications = self._verify(scheduled, drafts, segments, logits)
             logprobs = read_logprobs(scheduled, results, logits)
@@ -167,7 +168,9 @@ class Engine:
                 nodes = range(ROOT, len(draft.tokens))
                 samples = [each.sample_request(draft, node, root_row) for node in nodes]
                 inputs.append(VerifyInput(draft, samples, each.sequence.random))
+        began = perf_counter()
         outcomes = self._rule(logits, inputs)
+        self._sampling_seconds = perf_counter() - began
         ids = [each.sequence.id for each in scheduled if each.samples]
         verifications = [
             Verification(sequence_id, each.draft, each.samples, outcome.path)

@@ -17,7 +17,7 @@ from foredraft._backends.backend import (
 from foredraft._backends.placement import HeadSpec
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.costs import ExpertRouting
-from foredraft._core.interfaces import Drafter, Model, Network
+from foredraft._core.interfaces import Drafter, Model
 from foredraft._core.limits import Limits
 from foredraft._core.records import MAX_BATCH
 from foredraft._core.timeline import NoTimeline, Timeline
@@ -223,7 +223,7 @@ class _EngineBuilder:
 
     def _local_drafter(self, draft: DraftConfig, timeline: Timeline) -> Drafter:
         loaded = self._load(self._draft_backend(draft), draft.checkpoint, "The draft")
-        model = DraftModel(loaded, *self._runner_settings(draft, loaded, timeline))
+        model = DraftModel(loaded, *self._runner_settings(draft, timeline))
         rule, tail = self._speculation.acceptance, self._prompt_tail(draft)
         source: AnyModelSource = DraftModelSource(model, rule, tail=tail)
         if draft.is_cross_tokenizer:
@@ -242,18 +242,20 @@ class _EngineBuilder:
 
     def _head_drafter(self, head: HeadSpec, target: Model, timeline: Timeline) -> Drafter:
         assert target.head
-        runner = DraftRunner(target.head, *self._runner_settings(head, target.head, timeline))
+        runner = DraftRunner(target.head, *self._runner_settings(head, timeline))
         return self._drafter_with(
             head_source(runner, head.checkpoint, self._speculation.acceptance)
         )
 
     def _runner_settings(
-        self, draft: DraftConfig | HeadSpec, network: Network, timeline: Timeline
+        self, draft: DraftConfig | HeadSpec, timeline: Timeline
     ) -> tuple[int, Timeline, int, ExpertRouting | None, int | None, Limits]:
         """The arguments of a DraftRunner, after its network."""
         routing = expert_routing(draft.checkpoint, draft.placement)
         rows, trimmed = self._budget.draft_logit_rows, draft.checkpoint.config.trimmed_vocabulary
-        limits = draft.placement.limits.fitted_to(network)
+        limits = draft.placement.limits
+        if any(spec.on_disk for spec in draft.checkpoint.config.tensors.values()):
+            limits = limits._replace(draft_waits_once=False)  # The host looks up each token there.
         return self._prefix_cache_tokens, timeline, rows, routing, trimmed, limits
 
     def _drafter_with(self, model: AnyModelSource | None) -> Drafter:

@@ -19,7 +19,7 @@ from foredraft._drafters.ssd.server import WorkerServer
 from foredraft._runtime import resources
 from foredraft._runtime.budget import MemoryBudget, Workload, plan_memory
 from foredraft._system import machine
-from foredraft._system.process import exit_with_parent
+from foredraft._system.process import exit_with_parent, relay_warnings
 from foredraft._text.grammar.pool import GrammarPool
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._types.errors import ForedraftError
@@ -57,9 +57,8 @@ def build_worker(
     INDEX_POOL.capacity = budget.lookup_tokens
     loaded = backend.load(checkpoint, budget.cache_tokens)
     rows, routing = budget.draft_logit_rows, expert_routing(checkpoint, place)
-    limits = place.limits.fitted_to(loaded)
     draft = DraftModel(
-        loaded, budget.prefix_cache_tokens, logit_rows=rows, routing=routing, limits=limits
+        loaded, budget.prefix_cache_tokens, logit_rows=rows, routing=routing, limits=place.limits
     )
     tokenizers = target_tokenizers(model, tokenizer, checkpoint)
     grammars = GrammarPool(tokenizer, budget.grammar_bytes)
@@ -74,6 +73,7 @@ def target_tokenizers(name: str, tokenizer: Tokenizer, checkpoint: Checkpoint) -
 
 
 def _main(budget: str, arguments: str, address: str, parent: str) -> None:
+    relay_warnings()
     exit_with_parent(int(parent), Path(address.removeprefix("ipc://")).parent)
     try:
         with Listener(address, keys=None) as listener:

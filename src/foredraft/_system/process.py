@@ -1,5 +1,6 @@
 """Python processes that the engine starts for itself, and that never outlive it."""
 
+import logging
 import os
 import shutil
 import subprocess
@@ -8,6 +9,10 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
+
+# A child's log is not shown, but for this part of it, which the child's parent repeats.
+relayed_log = logging.getLogger("foredraft.relayed")
+_RELAYED = "foredraft warning: "
 
 
 class Child:
@@ -31,14 +36,30 @@ class Child:
         """Says why the child ended: a signal, its last line of stderr, or its exit status."""
         if self.process.returncode < 0:
             return f"killed by signal {-self.process.returncode}"
-        self._errors.seek(0)
-        lines = self._errors.read().decode(errors="replace").strip().splitlines()
+        lines = self._error_lines()
         return lines[-1] if lines else f"status {self.process.returncode}"
+
+    def warnings(self) -> list[str]:
+        """What the child has written to `relayed_log` so far."""
+        lines = self._error_lines()
+        return [line.removeprefix(_RELAYED) for line in lines if line.startswith(_RELAYED)]
 
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
         self._errors.close()
+
+    def _error_lines(self) -> list[str]:
+        descriptor = self._errors.fileno()  # Seeking would move the place where the child writes.
+        text = os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+        return text.strip().splitlines()
+
+
+def relay_warnings() -> None:
+    """Lets the calling child's parent read `relayed_log`, through `Child.warnings`."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"{_RELAYED}%(message)s"))
+    relayed_log.addHandler(handler)
 
 
 def exit_with_parent(parent: int, folder: str | os.PathLike[str]) -> None:

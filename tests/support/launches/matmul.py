@@ -23,5 +23,5 @@ def launch():
             _multiply(rows, meta_matrix(stored, 4096, 14336))
         _multiply(rows, meta_matrix("f32", 128, 4096, torch.float32))  # A router.
     # Between them, these have every other trait. The largest tile needs the most of everything.
-    for stored in ("q8_0", "q4_1", "q5_k", "q6_k", "iq4_xs", "mxfp4"):
+    for stored in ("q8_0", "q5_1", "q5_k", "q6_k", "iq4_xs", "mxfp4"):
         _multiply(2048, meta_matrix(stored, 4096, 14336))

@@ -168,6 +168,5 @@ class Arithmetic(ExpertArithmetic):
     ) -> Tensor:
         shape = self._recurrences[rate]
         assert isinstance(shape, DeltaShape)
-        log_decay = self.vector(rate) * functional.softplus(decay.float())
-        inputs = torch.cat((q.float(), k.float(), v.float(), log_decay, beta.float().sigmoid()), 1)
+        inputs = DeltaRule.inputs(q, k, v, decay, beta, self.vector(rate))
         return self.recur(rate, DeltaRule(shape, v.device), inputs).to(v.dtype)

@@ -113,7 +113,7 @@ class PagedAttention:
 
     @property
     def logit_slots(self) -> Tensor:
-        return self.metadata.slots.index_select(0, self.metadata.logit_rows)
+        return torch.index_select(self.metadata.slots, 0, self.metadata.logit_rows)
 
     def write(self, k: Tensor, v: Tensor, layer: int) -> None:
         entries, metadata = self._cache.layers[layer], self.metadata

@@ -1,7 +1,6 @@
 """Decides at load which kernels a model runs. The others give way to their reference."""
 
 import importlib
-import logging
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,8 +8,7 @@ from torch import distributed
 
 from foredraft._backends.torch.devices import fetch
 from foredraft._backends.torch.weights import TorchWeights
-
-_log = logging.getLogger("foredraft")
+from foredraft._system.process import relayed_log
 
 # Each is a module of `kernels`. Its `check` compiles it for a model, and compares it with the
 # reference on a small input.
@@ -41,8 +39,8 @@ def _passes_check(name: str, weights: TorchWeights) -> bool:
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise  # The reference would fail on this device too.
     except Exception as error:
-        _log.debug("The check of the %s kernel failed", name, exc_info=True)
-        _log.warning(
+        relayed_log.debug("The check of the %s kernel failed", name, exc_info=True)
+        relayed_log.warning(
             "The %s kernel does not work on %s (%s: %s), so PyTorch runs that part, more slowly",
             name,
             weights.device,

@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
@@ -48,7 +48,9 @@ class Launcher:
     def upload_batch(self, batch: HostBatch, tokens: Tensor | None = None) -> DeviceBatch:
         tensors = [upload(array, self._device) for array in batch[1:]]
         _set_tokens(tensors[0], tokens)
-        return cast(DeviceBatch, batch._make([batch.shape, *tensors]))
+        if isinstance(batch, RaggedBatch):
+            return RaggedBatch(batch.shape, *tensors)
+        return PaddedBatch(batch.shape, *tensors)
 
 
 def _set_tokens(indices: Tensor, tokens: Tensor | None) -> None:

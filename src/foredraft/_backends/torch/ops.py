@@ -150,7 +150,7 @@ class TorchOps(Arithmetic):
         return scatter_logits(logits, ids.view(len(rows), -1)[chosen].flatten(1), vocabulary, cap)
 
     def trimmed_logits(self, x: Tensor, table: str, size: int, cap: float | None) -> Tensor:
-        return self._trimmed.logits(x, table, self._weights, size, cap)
+        return self._trimmed.logits(x, table, self._weights, size, cap, self.matmul)
 
     @cached_property
     def _states(self) -> BatchStates:

@@ -29,7 +29,7 @@ from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.cache_groups import PAGE_SIZE, CacheGroups
 from foredraft._core.interfaces import Logits
 from foredraft._core.records import Batch, SampleRequest, TopK
-from foredraft._system.process import Child
+from foredraft._system.process import Child, relayed_log
 from foredraft._types.errors import ForedraftError
 from foredraft._types.results import TokenLogprob
 
@@ -66,6 +66,8 @@ class RankGroup:
         with self._stop_on_failure():
             for connection in self._connections:
                 messages.receive(connection, str)
+        for warning in dict.fromkeys(each for child in self.children for each in child.warnings()):
+            relayed_log.warning("%s", warning)
         self.set_timeout(_TIMEOUT_SECONDS)  # Not before, because a large model loads slowly.
 
     def set_timeout(self, seconds: int) -> None:

@@ -15,7 +15,7 @@ from foredraft._backends.torch.model import TorchBackend, TorchModel
 from foredraft._backends.torch.shard import Shard
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
-from foredraft._system.process import exit_with_parent
+from foredraft._system.process import exit_with_parent, relay_warnings
 from foredraft._types.errors import ForedraftError
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=2)  # How long a rank waits for the other ranks.
@@ -61,6 +61,7 @@ def _serve(model: TorchModel, connection: Connection) -> None:
 
 def _main(arguments: str, descriptor: str, folder: str, parent: str) -> None:
     """On failure, the last line on stderr is what the engine reports as the cause."""
+    relay_warnings()
     exit_with_parent(int(parent), folder)
     try:
         config = msgspec.json.decode(arguments, type=messages.RankConfig)

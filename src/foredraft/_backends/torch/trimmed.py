@@ -26,14 +26,13 @@ class TrimmedTables:
         weights: TorchWeights,
         size: int,
         cap: float | None,
-        linear: Callable[[Tensor, FusedLinear], Tensor] | None = None,
+        matmul: Callable[[Tensor, FusedLinear], Tensor],
     ) -> Tensor:
-        """`linear` is a kernel that takes the reference's place."""
         if name not in self._tables:
             self._tokens = torch.arange(size, device=weights.device)
             self._tables[name] = weights.table(name), weights.table(name).take(self._tokens)
         whole, rows = self._tables[name]
-        logits = linear(x, FusedLinear.for_kernels([rows], [size])) if linear else rows.multiply(x)
+        logits = matmul(x, FusedLinear.for_kernels([rows], [size]))
         return scatter_logits(logits, self._tokens, whole.outputs, cap)
 
     def swap(self, places: Sequence[int], tokens: Sequence[int]) -> None:

@@ -16,7 +16,7 @@ from zmq.utils.monitor import recv_monitor_message
 from foredraft._drafters.ssd import wire
 from foredraft._drafters.ssd.keys import Keys
 from foredraft._drafters.ssd.sockets import Socket, open_socket
-from foredraft._system.process import Child
+from foredraft._system.process import Child, relayed_log
 
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -123,6 +123,8 @@ class ProcessLink:
                 raise LinkError(f"has exited: {self._child.exit_reason()}")
             left = max(0, deadline - monotonic())
             message = self._link.receive(min(left, _PROCESS_CHECK_SECONDS))
+            for warning in self._child.warnings() if isinstance(message, wire.Welcome) else ():
+                relayed_log.warning("%s", warning)
             if message or left <= _PROCESS_CHECK_SECONDS:
                 return message
 

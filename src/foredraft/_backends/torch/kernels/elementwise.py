@@ -1,7 +1,7 @@
 """Norms, rope and gated activations. Each reads its input once, and computes in float32."""
 
 from collections.abc import Sequence
-from typing import NoReturn, get_args
+from typing import Any, NoReturn, get_args
 
 import torch
 import triton
@@ -186,7 +186,7 @@ class ReferenceArithmetic(Arithmetic):
     def constant(self, values: Sequence[float]) -> Tensor:
         return torch.tensor(values, device=self._positions.device)
 
-    def _unavailable(self, *arguments: object) -> NoReturn:
+    def _unavailable(self, *arguments: Any, **named: Any) -> NoReturn:
         raise NotImplementedError
 
     vector = recur = expert_linear = _unavailable
