@@ -33,6 +33,7 @@ def compile_launches(capability, names):
     run, kernels = JITFunction.run, {}
 
     def compile_only(self, *arguments, warmup, **options):
+        assert "enable_fp_fusion" in options, f"{self} leaves it to Triton's default"
         kernel = run(self, *arguments, warmup=True, **options)
         kernels[kernel.hash] = kernel
 

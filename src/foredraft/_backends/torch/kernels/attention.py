@@ -74,7 +74,17 @@ class RaggedAttention:
         entries, metadata = self._cache.layers[layer], self.metadata
         slots = metadata.window_slots if self._cache.shapes[layer].window else metadata.slots
         grid, tile = tiles_of(*k.shape)
-        _write_kv_kernel[grid](k, row_stride(k), v, row_stride(v), entries, slots, *k.shape, *tile)
+        _write_kv_kernel[grid](
+            k,
+            row_stride(k),
+            v,
+            row_stride(v),
+            entries,
+            slots,
+            *k.shape,
+            *tile,
+            enable_fp_fusion=False,
+        )
 
     def attend(
         self,

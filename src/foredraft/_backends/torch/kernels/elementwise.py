@@ -62,7 +62,9 @@ def activate(kind: Activation, x: Tensor, up: Tensor | None) -> Tensor:
     dtype = x.dtype if up is None else torch.promote_types(x.dtype, up.dtype)
     out, up_stride = x.new_empty(x.shape, dtype=dtype), 0 if up is None else row_stride(up)
     grid, tile = tiles_of(*x.shape)
-    _activate_kernel[grid](x, row_stride(x), up, up_stride, out, *x.shape, kind, *tile)
+    _activate_kernel[grid](
+        x, row_stride(x), up, up_stride, out, *x.shape, kind, *tile, enable_fp_fusion=False
+    )
     return out
 
 
@@ -120,6 +122,7 @@ def norm(
         layer_norm,
         *tile,
         num_warps=8 if size > 2048 else 4,
+        enable_fp_fusion=False,
     )
     return out
 
@@ -158,7 +161,9 @@ def rotary(x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
     out, count = x.new_empty(x.shape), x.numel() // head_dim
     grid, tile = tiles_of(count, head_dim, whole_rows=True)
     sizes = x.shape[1] // head_dim, head_dim, angles.shape[-1]
-    _rotary_kernel[grid](x, row_stride(x), angles.contiguous(), out, count, *sizes, *tile)
+    _rotary_kernel[grid](
+        x, row_stride(x), angles.contiguous(), out, count, *sizes, *tile, enable_fp_fusion=False
+    )
     return out
 
 

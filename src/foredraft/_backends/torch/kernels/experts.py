@@ -161,7 +161,16 @@ def _run(
     gate_bias, up_bias, down_bias = biases
     gate_up, active = multiply(x, (names.gate, names.up), 2 * width), x.new_empty(pairs, width)
     _activate_pairs_kernel[pairs, triton.cdiv(width, _BLOCK)](
-        gate_up, chosen, count, gate_bias, up_bias, active, width, activation, _BLOCK
+        gate_up,
+        chosen,
+        count,
+        gate_bias,
+        up_bias,
+        active,
+        width,
+        activation,
+        _BLOCK,
+        enable_fp_fusion=False,
     )
     del gate_up
     out = x.new_empty(x.shape, dtype=torch.float32 if weights.shard.ranks > 1 else x.dtype)
@@ -176,6 +185,7 @@ def _run(
         hidden_size,
         top_k,
         _BLOCK,
+        enable_fp_fusion=False,
     )
     return out
 
@@ -198,6 +208,7 @@ def _multiply_groups(
         tile.step,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        enable_fp_fusion=True,
     )
 
 

@@ -220,10 +220,11 @@ def _multiply(x: Tensor, matrix: DeviceMatrix, out: Tensor, residual: Tensor | N
         tile.step,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        enable_fp_fusion=True,
     )
     if splits > 1:
         _add_splits_kernel[rows, triton.cdiv(outputs, _SUM_BLOCK)](
-            partials, splits, outputs, *result, _MAX_SPLITS, _SUM_BLOCK
+            partials, splits, outputs, *result, _MAX_SPLITS, _SUM_BLOCK, enable_fp_fusion=False
         )
 
 

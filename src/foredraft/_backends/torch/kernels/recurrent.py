@@ -109,6 +109,7 @@ def convolve(x: Tensor, weight: Tensor, slots: Tensor, log: Tensor, plans: Tenso
         taps,
         _CONVOLUTION_STEPS,
         _CONVOLUTION_CHANNELS,
+        enable_fp_fusion=False,
     )
     return out
 

@@ -74,6 +74,7 @@ def route(
         renormalize,
         block,
         num_warps=1,
+        enable_fp_fusion=False,
     )
     return chosen, shares
 
@@ -119,6 +120,14 @@ def group_pairs(chosen: Tensor, count: int, group_size: int) -> PairGroups:
     groups = min(pairs, pairs // group_size + count)  # No routing needs more.
     order, table = chosen.new_empty(pairs), chosen.new_empty(groups, 3)
     _group_kernel[(count + 1,)](
-        chosen, pairs, order, table, groups, group_size, _PAIR_BLOCK, _GROUP_BLOCK
+        chosen,
+        pairs,
+        order,
+        table,
+        groups,
+        group_size,
+        _PAIR_BLOCK,
+        _GROUP_BLOCK,
+        enable_fp_fusion=False,
     )
     return PairGroups(order, table)

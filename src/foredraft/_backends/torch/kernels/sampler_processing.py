@@ -162,5 +162,14 @@ def process(
         drafted = drafted.long()
         steps, depth = (drafted.stride(0), drafted.stride(1)), drafted.shape[1]
     _process_kernel[out.shape[1] // BLOCK.value, out.shape[0]](
-        logits, row_stride(logits), inputs, drafted, *steps, depth, out, maxima, num_warps=WARPS
+        logits,
+        row_stride(logits),
+        inputs,
+        drafted,
+        *steps,
+        depth,
+        out,
+        maxima,
+        num_warps=WARPS,
+        enable_fp_fusion=False,
     )

@@ -173,6 +173,7 @@ def top_k(
         scratch_width,
         *results,
         num_warps=WARPS,
+        enable_fp_fusion=False,
     )
     return results
 
@@ -200,6 +201,6 @@ def probabilities(processed: Tensor, maxima: Tensor, inputs: Tensor, size: int) 
     # The totals start at 1, which is too little to matter, so that an unusable row avoids 0 / 0.
     masses, totals = maxima.new_empty(rows, size), inputs.new_ones(rows, 1)
     _masses_kernel[width // BLOCK.value, rows](
-        processed, maxima, inputs, size, masses, totals, num_warps=WARPS
+        processed, maxima, inputs, size, masses, totals, num_warps=WARPS, enable_fp_fusion=False
     )
     return masses.div_(totals)

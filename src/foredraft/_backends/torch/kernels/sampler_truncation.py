@@ -125,6 +125,10 @@ def find_cutoffs(processed: Tensor, maxima: Tensor, inputs: Tensor) -> None:
     rows, width = processed.shape
     grid = width // BLOCK.value, rows
     histograms, lists = inputs.new_zeros(rows, _BINS.value), inputs.new_empty(rows, width)
-    _histogram_kernel[grid](processed, maxima, inputs, histograms, num_warps=WARPS)
+    _histogram_kernel[grid](
+        processed, maxima, inputs, histograms, num_warps=WARPS, enable_fp_fusion=False
+    )
     # Left to itself, the assembler chooses 64 registers and spills.
-    _cutoff_kernel[grid](processed, maxima, inputs, lists, num_warps=WARPS, maxnreg=80)
+    _cutoff_kernel[grid](
+        processed, maxima, inputs, lists, num_warps=WARPS, maxnreg=80, enable_fp_fusion=False
+    )
