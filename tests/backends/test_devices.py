@@ -39,7 +39,7 @@ def test_the_kernels_need_an_nvidia_gpu_from_sm80_on(monkeypatch):
     assert list(filter(devices.emulates_bfloat16, names)) == ["cuda:0"]
 
 
-@pytest.mark.parametrize("missing", ["triton", "compiler", "nvidia"])
+@pytest.mark.parametrize("missing", ["triton", "compiler", "headers", "nvidia"])
 def test_a_gpu_can_be_used_without_the_kernels(monkeypatch, missing):
     FakeGpus(monkeypatch, [0])
     if missing == "triton":
@@ -47,6 +47,8 @@ def test_a_gpu_can_be_used_without_the_kernels(monkeypatch, missing):
     elif missing == "compiler":
         monkeypatch.delenv("CC")
         monkeypatch.setenv("PATH", "")
+    elif missing == "headers":
+        monkeypatch.setattr(devices.sysconfig, "get_path", lambda *_: "/nowhere")
     else:
         monkeypatch.setattr(torch.version, "cuda", None)
     assert not devices.has_kernels("cuda:0")

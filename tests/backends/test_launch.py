@@ -35,7 +35,8 @@ def fake_graphs(monkeypatch):
         events.append("capture" if capturing else "eager")
         if capturing:
             assert not gc.isenabled()
-            capturing[0].replay.side_effect = lambda: logits.copy_(compute(padded))
+            output = launcher._outputs[padded.shape]
+            capturing[0].replay.side_effect = lambda: output.copy_(compute(padded))
         return logits
 
     real_graph = torch.cuda.CUDAGraph
@@ -61,8 +62,8 @@ def fake_graphs(monkeypatch):
 
 def test_a_shape_is_captured_the_second_time_and_replayed_on_new_inputs(fake_graphs):
     launch_rows, events = fake_graphs
-    results = [launch_rows(token, rows=token, start=10 * token) for token in (1, 2, 3, 4)]
-    assert [each.item() for each in results] == [12, 23, 34, 45]
+    results = [launch_rows(token, rows=token, start=10 * token).item() for token in (1, 2, 3, 4)]
+    assert results == [12, 23, 34, 45]
     assert events == ["eager", "capture"]
     assert gc.isenabled()
 
@@ -79,13 +80,19 @@ def test_a_pass_with_no_memory_for_its_graph_runs_without_one(fake_graphs):
     launch_rows, events = fake_graphs
     assert [launch_rows(token, has_memory=False).item() for token in (1, 2, 3)] == [2, 3, 4]
     assert events == ["eager", "capture", "eager", "eager"]
+    assert torch.cuda.graph_pool_handle.call_count == 2  # The first pool lost its only graph.
     assert gc.isenabled()
 
 
-@pytest.mark.parametrize("limit", [("_MAX_GRAPHS", 2), ("_MAX_LOGIT_BYTES", 16)])
-def test_the_least_recently_used_graph_is_evicted(fake_graphs, monkeypatch, limit):
+def test_graphs_share_the_memory_of_their_logits(fake_graphs):
+    launch_rows, _ = fake_graphs
+    replayed = [launch_rows(1, rows) for rows in (16, 16, 32, 32, 64, 64)][1::2]
+    assert len({each.data_ptr() for each in replayed}) == 1
+
+
+def test_the_least_recently_used_graph_is_evicted(fake_graphs, monkeypatch):
     launch_rows, events = fake_graphs
-    monkeypatch.setattr(launch, *limit)
+    monkeypatch.setattr(launch, "_MAX_GRAPHS", 2)
     for rows in (16, 16, 32, 32, 16, 64, 64):
         launch_rows(1, rows)
     events.clear()

@@ -122,12 +122,13 @@ def test_two_ranks_match_transformers(sharded, families, family):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_rank_on_each_gpu_matches_transformers(families, ranks):
+@pytest.mark.parametrize("triton", [False, True])
+def test_a_rank_on_each_gpu_matches_transformers(families, ranks, triton):
     """One rank covers the rank's process on CUDA. Only two ranks run NCCL's collectives."""
     if torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs")
     gpus = [f"cuda:{index}" for index in range(ranks)]
-    model = ParallelBackend(Placement("torch", tuple(gpus)), 2).load(
+    model = ParallelBackend(Placement("torch", tuple(gpus), triton=triton), 2).load(
         checkpoint_of(families / "gpt2"), 512
     )
     try:

@@ -169,7 +169,7 @@ def test_graphs_captured_on_another_thread_give_the_eager_logits(tmp_path):
 
     def run_batches(loaded):
         return [
-            loaded.run([Segment([i], 0, TOKENS[at + i :][:9]) for i in range(sequences)]).rows
+            loaded.run([Segment([i], 0, TOKENS[at + i :][:9]) for i in range(sequences)]).rows.cpu()
             for at in range(4)
             for sequences in (1, 2, 8)
         ]

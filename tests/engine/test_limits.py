@@ -18,7 +18,7 @@ from support.engines import (
     scripted_llm,
 )
 from support.families import keeping_large_drafts
-from support.limits import gpu_limits
+from support.limits import native_gpu_limits
 
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._core.cache_groups import PAGE_SIZE, CacheGroups
@@ -45,7 +45,7 @@ def test_long_chunks_give_the_same_answers(families, family, cache_tokens, longe
     with LLM(model, speculation="off", threads=1) as llm:
         expected = llm.generate(prompts, PARAMS)
     options = {"draft": families / "drafts" / family, "kv_cache_tokens": cache_tokens, "threads": 1}
-    with gpu_limits(), keeping_large_drafts():
+    with native_gpu_limits(), keeping_large_drafts():
         llm = LLM(model, speculation=Speculation("tree", draft_tokens=8), **options)
     with llm:
         rows, draft_rows = count_rows(engine_of(llm).model), count_rows(draft_model_of(llm).model)
@@ -81,7 +81,7 @@ def record_passes(llm):
 
 
 def test_beside_an_answer_a_prompt_is_read_hundreds_of_rows_at_a_time(families):
-    with gpu_limits(), LLM(families / "qwen3", speculation="off", threads=1) as llm:
+    with native_gpu_limits(), LLM(families / "qwen3", speculation="off", threads=1) as llm:
         passes = record_passes(llm)
         llm.generate([TEXT[at : at + 1024] for at in range(3)], PARAMS)
     assert passes[:3] == [(2048, 2, 2), (260, 2, 3), (260, 2, 3)]
@@ -92,7 +92,7 @@ def test_a_large_batchs_drafts_shrink_to_the_budget_of_rows(target):
         return Draft.chain([5] * 16)
 
     prompts = [TEXT[at : at + 30] for at in range(140)]
-    with gpu_limits():
+    with native_gpu_limits():
         llm = scripted_llm(target, draft_for, speculation=Speculation(draft_tokens=16), threads=1)
     with llm:
         passes = record_passes(llm)
@@ -103,7 +103,10 @@ def test_a_large_batchs_drafts_shrink_to_the_budget_of_rows(target):
 
 def test_no_more_sequences_run_than_have_a_row_of_logits(target, monkeypatch):
     monkeypatch.setattr("foredraft._system.machine.available_memory", lambda: 100 << 20)
-    with gpu_limits(), LLM(target, speculation="lookup", kv_cache_tokens=16384, threads=1) as llm:
+    with (
+        native_gpu_limits(),
+        LLM(target, speculation="lookup", kv_cache_tokens=16384, threads=1) as llm,
+    ):
         passes = record_passes(llm)
         llm.generate([[5]] * 100, replace(PARAMS, max_tokens=3))
         assert max(sequences for *_, sequences in passes) == llm._service.budget.logit_rows < 100
@@ -111,7 +114,7 @@ def test_no_more_sequences_run_than_have_a_row_of_logits(target, monkeypatch):
 
 def test_ssd_keeps_to_the_sequences_that_a_worker_takes(target, draft):
     ssd = Speculation("ssd", draft_tokens=1, outcomes=1)
-    with gpu_limits(), lockstep_llm(target, draft=draft, speculation=ssd, threads=1) as llm:
+    with native_gpu_limits(), lockstep_llm(target, draft=draft, speculation=ssd, threads=1) as llm:
         passes = record_passes(llm)
         llm.generate([[5]] * 70, replace(PARAMS, max_tokens=3))
         assert not drafter_of(llm).status().outages

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.checkpoints import make_tokenizer, random_checkpoint
 from support.engines import count_rows, draft_model_of, drafter_of, engine_of
-from support.limits import gpu_limits
+from support.limits import native_gpu_limits
 
 from foredraft import LLM, SamplingParams, Speculation
 from foredraft._bench.compare import total
@@ -233,7 +233,7 @@ def test_auto_keeps_up_with_the_best_fixed_setting(rig, free_rows, draft_share):
 @pytest.fixture
 def gpu_rig(target, draft, monkeypatch):
     def make(ridge, **options):
-        with gpu_limits():
+        with native_gpu_limits():
             llm = LLM(target, draft=draft, threads=1, prefix_cache_tokens=0, **options)
         return Rig(monkeypatch, llm, gpu_roofline(ridge), gpu_roofline(ridge, 0.08))
 

@@ -214,7 +214,7 @@ def assert_guesses_alike(start, way, limits):
     with start(draft_quantize=None) as llm, guesses_of(llm) as expected:
         llm.generate(PROMPTS, PARAMS)
     with running(way) as options, limits:
-        llm = start(backend=options["backend"], device=options["device"])
+        llm = start(backend=options["backend"], device=options["device"], draft_quantize=None)
     with llm, guesses_of(llm) as guesses:
         assert_accepted_and_rejected(llm.generate(PROMPTS, PARAMS))
     shared = guesses.keys() & expected.keys()

@@ -41,6 +41,6 @@ def test_a_head_gives_the_references_logits(name, way, tiny_target, tiny_head):
     for each in ("torch", way):
         with running(each):
             model = open_backend(PLACES[each], 1).load(target, 128, HeadSpec(head, PLACES[each]))
-            assert model.head._own.kernels == set(KERNELS if each == way else ())
+            assert model.head.kernels == set(KERNELS if each == way else ())
             logits.append(head_logits(model))
     np.testing.assert_allclose(*logits, atol=1e-3, rtol=0)

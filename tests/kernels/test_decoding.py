@@ -14,6 +14,7 @@ from support.passes import new_cache, next_segment
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from foredraft import LLM, SamplingParams, Speculation
+from foredraft._backends.backend import limits_of
 from foredraft._backends.torch import devices, kernel_choice
 from foredraft._backends.torch.kernel_choice import KERNELS
 from foredraft._backends.torch.kernels import attention, elementwise, experts, matmul, recurrent
@@ -105,7 +106,7 @@ def test_a_pass_depends_only_on_its_encoded_batch(options, way, families, family
     assert has_static_passes(model._config, model.kernels)
     pools = CachePools(model)
     batch = [next_segment(new_cache(model, pools), TOKENS[:count]) for count in (3, 2)]
-    expected = model.run(batch).rows
+    expected = model.run(batch).rows.clone()
     encoded = model.launcher.upload_batch(model.layout.encode(batch, pads=True))
     assert (
         encoded.shape
@@ -152,6 +153,7 @@ def test_a_kernel_that_fails_gives_way_to_the_reference(
     assert set(KERNELS) - model.kernels == {name} | (
         {"recurrent"} if name == "attention" else set()
     )
+    assert (limits_of(model, PLACES[way]).prefill_rows == 256) == (name == "attention")
     [warning] = [each.message for each in caplog.records if each.levelno == logging.WARNING]
     assert f"The {name} kernel does not work" in warning
     assert ("ptxas failed" in warning) == (spoil is uncompilable)

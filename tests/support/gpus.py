@@ -66,7 +66,7 @@ class FakeGpus:
 
     def _memory_info(self, handle, memory):
         memory.contents.total = self.nvml_total
-        memory.contents.free = self.free[handle.value - 1] + devices._CONTEXT_BYTES
+        memory.contents.free = self.free[handle.value - 1] + devices.CUDA_CONTEXT_BYTES
         return 0
 
 

@@ -29,7 +29,6 @@ class WaitCounter:
         """On CUDA, any other wait raises."""
         import torch
 
-        from foredraft._backends.torch import devices, head, model
         from foredraft._backends.torch.download import Download
 
         drafter, is_cuda = engine_of(llm).drafter, torch.cuda.is_available()
@@ -59,16 +58,11 @@ class WaitCounter:
             download.place = next(self._order)
             start(download, tensors)
 
-        def counted_fetch(*tensors):
-            return counted(next(self._order), devices.fetch, *tensors)
-
         with ExitStack() as stack:
             for owner, name, value in [
                 (drafter, "propose", counted_propose),
                 (Download, "__init__", counted_start),
                 (Download, "wait", lambda download: counted(download.place, wait, download)),
-                (model, "fetch", counted_fetch),
-                (head, "fetch", counted_fetch),
             ]:
                 stack.enter_context(mock.patch.object(owner, name, value))
             stack.callback(forbid_waits, "default")

@@ -1,7 +1,9 @@
 """Opens the back end for a placement, and says what a model weighs there."""
 
 from collections import Counter
-from typing import Protocol
+from typing import Protocol, cast
+
+from msgspec import structs
 
 from foredraft._backends.footprint import Footprint
 from foredraft._backends.native import model as native
@@ -12,7 +14,8 @@ from foredraft._backends.placement import Placement as Placement
 from foredraft._backends.torch import shard
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.costs import ExpertRouting
-from foredraft._core.interfaces import Model
+from foredraft._core.interfaces import Model, Network
+from foredraft._core.limits import Limits
 from foredraft._system import machine
 
 
@@ -42,6 +45,19 @@ def open_backend(placement: Placement, threads: int, beside: Backend | None = No
     from foredraft._backends.torch.model import TorchBackend
 
     return TorchBackend(placement, threads)
+
+
+class _KernelUser(Protocol):
+    """Any model or head of the torch back end."""
+
+    kernels: frozenset[str]  # Those that passed their checks at load.
+
+
+def limits_of(network: Network, placement: Placement) -> Limits:
+    """The limits for a loaded model or head. Its attention kernel may have failed its check."""
+    if placement.triton and "attention" not in cast(_KernelUser, network).kernels:
+        placement = structs.replace(placement, triton=False)
+    return placement.limits
 
 
 def weight_bytes(checkpoint: Checkpoint, placement: Placement) -> int:

@@ -10,6 +10,8 @@ from foredraft._models.cache_shapes import ConvolutionShape
 from foredraft._models.config import LayerConfig, ModelConfig
 from foredraft._models.heads.base import HeadConfig
 
+CUDA_CONTEXT_BYTES = 640 << 20  # An estimate for each process on a GPU, with its libraries' code.
+
 
 @dataclass(frozen=True)
 class GroupBytes:
@@ -34,6 +36,7 @@ class Footprint:
     bytes_per_row: int = 0  # For a row of logits and its activations.
     bytes_per_key: int = 0  # For attention's scores, for each token of the longest sequence.
     sampler_bytes: int = 0  # For the sampler's temporary arrays.
+    graph_bytes: int = 0  # For the memory pool of CUDA graphs.
     host_bytes: int = 0  # For the libraries that drive a GPU.
     group_bytes: GroupBytes = field(default_factory=GroupBytes)
     pageable_bytes: int = 0  # The part of weight_bytes that can stay on disk until it is read.

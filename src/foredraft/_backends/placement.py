@@ -28,6 +28,10 @@ class Placement(Struct, frozen=True):
         return self.devices[0] == "cpu"
 
     @property
+    def uses_graphs(self) -> bool:
+        return self.cuda_graphs and self.devices[0].startswith("cuda")
+
+    @property
     def can_quantize(self) -> bool:
         return self.backend == "native" or self.triton
 

@@ -4,13 +4,14 @@ import logging
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from foredraft._cli import flags
+from foredraft._system.process import relayed_log
 from foredraft._types.errors import OptionError
 from foredraft._types.options import EngineOptions
 
@@ -107,11 +108,11 @@ def _announcing(address: str) -> Iterator[None]:
         return False
 
     try:
-        _log.addFilter(hold)
-        try:
+        with ExitStack() as filters:
+            for logger in (_log, relayed_log):  # A filter does not see a child logger's records.
+                logger.addFilter(hold)
+                filters.callback(logger.removeFilter, hold)
             yield
-        finally:
-            _log.removeFilter(hold)
         _log.info("Listening on %s", address)
     finally:
         for record in held:

@@ -142,6 +142,7 @@ class _Distillation:
 
     def _training_device(self, folder: JobFolder) -> torch.device:
         """Chooses the device, and checks its memory and the disk before any time is spent."""
+        # Training is in float32, and naming a dtype selects the torch back end.
         policy = PlacementPolicy(EngineOptions(device=self._options.device, dtype="float32"))
         [device] = policy.place_target(self._draft).devices
         specs = self._draft.config.tensors.values()

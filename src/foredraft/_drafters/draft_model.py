@@ -44,7 +44,7 @@ class DraftRunner(Generic[NetworkT]):
         self.model = model
         self.logit_rows = logit_rows
         self.waits_once = limits.draft_waits_once
-        # The target's prefill chunks can be this long, even if this model needs shorter ones.
+        # A target on such hardware has prefill chunks this long, even if this model's are not.
         self.longest_backlog = limits.prefill_rows
         self.pools = CachePools(model, prefix_cache_tokens, limits.fitted_to(model))
         # The prior is far too cheap, so that the model is always run at least once.

@@ -60,7 +60,7 @@ def _walk(draft: Draft, chosen: Sequence[int | None]) -> Accepted:
 def ratio_rule(logits: Logits, inputs: Sequence[VerifyInput]) -> list[Accepted]:
     """Takes chains only. At temperature 0 the two rules are the same."""
     greedy = [each for each in inputs if _is_greedy(each)]
-    best = logits.queue_top_k(_samples(greedy), 1) if greedy else list
+    best = logits.queue_top_k(_samples(greedy), 1)
     groups = _groups([each for each in inputs if not _is_greedy(each)])
     tested = iter([outcome for group in groups for outcome in _test_chains(logits, group)])
     walked = iter(_walk_all(greedy, best()))

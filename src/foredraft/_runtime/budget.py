@@ -97,6 +97,7 @@ class MemoryBudget:
     parts: Mapping[str, int] = field(default_factory=dict)  # The most bytes of the host, by use.
     limit: int = 0  # The host's bytes that were resident or available at the start.
     bytes_on_disk: int = 0  # Of mapped experts that memory has no room for.
+    overflows_a_gpu: bool = False
 
     @property
     def draft_logit_rows(self) -> int:
@@ -128,7 +129,7 @@ class MemoryBudget:
                 "needed, which is slower",
                 _megabytes(self.bytes_on_disk),
             )
-        if self.total > self.limit:
+        if self.total > self.limit or self.overflows_a_gpu:
             _log.warning(
                 "Memory may run out under heavy load; quantize the model, lower kv_cache_tokens "
                 "or max_context, or free some memory"
@@ -171,7 +172,20 @@ def plan_memory(
     budget = replace(budget, cache_tokens=tokens, prefix_cache_tokens=prefix_cache_tokens)
     resident = machine.resident_memory()
     parts = {"resident": resident, **planner.parts(budget, _HOST)}
-    return replace(budget, parts=parts, limit=resident + planner.free[_HOST], bytes_on_disk=on_disk)
+    gpus = planner.free.keys() - {_HOST}
+    return replace(
+        budget,
+        parts=parts,
+        limit=resident + planner.free[_HOST],
+        bytes_on_disk=on_disk,
+        overflows_a_gpu=any(planner.parts(budget, gpu).total() > planner.free[gpu] for gpu in gpus),
+    )
+
+
+def has_room_under_load(workload: Workload, cache_tokens: int) -> bool:
+    """Whether the models' devices hold a KV cache of this size and all the reserves."""
+    planner = _MemoryPlanner(workload)
+    return not planner.overflows(planner.with_reserves(cache_tokens))
 
 
 class _MemoryPlanner:
@@ -186,9 +200,11 @@ class _MemoryPlanner:
     def useful_tokens(self) -> int:
         """The KV cache that comes before the reserves.
 
-        It is an eighth of what the weights leave, or up to half if a useful cache needs that.
+        It is an eighth of what the weights leave, or up to half if a useful cache needs that. On
+        GPUs it may be all, since they were chosen for having room for a useful cache.
         """
-        useful = min(self._fitting_tokens(1 / 2), resources.USEFUL_CACHE_TOKENS)
+        share = 1 / 2 if _HOST in self._groups else 1
+        useful = min(self._fitting_tokens(share), resources.USEFUL_CACHE_TOKENS)
         return max(self._fitting_tokens(1 / 8), useful, resources.SHORTEST_CONTEXT)
 
     def idle_tokens(self, cache_tokens: int) -> int:
@@ -235,7 +251,8 @@ class _MemoryPlanner:
                 parts["weights"] += each.weight_bytes
                 parts["KV cache"] += each.cache_bytes(budget.cache_tokens + extra_tokens)
                 parts["passes"] += chunks * each.working_bytes + rows * each.bytes_per_row
-                parts["passes"] += longest * each.bytes_per_key + each.sampler_bytes
+                parts["passes"] += longest * each.bytes_per_key
+                parts["passes"] += each.sampler_bytes + each.graph_bytes
         if device == _HOST:
             parts.update(self._host_parts(budget, longest))
         return parts

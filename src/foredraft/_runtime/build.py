@@ -11,13 +11,15 @@ from foredraft._backends.backend import (
     Placement,
     active_weight_bytes,
     expert_routing,
+    limits_of,
     open_backend,
     weight_bytes,
 )
+from foredraft._backends.footprint import CUDA_CONTEXT_BYTES
 from foredraft._backends.placement import HeadSpec
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.costs import ExpertRouting
-from foredraft._core.interfaces import Drafter, Model
+from foredraft._core.interfaces import Drafter, Model, Network
 from foredraft._core.limits import Limits
 from foredraft._core.records import MAX_BATCH
 from foredraft._core.timeline import NoTimeline, Timeline
@@ -83,9 +85,6 @@ class _EngineBuilder:
         self._config = config = resolve_config(model, speculation, options)
         self._draft = config.draft
         self._draft_tokens = speculation.draft_tokens or _longest_draft(config.method)
-        self._limits = config.placement.limits
-        if config.method == "ssd":  # A worker's messages have room for only so many sequences.
-            self._limits = self._limits._replace(sequences=min(self._limits.sequences, MAX_BATCH))
         self._backend = open_backend(config.placement, config.threads)
         self._budget, self._max_context = self._plan_memory()
         self._cache_tokens = self._budget.cache_tokens
@@ -129,10 +128,17 @@ class _EngineBuilder:
         )
         planner = self._planner()
         drafter, rows = GuardedDrafter(drafter), self._budget.logit_rows
-        prefix_tokens, limits = self._prefix_cache_tokens, self._limits.fitted_to(model)
+        limits = self._target_limits(limits_of(model, self._config.placement)).fitted_to(model)
+        prefix_tokens = self._prefix_cache_tokens
         engine = Engine(model, drafter, rule, planner, timeline, prefix_tokens, rows, limits)
         _log.info("%s", summarise(self._config, self._budget, self._max_context))
         return EngineParts(engine, inputs, self._budget, self._cleanup.pop_all().close)
+
+    def _target_limits(self, limits: Limits) -> Limits:
+        """An SSD worker's messages have room for only so many sequences."""
+        if self._config.method == "ssd":
+            return limits._replace(sequences=min(limits.sequences, MAX_BATCH))
+        return limits
 
     def _load_target(self, head: HeadSpec | None) -> Model:
         model = self._load(self._backend, self._config.target, "The model", head)
@@ -153,7 +159,7 @@ class _EngineBuilder:
         if self._speculation.draft_tokens or config.method == "off":
             return FixedPlanner(self._draft_tokens)
         routing = expert_routing(config.target, config.placement)
-        return AdaptivePlanner(self._draft_tokens, routing, self._limits.cost_prior)
+        return AdaptivePlanner(self._draft_tokens, routing, config.placement.limits.cost_prior)
 
     def _plan_memory(self) -> tuple[MemoryBudget, int]:
         """Returns the budget, and the longest sequence allowed."""
@@ -185,7 +191,7 @@ class _EngineBuilder:
             context,
             uses_lookup=self._uses_lookup,
             uses_ratio_rule=self._speculation.acceptance == "ratio",
-            limits=self._limits,
+            limits=self._target_limits(self._config.placement.limits),
         )
         if isinstance(draft, HeadSpec):
             backend = open_backend(draft.placement, self._config.threads, self._backend)
@@ -194,13 +200,15 @@ class _EngineBuilder:
             return workload
         [footprint] = self._draft_backend(draft).footprints(draft.checkpoint)
         workload = replace(workload, is_cross_tokenizer=draft.is_cross_tokenizer)
-        if self._config.method != "ssd":
-            return replace(workload, drafts=[footprint])
-        # A worker cannot share the weights that this process may have loaded already.
-        footprint = replace(footprint, weight_bytes=weight_bytes(draft.checkpoint, draft.placement))
-        return replace(
-            workload, drafts=[footprint], worker_tokens=ssd.worker_tokens(self._speculation)
-        )
+        is_ssd, gpus = self._config.method == "ssd", self._config.placement.devices
+        weights = footprint.weight_bytes
+        if is_ssd:  # A worker cannot share the weights that this process may have loaded already.
+            weights = weight_bytes(draft.checkpoint, draft.placement)
+            workload = replace(workload, worker_tokens=ssd.worker_tokens(self._speculation))
+        is_shared_gpu = footprint.device.startswith("cuda") and footprint.device in gpus
+        if is_shared_gpu and (is_ssd or len(gpus) > 1):  # A second process then uses that GPU.
+            weights += CUDA_CONTEXT_BYTES
+        return replace(workload, drafts=[replace(footprint, weight_bytes=weights)])
 
     @property
     def _uses_lookup(self) -> bool:
@@ -223,7 +231,7 @@ class _EngineBuilder:
 
     def _local_drafter(self, draft: DraftConfig, timeline: Timeline) -> Drafter:
         loaded = self._load(self._draft_backend(draft), draft.checkpoint, "The draft")
-        model = DraftModel(loaded, *self._runner_settings(draft, timeline))
+        model = DraftModel(loaded, *self._runner_settings(draft, loaded, timeline))
         rule, tail = self._speculation.acceptance, self._prompt_tail(draft)
         source: AnyModelSource = DraftModelSource(model, rule, tail=tail)
         if draft.is_cross_tokenizer:
@@ -242,18 +250,18 @@ class _EngineBuilder:
 
     def _head_drafter(self, head: HeadSpec, target: Model, timeline: Timeline) -> Drafter:
         assert target.head
-        runner = DraftRunner(target.head, *self._runner_settings(head, timeline))
+        runner = DraftRunner(target.head, *self._runner_settings(head, target.head, timeline))
         return self._drafter_with(
             head_source(runner, head.checkpoint, self._speculation.acceptance)
         )
 
     def _runner_settings(
-        self, draft: DraftConfig | HeadSpec, timeline: Timeline
+        self, draft: DraftConfig | HeadSpec, network: Network, timeline: Timeline
     ) -> tuple[int, Timeline, int, ExpertRouting | None, int | None, Limits]:
         """The arguments of a DraftRunner, after its network."""
         routing = expert_routing(draft.checkpoint, draft.placement)
         rows, trimmed = self._budget.draft_logit_rows, draft.checkpoint.config.trimmed_vocabulary
-        limits = draft.placement.limits
+        limits = limits_of(network, draft.placement)
         if any(spec.on_disk for spec in draft.checkpoint.config.tensors.values()):
             limits = limits._replace(draft_waits_once=False)  # The host looks up each token there.
         return self._prefix_cache_tokens, timeline, rows, routing, trimmed, limits

@@ -12,6 +12,7 @@ from foredraft._backends import backend as backends
 from foredraft._backends.backend import Placement, open_backend
 from foredraft._backends.footprint import Footprint
 from foredraft._checkpoint.checkpoint import Checkpoint
+from foredraft._runtime.budget import Workload, has_room_under_load
 from foredraft._runtime.dtypes import log_dtype, with_dtype
 from foredraft._runtime.resources import USEFUL_CACHE_TOKENS, fitting_tokens, group_by_device
 from foredraft._system import machine
@@ -24,7 +25,9 @@ from foredraft._types.validation import user_path
 _log = logging.getLogger("foredraft")
 
 _FASTEST_DRAFT_FORMAT: Quantization = "int8"  # It halves the bytes that a draft step reads.
-_KERNELS_NEED = "Triton, a C compiler and an NVIDIA GPU of compute capability 8.0 or later"
+_KERNELS_NEED = (
+    "Triton, a C compiler, Python's headers and an NVIDIA GPU of compute capability 8.0 or later"
+)
 
 
 class _ModelOptions(NamedTuple):
@@ -122,6 +125,7 @@ class PlacementPolicy:
             _log.info("Running on the CPU, since %s cannot keep a quantized KV cache", gpus[0])
             return on_cpu
         candidates = [tuple(gpus[first : first + ranks]) for first in range(len(gpus) - ranks + 1)]
+        candidates.sort(key=_has_kernels, reverse=True)
         return self._first_suitable(checkpoint, candidates, asked) or on_cpu
 
     def _first_suitable(
@@ -132,6 +136,8 @@ class PlacementPolicy:
         for devices in able:
             if self._fits(checkpoint, self._placement_on(checkpoint, devices, asked)):
                 return devices
+        if able and asked.needs_quantize and asked.backend == "torch":
+            return able[0]  # The CPU cannot run that either, and the budget will say what is short.
         if able:
             _log.warning("Running %s on the CPU, since no GPU has room for it", checkpoint.name)
         elif candidates:
@@ -182,8 +188,12 @@ class PlacementPolicy:
         useful = min(USEFUL_CACHE_TOKENS, checkpoint.config.max_context)
         tokens = options.kv_cache_tokens or options.max_context or useful
         neighbours = [each for each in self._target_footprints if each.device in placement.devices]
-        groups = group_by_device(neighbours + open_backend(placement, 1).footprints(checkpoint))
-        return all(fitting_tokens(group, free) >= tokens for group, free in groups)
+        own = open_backend(placement, 1).footprints(checkpoint)
+        if neighbours:  # A draft can run elsewhere, so it must leave the target its reserves.
+            vocabulary, limits = checkpoint.config.vocabulary, placement.limits
+            workload = Workload(neighbours, vocabulary, tokens, own, limits=limits)
+            return has_room_under_load(workload, tokens)
+        return all(fitting_tokens(group, free) >= tokens for group, free in group_by_device(own))
 
     def _placement_on(
         self, checkpoint: Checkpoint, devices: tuple[str, ...], asked: _ModelOptions

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from foredraft._backends.backend import Placement, expert_routing, open_backend
+from foredraft._backends.backend import Placement, expert_routing, limits_of, open_backend
 from foredraft._checkpoint.checkpoint import Checkpoint, read_checkpoint
 from foredraft._checkpoint.source import open_source
 from foredraft._drafters.draft_model import DraftModel
@@ -58,7 +58,11 @@ def build_worker(
     loaded = backend.load(checkpoint, budget.cache_tokens)
     rows, routing = budget.draft_logit_rows, expert_routing(checkpoint, place)
     draft = DraftModel(
-        loaded, budget.prefix_cache_tokens, logit_rows=rows, routing=routing, limits=place.limits
+        loaded,
+        budget.prefix_cache_tokens,
+        logit_rows=rows,
+        routing=routing,
+        limits=limits_of(loaded, place),
     )
     tokenizers = target_tokenizers(model, tokenizer, checkpoint)
     grammars = GrammarPool(tokenizer, budget.grammar_bytes)

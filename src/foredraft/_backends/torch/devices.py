@@ -1,17 +1,20 @@
-"""Finds accelerators, and copies data between them and the host."""
+"""Finds accelerators, and copies data to them."""
 
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import sysconfig
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from foredraft._backends.footprint import CUDA_CONTEXT_BYTES
 from foredraft._system import nvml
 from foredraft._types.errors import ForedraftError
 
@@ -19,7 +22,6 @@ from foredraft._types.errors import ForedraftError
 _FIRST_WITH_BFLOAT16 = 80
 _TEGRA = (53, 62, 72, 87)  # These integrated GPUs share no binary code with any other.
 _RENAMED = {101: 110}  # CUDA 13 renumbered Thor.
-_CONTEXT_BYTES = 640 << 20  # An estimate for a CUDA context, with the libraries' code in it.
 
 
 def accelerators() -> list[str]:
@@ -53,7 +55,12 @@ def has_kernels(device: str) -> bool:
     if (_capability(device) or 0) < _FIRST_WITH_BFLOAT16:
         return False
     has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return bool(has_compiler and find_spec("triton"))
+    return bool(has_compiler and _has_python_headers() and find_spec("triton"))
+
+
+def _has_python_headers() -> bool:
+    # Debian's default scheme names /usr/local, but its headers are in the usual place.
+    return Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").is_file()
 
 
 def emulates_bfloat16(device: str) -> bool:
@@ -99,7 +106,7 @@ def free_memory(accelerator: str) -> int:
         memory = nvml.gpu_memory(str(properties.uuid))
         # If CUDA sees far less memory, this process has only a slice of the GPU, as under MIG.
         if memory and properties.total_memory > 0.8 * memory.total:
-            return max(int(memory.free) - _CONTEXT_BYTES, 0)
+            return max(int(memory.free) - CUDA_CONTEXT_BYTES, 0)
     with torch.cuda.device(accelerator):
         torch.cuda.empty_cache()  # The driver counts the blocks that PyTorch has cached as used.
         return torch.cuda.mem_get_info(accelerator)[0]
@@ -125,13 +132,10 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return pinned(array, device).to(device, non_blocking=_is_cuda(device))
 
 
-def fetch(*tensors: Tensor) -> list[NDArray[Any]]:
-    """Copies tensors to the host, with one synchronization. Nothing else waits for the device."""
-    device = tensors[0].device
-    copies = [tensor.to("cpu", non_blocking=_is_cuda(device)) for tensor in tensors]
-    if _is_cuda(device):
-        torch.cuda.current_stream(device).synchronize()
-    return [copy.numpy() for copy in copies]
+def seeded_normal(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
+    """Returns a function from sizes to random inputs for a kernel's check, the same in each run."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda *sizes: torch.randn(sizes, generator=generator).to(device, dtype)
 
 
 def _is_cuda(device: torch.device) -> bool:

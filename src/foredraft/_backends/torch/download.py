@@ -1,4 +1,4 @@
-"""Copies tensors to the host without making it wait."""
+"""Copies tensors to the host without making it wait. In a pass, only `wait` waits."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from foredraft._backends.torch import padded_batch
 from foredraft._backends.torch.attention import PagedKvCache
-from foredraft._backends.torch.devices import fetch, upload
+from foredraft._backends.torch.devices import upload
+from foredraft._backends.torch.download import Download
 from foredraft._backends.torch.kernel_choice import working_kernels
 from foredraft._backends.torch.launch import DeviceBatch, Launcher
 from foredraft._backends.torch.logits import TorchLogits
@@ -56,7 +57,7 @@ class TorchHead:
             self._device,
         )
         states = StateCache(weights.shard, groups, self._device)
-        kernels = working_kernels(weights)
+        self.kernels = kernels = working_kernels(weights)
         self._own = ModelParts(weights, kv_cache, states, TrimmedTables(), target.check, kernels)
         self._target = target._replace(trimmed=self._own.trimmed)
         # Only a head that reads the target's KV cache is given the target's window pages.
@@ -115,7 +116,7 @@ class TorchHead:
 
     def to_host(self, rows: Tensor) -> NDArray[np.float32]:
         with self._device_context():
-            return fetch(rows.float())[0]
+            return Download([rows.float()]).wait()[0]
 
     def move(
         self,

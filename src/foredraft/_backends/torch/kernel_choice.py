@@ -6,7 +6,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import distributed
 
-from foredraft._backends.torch.devices import fetch
 from foredraft._backends.torch.weights import TorchWeights
 from foredraft._system.process import relayed_log
 
@@ -25,7 +24,7 @@ def working_kernels(weights: TorchWeights) -> frozenset[str]:
         if weights.shard.ranks > 1:  # The kernels decide the padding, which all ranks must share.
             votes = torch.tensor(passed, dtype=torch.int32, device=weights.device)
             distributed.all_reduce(votes, distributed.ReduceOp.MIN)
-            passed = fetch(votes)[0].tolist()
+            passed = votes.tolist()
         names = {name for name, has_passed in zip(KERNELS, passed, strict=True) if has_passed}
         if "attention" not in names:  # Only attention's ragged batches carry the states' plans.
             names.discard("recurrent")

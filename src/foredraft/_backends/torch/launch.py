@@ -12,7 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from foredraft._backends.torch.devices import pinned, upload
-from foredraft._backends.torch.padded_batch import BatchShape, PaddedBatch
+from foredraft._backends.torch.padded_batch import (
+    MAX_GRAPH_ROWS,
+    BatchShape,
+    PaddedBatch,
+    next_power_of_two,
+)
 from foredraft._backends.torch.ragged_batch import RaggedBatch, RaggedShape
 
 # Either kind of batch is its shape and then its arrays. The first array starts with the tokens.
@@ -22,11 +27,8 @@ Forward = Callable[[DeviceBatch], Tensor]
 _Shape = BatchShape | RaggedShape
 
 _MAX_GRAPHS = 96
-_MAX_LOGIT_BYTES = 512 << 20  # For all graphs together. Each holds its own output tensor.
-# A larger pass runs eagerly. Its kernels take far longer than their launches, so a graph would
-# hold memory and save little time.
-_MAX_ROWS = 512
 _MAX_INPUT_ELEMENTS = 1 << 22
+_MIN_OUTPUT_ROWS = 64
 
 _capture_lock = threading.Lock()  # PyTorch supports one capture at a time in a process.
 
@@ -59,37 +61,43 @@ def _set_tokens(indices: Tensor, tokens: Tensor | None) -> None:
 
 
 class _CapturedGraph(NamedTuple):
-    """A replay reads the tensors of `batch` and writes `logits`, always at the same addresses."""
+    """A replay reads the tensors of `batch`, always at the same addresses."""
 
     cuda_graph: torch.cuda.CUDAGraph
     batch: DeviceBatch
-    logits: Tensor
 
 
 class GraphLauncher(Launcher):
     """Runs a shape eagerly the first time, captures it the second time, and then replays it.
 
     The eager pass loads the weights and initializes CUDA's libraries, which a capture cannot do.
-    One model's graphs share a memory pool, and the least recently used graph is evicted first.
+    One model's graphs share a memory pool and their outputs' buffers, so a replay's logits last
+    only until the next launch. The least recently used graph is evicted first.
     """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.graphs: OrderedDict[_Shape, _CapturedGraph] = OrderedDict()
-        self._seen: set[_Shape] = set()
+        self._outputs: dict[_Shape, Tensor] = {}  # For each small shape that has run once.
+        self._buffers: dict[int, Tensor] = {}  # By their rows.
         self._too_large: set[_Shape] = set()
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
 
     def launch(self, forward: Forward, batch: HostBatch, tokens: Tensor | None = None) -> Tensor:
         shape = batch.shape
-        if shape not in self.graphs:
-            elements = max(array.size for array in batch[1:])
-            is_small = shape.rows <= _MAX_ROWS and elements <= _MAX_INPUT_ELEMENTS
-            if is_small and shape in self._seen and shape not in self._too_large:
-                self._capture(forward, batch)
-            self._seen.add(shape)
-        if shape not in self.graphs:
+        elements = max(array.size for array in batch[1:])
+        if (
+            shape.rows > MAX_GRAPH_ROWS
+            or elements > _MAX_INPUT_ELEMENTS
+            or shape in self._too_large
+        ):
+            return super().launch(forward, batch, tokens)
+        if shape not in self._outputs:
+            logits = super().launch(forward, batch, tokens)
+            self._outputs[shape] = self._output_like(logits)
+            return logits
+        if shape not in self.graphs and not self._capture(forward, batch):
             return super().launch(forward, batch, tokens)
         self.graphs.move_to_end(shape)
         graph = self.graphs[shape]
@@ -97,26 +105,33 @@ class GraphLauncher(Launcher):
             tensor.copy_(pinned(array, self._device), non_blocking=True)
         _set_tokens(graph.batch.indices, tokens)
         graph.cuda_graph.replay()
-        return graph.logits.clone()  # Graphs share a pool, so any replay may overwrite the logits.
+        return self._outputs[shape]
 
     def warm_up(self, forward: Forward, batch: HostBatch) -> None:
         for _ in range(2):  # One eager pass, then the capture.
             self.launch(forward, batch)
 
-    def _capture(self, forward: Forward, batch: HostBatch) -> None:
+    def _output_like(self, logits: Tensor) -> Tensor:
+        rows = next_power_of_two(len(logits), _MIN_OUTPUT_ROWS)
+        if rows not in self._buffers:
+            self._buffers[rows] = logits.new_empty(rows, *logits.shape[1:])
+        return self._buffers[rows][: len(logits)]
+
+    def _capture(self, forward: Forward, batch: HostBatch) -> bool:
+        """Returns whether there was enough memory."""
         inputs, cuda_graph = self.upload_batch(batch), torch.cuda.CUDAGraph()
         try:
             with self._capturing(cuda_graph):
-                logits = forward(inputs)
+                self._outputs[batch.shape].copy_(forward(inputs))
         except torch.OutOfMemoryError:  # The pool cannot use the eager allocator's cached blocks.
             self._too_large.add(batch.shape)
-            return
-        self.graphs[batch.shape] = _CapturedGraph(cuda_graph, inputs, logits)
-        while len(self.graphs) > _MAX_GRAPHS or self._logit_bytes() > _MAX_LOGIT_BYTES:
-            self._seen.remove(self.graphs.popitem(last=False)[0])
-
-    def _logit_bytes(self) -> int:
-        return sum(graph.logits.nbytes for graph in self.graphs.values())
+            if not self.graphs:  # PyTorch refuses to reuse a pool whose last graph is gone.
+                self._pool = torch.cuda.graph_pool_handle()
+            return False
+        self.graphs[batch.shape] = _CapturedGraph(cuda_graph, inputs)
+        if len(self.graphs) > _MAX_GRAPHS:
+            del self._outputs[self.graphs.popitem(last=False)[0]]
+        return True
 
     @contextmanager
     def _capturing(self, cuda_graph: torch.cuda.CUDAGraph) -> Iterator[None]:

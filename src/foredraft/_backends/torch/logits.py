@@ -17,7 +17,7 @@ from foredraft._core.interfaces import PendingToken, Queued
 from foredraft._core.records import SampleRequest, TopK
 from foredraft._types.results import TokenLogprob
 
-# Sampling a row takes about 50 bytes for each token of the vocabulary, so rows go in chunks.
+# Sampling a row takes up to 50 bytes for each token of the vocabulary, so rows go in chunks.
 _CHUNK_ROWS = 64
 
 _Result = TypeVar("_Result")
@@ -102,8 +102,11 @@ class TorchLogits:
     def queue_logprobs(self, picks: Sequence[tuple[int, int]], count: int) -> Queued[TokenLogprob]:
         def logprobs_of(chunk: slice) -> tuple[Tensor, ...]:
             rows, tokens = upload(np.array(picks[chunk], np.int64).T.copy(), self.rows.device)
-            logprobs = self.rows.index_select(0, rows).float().log_softmax(1)
-            top_logprobs, top_tokens = logprobs.topk(min(count, logprobs.shape[1]))
+            # On CUDA the order of a row's sum depends on its address, so rows are aligned alike.
+            logits, size = self.rows.index_select(0, rows).float(), self.rows.shape[1]
+            aligned = functional.pad(logits, (0, -size % 8), value=-torch.inf)
+            logprobs = aligned.log_softmax(1)[:, :size]
+            top_logprobs, top_tokens = logprobs.topk(min(count, size))
             return tokens, logprobs.gather(1, tokens[:, None]), top_tokens, top_logprobs
 
         return _QueuedRows(len(picks), logprobs_of, _read_logprob, self._device_context)

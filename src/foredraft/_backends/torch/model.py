@@ -11,7 +11,8 @@ from foredraft._backends.footprint import Footprint
 from foredraft._backends.placement import HeadSpec, Placement
 from foredraft._backends.torch.attention import PagedKvCache
 from foredraft._backends.torch.checks import check_move, check_segment
-from foredraft._backends.torch.devices import DeviceStatus, fetch
+from foredraft._backends.torch.devices import DeviceStatus
+from foredraft._backends.torch.download import Download
 from foredraft._backends.torch.head import TorchHead
 from foredraft._backends.torch.kernel_choice import working_kernels
 from foredraft._backends.torch.launch import DeviceBatch, GraphLauncher, Launcher
@@ -56,7 +57,7 @@ class TorchModel:
             self.kernels = kernels = working_kernels(weights)
             is_static = has_static_passes(self._config, kernels)
             self._pads = is_static and _gains_from_padding(weights.placement)
-            uses_graphs = self._pads and weights.placement.cuda_graphs and device.type == "cuda"
+            uses_graphs = self._pads and weights.placement.uses_graphs
             self.launcher = (GraphLauncher if uses_graphs else Launcher)(device)
             self.layout = layout_for(self._config, kernels, groups.window)
             self._sampler = sampler_for(kernels)
@@ -89,7 +90,7 @@ class TorchModel:
             if not num_logits:
                 # The planner times each pass. Nothing will be sampled from this one, so without a
                 # wait here its time would be charged to the next pass.
-                fetch(logits[0, :1].float())
+                Download([logits[0, :1].float()]).wait()
             return TorchLogits(logits[:num_logits], self._status.context, self._sampler)
 
     def forward(self, encoded: DeviceBatch, batch: Batch) -> Tensor:

@@ -25,6 +25,9 @@ from foredraft._core.records import Batch, Segment
 # that slot no weight, but zero times an overflowed value is NaN.
 ZERO_SLOT, SCRATCH_SLOT, FIRST_PAGE_SLOT = 0, 1, 2
 
+# A larger pass runs eagerly. Its kernels take far longer than their launches, so a CUDA graph would
+# hold memory and save little time.
+MAX_GRAPH_ROWS = 512
 _MIN_ROWS = 16  # On a GPU, a pass of 16 rows takes about as long as a pass of one.
 _MIN_KEYS = 256
 # A pass of up to this many rows computes as many logit rows, so that there are fewer buckets.

@@ -44,6 +44,7 @@ class RankGroup:
     def __init__(self) -> None:
         self.children: list[Child] = []
         self.fault: str | None = None  # Why the ranks were stopped, once they have been.
+        self.kernels = frozenset[str]()  # The ranks agree on these as they load.
         self._connections: list[Connection] = []
         self._timeout_seconds: int | None = None
         self._lock = threading.RLock()
@@ -65,7 +66,7 @@ class RankGroup:
             threading.Thread(target=self._watch, args=(rank,), daemon=True).start()
         with self._stop_on_failure():
             for connection in self._connections:
-                messages.receive(connection, str)
+                self.kernels = messages.receive(connection, frozenset[str])
         for warning in dict.fromkeys(each for child in self.children for each in child.warnings()):
             relayed_log.warning("%s", warning)
         self.set_timeout(_TIMEOUT_SECONDS)  # Not before, because a large model loads slowly.
@@ -159,6 +160,7 @@ class ParallelModel:
             cache_tokens, checkpoint.config.window, is_recurrent=bool(checkpoint.config.recurrences)
         )
         self.ranks = ranks
+        self.kernels = ranks.kernels
 
     @property
     def fault(self) -> str | None:

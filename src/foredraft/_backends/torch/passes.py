@@ -9,8 +9,9 @@ from foredraft._backends.torch.sampler import Sampler
 from foredraft._core.records import Batch, Segment
 from foredraft._models.config import ModelConfig
 
-# A single request's decoding passes fall into these buckets, so they are warmed up at load.
-_WARM_UP_RAGGED_ROWS = (1, 2, 4, 8, 16, 32, 48, 64)
+# A single request's decoding passes fall into these buckets, so they are warmed up at load. The
+# largest goes first, so that the others reuse its memory. It also compiles the prefill's tiles.
+_WARM_UP_RAGGED_ROWS = (160, 64, 48, 32, 16, 8, 4, 2, 1)
 _WARM_UP_PADDED_ROWS = (16, 32, 64)
 _WARM_UP_KEYS = (256, 512, 1024, 2048, 4096)
 

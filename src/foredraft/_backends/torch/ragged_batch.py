@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from foredraft._backends.torch.padded_batch import (
     FIRST_PAGE_SLOT,
+    MAX_GRAPH_ROWS,
     SCRATCH_SLOT,
     Array,
     next_power_of_two,
@@ -41,6 +42,15 @@ _MIN_TABLE_WORDS, _MIN_STATE_WORDS = 8192, 1024
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
 
 
+def usual_partials(rows: int) -> int:
+    """A bound on a pass's partials, unless a tree is deeper than a split.
+
+    Beyond the shared splits, a row has one for itself and two for a path that crosses a split's
+    end. All graphs get the same number, so that they can reuse one block of their memory pool.
+    """
+    return _MAX_PARTIALS + 3 * max(rows, MAX_GRAPH_ROWS)
+
+
 class RaggedShape(NamedTuple):
     """The sizes of a pass. Two passes of the same shape launch the same kernels."""
 
@@ -55,8 +65,8 @@ class RaggedShape(NamedTuple):
         rows = _row_bucket(max(self.rows, min_rows))
         return RaggedShape(
             rows,
-            rows if rows <= _MAX_ROWS_WITH_ALL_LOGITS else _row_bucket(self.num_logits),
-            max(self.partials, _MAX_PARTIALS + 3 * rows),
+            rows if rows <= _MAX_ROWS_WITH_ALL_LOGITS else next_power_of_two(self.num_logits, 16),
+            max(self.partials, usual_partials(rows)),
             self.state_words and next_power_of_two(self.state_words, _MIN_STATE_WORDS),
             next_power_of_two(self.table_words, _MIN_TABLE_WORDS),
         )

@@ -42,7 +42,7 @@ def _load(config: messages.RankConfig) -> TorchModel:
 
 
 def _serve(model: TorchModel, connection: Connection) -> None:
-    messages.send(connection, "ready")
+    messages.send(connection, model.kernels)  # This also says that it has loaded.
     while True:
         match messages.receive(connection, messages.Command | messages.LogitsCall):
             case messages.ForwardCommand(batch):

@@ -21,7 +21,7 @@ from foredraft._backends.footprint import (
 )
 from foredraft._backends.placement import Placement
 from foredraft._backends.torch.formats import KEPT_FORMATS, packed_format
-from foredraft._backends.torch.working_memory import bytes_per_key, working_bytes
+from foredraft._backends.torch.working_memory import bytes_per_key, graph_bytes, working_bytes
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._checkpoint.encodings import PLAIN_BYTES
 from foredraft._models.cache_shapes import ConvolutionShape, DeltaShape, KvShape, RecurrentShape
@@ -216,10 +216,13 @@ def footprint(
         full_token,
         device,
         working_bytes(shard.model, placement, size),
-        # Padding, or gathering the ranks' parts, can double the logits.
-        bytes_per_row=2 * size * vocabulary + activation_bytes(shard.model),
+        # Padding, or gathering the ranks' parts, can double the logits. CUDA graphs keep copies in
+        # their pool and in their output buffers.
+        bytes_per_row=(6 if placement.uses_graphs else 2) * size * vocabulary
+        + activation_bytes(shard.model),
         bytes_per_key=bytes_per_key(shard.model, placement, size),
         sampler_bytes=sampler * vocabulary if shard.rank == 0 else 0,
+        graph_bytes=graph_bytes(shard.model, placement, size),
         host_bytes=0 if device == "cpu" else _GPU_HOST_BYTES,
         group_bytes=GroupBytes(shard.model.window, window_token, state, log_row),
     )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foredraft._backends.torch.devices import upload
+from foredraft._backends.torch.devices import seeded_normal, upload
 from foredraft._backends.torch.recurrences import Convolution, DeltaRule, Recurrence
 from foredraft._backends.torch.shard import log_width, state_shape
 from foredraft._backends.torch.state_plans import encode_states
@@ -36,11 +36,7 @@ def check_recurrences(weights: TorchWeights, convolve: Launch, delta_rule: Launc
 def _check_shape(
     shape: RecurrentShape, launch: Launch, dtype: torch.dtype, device: torch.device
 ) -> None:
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*size: int) -> Tensor:
-        return torch.randn(size, generator=generator).to(device)
-
+    random = seeded_normal(device, torch.float32)
     cache = random(_SLOTS, *state_shape(shape)), random(_LOG_ROWS, log_width(shape))
     expected_cache = [each.clone() for each in cache]
     weight = (

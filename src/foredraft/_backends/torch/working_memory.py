@@ -5,6 +5,8 @@ import math
 from foredraft._backends.footprint import activation_bytes
 from foredraft._backends.placement import Placement
 from foredraft._backends.torch.formats import CHUNK_WEIGHTS
+from foredraft._backends.torch.padded_batch import MAX_GRAPH_ROWS
+from foredraft._backends.torch.ragged_batch import usual_partials
 from foredraft._models.config import ModelConfig
 from foredraft._models.tensor_spec import QueryHeadSplit
 
@@ -27,15 +29,22 @@ def working_bytes(model: ModelConfig, placement: Placement, size: int) -> int:
         keys = min(_GATHERED_KEYS, model.max_context) * per_key
         return _MATMUL_BYTES + rows * activation_bytes(model) + keys
     size = 4 if model.recurrences else size  # Those compute in float32.
-    head_dim = max((shape.head_dim for shape in model.kv_shapes.values()), default=0)
-    split_sums = (4096 + 3 * rows) * _query_heads(model) * (head_dim + 2) * 4
     largest = max(math.prod(spec.shape) for spec in model.tensors.values())
     # A feed-forward block, attention and loading take turns with the same memory.
     return _MATMUL_BYTES + max(
         rows * activation_bytes(model) * size // 4,
-        rows * _STREAM_ROWS * model.hidden_size * size + split_sums,
+        rows * _STREAM_ROWS * model.hidden_size * size + _partial_bytes(model, rows),
         min(largest, CHUNK_WEIGHTS) * _CHUNK_BYTES_PER_WEIGHT,
     )
+
+
+def graph_bytes(model: ModelConfig, placement: Placement, size: int) -> int:
+    """The memory pool of a model's CUDA graphs, which eager passes cannot use, without logits."""
+    if not placement.uses_graphs:
+        return 0
+    partials = _partial_bytes(model, MAX_GRAPH_ROWS) if placement.triton else 0
+    # A pool's blocks never merge, so graphs of growing sizes leave about as much again unused.
+    return 2 * (MAX_GRAPH_ROWS * activation_bytes(model) * size // 4 + partials)
 
 
 def bytes_per_key(model: ModelConfig, placement: Placement, size: int) -> int:
@@ -49,6 +58,11 @@ def bytes_per_key(model: ModelConfig, placement: Placement, size: int) -> int:
     shapes = model.kv_shapes.values()
     counts = (2 * each.kv_heads * each.head_dim + queries // each.kv_heads for each in shapes)
     return size * max(counts, default=0)
+
+
+def _partial_bytes(model: ModelConfig, rows: int) -> int:
+    head_dim = max((shape.head_dim for shape in model.kv_shapes.values()), default=0)
+    return usual_partials(rows) * _query_heads(model) * (head_dim + 2) * 4
 
 
 def _query_heads(model: ModelConfig) -> int:

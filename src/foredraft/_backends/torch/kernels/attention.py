@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from foredraft._backends.torch.attention import PagedAttention, PagedKvCache
-from foredraft._backends.torch.devices import upload
-from foredraft._backends.torch.kernels.elementwise import row_stride, tiles_of
+from foredraft._backends.torch.devices import seeded_normal, upload
+from foredraft._backends.torch.kernels.elementwise import grid_and_tile, row_stride
 from foredraft._backends.torch.kernels.online_softmax import LOG2_E, merge_kernel, partials_kernel
 from foredraft._backends.torch.padded_batch import (
     FIRST_PAGE_SLOT,
@@ -73,7 +73,7 @@ class RaggedAttention:
     def write(self, k: Tensor, v: Tensor, layer: int) -> None:
         entries, metadata = self._cache.layers[layer], self.metadata
         slots = metadata.window_slots if self._cache.shapes[layer].window else metadata.slots
-        grid, tile = tiles_of(*k.shape)
+        grid, tile = grid_and_tile(*k.shape)
         _write_kv_kernel[grid](
             k,
             row_stride(k),
@@ -208,11 +208,7 @@ def _check_layer(weights: TorchWeights, width: int, shape: KvShape, has_sinks: b
         encoder.shape, upload(encoder.encode(encoder.shape).indices, weights.device)
     )
 
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*sizes: int) -> Tensor:
-        return torch.randn(sizes, generator=generator).to(weights.device, weights.dtype)
-
+    random = seeded_normal(weights.device, weights.dtype)
     q, (k, v) = random(exact.rows, width), random(2, exact.rows, shape.kv_heads * shape.head_dim)
     sinks = random(width // shape.head_dim) if has_sinks else None
     cache = PagedKvCache({0: shape}, len(pages) + 1, len(pages) + 1, weights.dtype, weights.device)

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foredraft._backends.torch.arithmetic import Arithmetic
+from foredraft._backends.torch.devices import seeded_normal
 from foredraft._backends.torch.weights import TorchWeights
 from foredraft._models.ops import Activation
 
@@ -61,7 +62,7 @@ def _activate_kernel(
 def activate(kind: Activation, x: Tensor, up: Tensor | None) -> Tensor:
     dtype = x.dtype if up is None else torch.promote_types(x.dtype, up.dtype)
     out, up_stride = x.new_empty(x.shape, dtype=dtype), 0 if up is None else row_stride(up)
-    grid, tile = tiles_of(*x.shape)
+    grid, tile = grid_and_tile(*x.shape)
     _activate_kernel[grid](
         x, row_stride(x), up, up_stride, out, *x.shape, kind, *tile, enable_fp_fusion=False
     )
@@ -108,7 +109,7 @@ def norm(
 ) -> Tensor:
     """Normalises each slice of `size` numbers, and multiplies it by the weight and the gain."""
     out, count = x.new_empty(x.shape), x.numel() // size
-    grid, tile = tiles_of(count, size, whole_rows=True)
+    grid, tile = grid_and_tile(count, size, whole_rows=True)
     _norm_kernel[grid](
         x,
         row_stride(x),
@@ -159,7 +160,7 @@ def _rotary_kernel(
 def rotary(x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
     """`angles` is a result of `Arithmetic.rope_cos_sin`."""
     out, count = x.new_empty(x.shape), x.numel() // head_dim
-    grid, tile = tiles_of(count, head_dim, whole_rows=True)
+    grid, tile = grid_and_tile(count, head_dim, whole_rows=True)
     sizes = x.shape[1] // head_dim, head_dim, angles.shape[-1]
     _rotary_kernel[grid](
         x, row_stride(x), angles.contiguous(), out, count, *sizes, *tile, enable_fp_fusion=False
@@ -167,7 +168,7 @@ def rotary(x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
     return out
 
 
-def tiles_of(
+def grid_and_tile(
     rows: int, width: int, *, whole_rows: bool = False
 ) -> tuple[tuple[int, int], tuple[int, int]]:
     """Returns a grid and the shape of each program's tile, which depends on the width alone."""
@@ -198,12 +199,8 @@ class ReferenceArithmetic(Arithmetic):
 
 
 def check(weights: TorchWeights) -> None:
-    size, generator = weights.shard.model.hidden_size, torch.Generator().manual_seed(0)
+    size, random = weights.shard.model.hidden_size, seeded_normal(weights.device, weights.dtype)
     reference = ReferenceArithmetic(torch.arange(3, device=weights.device))
-
-    def random(*sizes: int) -> Tensor:
-        return torch.randn(sizes, generator=generator).to(weights.device, weights.dtype)
-
     x, up, gain = random(3, size), random(3, size), random(size)
     pairs = [(norm(x, size, 1e-5, gain), reference.fixed_norm(x.float(), size, 1e-5, 1) * gain)]
     for kind in get_args(Activation):

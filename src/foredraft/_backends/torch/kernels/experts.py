@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foredraft._backends.torch.arithmetic import ExpertArithmetic
+from foredraft._backends.torch.devices import seeded_normal
 from foredraft._backends.torch.kernels import matmul
 from foredraft._backends.torch.kernels.elementwise import apply_activation
 from foredraft._backends.torch.kernels.matmul import MatmulTile, sum_steps
@@ -237,10 +238,9 @@ def weight_names(config: ExpertsConfig, layer: int) -> ExpertWeights:
 
 
 def _check_layer(weights: TorchWeights, config: ExpertsConfig, names: ExpertWeights) -> None:
-    generator, device = torch.Generator().manual_seed(0), weights.device
-    x = torch.randn(_CHECKED_ROWS, weights.shard.model.hidden_size, generator=generator)
-    x = x.to(device, weights.dtype)
-    logits = torch.randn(_CHECKED_ROWS, config.count, generator=generator).to(device)
+    device, random = weights.device, seeded_normal(weights.device, weights.dtype)
+    x = random(_CHECKED_ROWS, weights.shard.model.hidden_size)
+    logits = random(_CHECKED_ROWS, config.count).float()
     settings, what = (names, config.activation, config.top_k), f"the layer of {names.gate}"
     renormalize = config.renormalize
     expected = ReferenceExperts(weights).experts(x, logits, *settings, renormalize=renormalize)

@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from foredraft._backends.torch.devices import seeded_normal
 from foredraft._backends.torch.formats import STEP
 from foredraft._backends.torch.kernels.elementwise import row_stride
 from foredraft._backends.torch.kernels.unpack import unpack_step
@@ -243,13 +244,12 @@ def check(weights: TorchWeights) -> None:
             # Triton compiles a kernel again for a size that is 1, or that 16 does not divide.
             count = min(len(outputs), _CHECKED_OUTPUTS + len(outputs) % 16)
             kinds[weights.format_of(name), weights.dtype_of(name), count, inputs] = name, count
-    generator = torch.Generator().manual_seed(0)
+    random = seeded_normal(weights.device, weights.dtype)
     for name, count in kinds.values():
         matrix = weights.first_rows(name, count)
         fused = FusedLinear.for_kernels([matrix], [count])
         for index, rows in enumerate(rows_for_each_tile([matrix])):
-            x = torch.randn(rows, len(matrix.inputs), generator=generator)
-            x = x.to(weights.device, weights.dtype)
+            x = random(rows, len(matrix.inputs))
             product = fused.apply(x)
             residual = product.flip(1) if index % 2 else None
             expected = product if residual is None else product + residual
