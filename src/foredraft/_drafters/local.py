@@ -73,10 +73,9 @@ class LocalDrafter(Drafter):
         stepwise = set(budgets)  # These wait for each pass before they choose the next one's nodes.
 
         def choose(frontier: list[FrontierNode]) -> list[FrontierNode]:
-            nodes = [each for each in frontier if each.state in stepwise]
-            if model.waits_once and model.levels_per_pass > 1:
-                stepwise.clear()  # One pass drafts whole blocks, and a second would wait again.
-            return sit_out.choose(prices, left, nodes)
+            return sit_out.choose(
+                prices, left, [each for each in frontier if each.state in stepwise]
+            )
 
         if isinstance(model, RolloutSource) and model.waits_once:
             first = choose([node for builder in builders for node in builder.frontier()])

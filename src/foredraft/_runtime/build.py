@@ -262,8 +262,8 @@ class _EngineBuilder:
         routing = expert_routing(draft.checkpoint, draft.placement)
         rows, trimmed = self._budget.draft_logit_rows, draft.checkpoint.config.trimmed_vocabulary
         limits = limits_of(network, draft.placement)
-        if any(spec.on_disk for spec in draft.checkpoint.config.tensors.values()):
-            limits = limits._replace(draft_waits_once=False)  # The host looks up each token there.
+        if draft.checkpoint.config.layer_inputs:  # The host reads each token's row of that table.
+            limits = limits._replace(draft_waits_once=False)
         return self._prefix_cache_tokens, timeline, rows, routing, trimmed, limits
 
     def _drafter_with(self, model: AnyModelSource | None) -> Drafter:
