@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import pynvml
 import pytest
 import torch
 from support.gpus import TOTAL_BYTES, FakeGpus
@@ -69,25 +70,21 @@ def test_the_blocks_that_this_process_has_cached_count_as_free(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "fault",
-    [
-        "no library",
-        "a slice",
-        "nvmlInit_v2",
-        "nvmlDeviceGetHandleByUUID",
-        "nvmlDeviceGetMemoryInfo",
-    ],
+    "fault", ["a slice", "nvmlInit", "nvmlDeviceGetHandleByUUID", "nvmlDeviceGetMemoryInfo"]
 )
 def test_cuda_is_asked_where_nvml_cannot_tell(monkeypatch, fault):
     gpus = FakeGpus(monkeypatch, [5 << 30])
-    if fault == "no library":
-        monkeypatch.setattr(nvml.ctypes, "CDLL", mock.Mock(side_effect=OSError))
-    elif fault == "a slice":
+    if fault == "a slice":
         gpus.nvml_total = 2 * TOTAL_BYTES
     else:
-        monkeypatch.setattr(nvml.ctypes.CDLL(""), fault, lambda *arguments: 3)
+        error = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        monkeypatch.setattr(pynvml, fault, mock.Mock(side_effect=error))
     assert devices.free_memory("cuda:0") == 5 << 30
     assert gpus.contexts == {"cuda:0"}
+
+
+def test_nvml_knows_no_made_up_gpu_whether_or_not_a_driver_is_installed():
+    assert nvml.gpu_memory("00000000-0000-0000-0000-000000000000") is None
 
 
 @pytest.mark.gpu

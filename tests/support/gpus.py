@@ -3,10 +3,11 @@
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import pynvml
 import torch
 
 from foredraft._backends.torch import devices
-from foredraft._system import machine, nvml
+from foredraft._system import machine
 
 TOTAL_BYTES = 80 << 30
 ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_90"]
@@ -40,14 +41,10 @@ class FakeGpus:
         monkeypatch.setattr(machine, "may_have_cuda", lambda: bool(free))
         monkeypatch.setattr(devices, "find_spec", lambda name: name == "triton")
         monkeypatch.setenv("CC", "cc")
-        library = SimpleNamespace(
-            nvmlInit_v2=lambda: 0,
-            nvmlShutdown=lambda: 0,
-            nvmlDeviceGetHandleByUUID=self._handle,
-            nvmlDeviceGetMemoryInfo=self._memory_info,
-        )
-        ctypes = vars(nvml.ctypes) | {"CDLL": lambda name: library}
-        monkeypatch.setattr(nvml, "ctypes", SimpleNamespace(**ctypes))
+        monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+        monkeypatch.setattr(pynvml, "nvmlShutdown", lambda: None)
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", self._handle)
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", self._memory_info)
 
     def _properties(self, device):
         return SimpleNamespace(uuid=f"feed-{_index(device)}", total_memory=TOTAL_BYTES)
@@ -60,14 +57,12 @@ class FakeGpus:
         self.contexts.add(device)
         return self.free[_index(device)], TOTAL_BYTES
 
-    def _handle(self, uuid, handle):
-        handle.contents.value = 1 + int(uuid.removeprefix(b"GPU-feed-"))
-        return 0
+    def _handle(self, uuid):
+        return int(uuid.removeprefix("GPU-feed-"))
 
-    def _memory_info(self, handle, memory):
-        memory.contents.total = self.nvml_total
-        memory.contents.free = self.free[handle.value - 1] + devices.CUDA_CONTEXT_BYTES
-        return 0
+    def _memory_info(self, handle):
+        free = self.free[handle] + devices.CUDA_CONTEXT_BYTES
+        return pynvml.c_nvmlMemory_t(total=self.nvml_total, free=free)
 
 
 def _index(device):

@@ -1,12 +1,13 @@
 """Asks NVIDIA's management library for a GPU's memory. Unlike CUDA, it needs no context there."""
 
-import ctypes
+from typing import NamedTuple
+
+import pynvml
 
 
-class GpuMemory(ctypes.Structure):
-    """nvmlMemory_t, in bytes."""
-
-    _fields_ = (("total", ctypes.c_uint64), ("free", ctypes.c_uint64), ("used", ctypes.c_uint64))
+class GpuMemory(NamedTuple):
+    total: int  # In bytes.
+    free: int
 
 
 def gpu_memory(uuid: str) -> GpuMemory | None:
@@ -16,15 +17,11 @@ def gpu_memory(uuid: str) -> GpuMemory | None:
     is named by its UUID.
     """
     try:
-        library = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
+        pynvml.nvmlInit()
+        try:
+            memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}"))
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
         return None
-    if library.nvmlInit_v2():  # Each function returns 0 if it succeeds.
-        return None
-    try:
-        handle, memory = ctypes.c_void_p(), GpuMemory()
-        if library.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}".encode(), ctypes.pointer(handle)):
-            return None
-        return None if library.nvmlDeviceGetMemoryInfo(handle, ctypes.pointer(memory)) else memory
-    finally:
-        library.nvmlShutdown()
+    return GpuMemory(memory.total, memory.free)

@@ -106,7 +106,7 @@ def free_memory(accelerator: str) -> int:
         memory = nvml.gpu_memory(str(properties.uuid))
         # If CUDA sees far less memory, this process has only a slice of the GPU, as under MIG.
         if memory and properties.total_memory > 0.8 * memory.total:
-            return max(int(memory.free) - CUDA_CONTEXT_BYTES, 0)
+            return max(memory.free - CUDA_CONTEXT_BYTES, 0)
     with torch.cuda.device(accelerator):
         torch.cuda.empty_cache()  # The driver counts the blocks that PyTorch has cached as used.
         return torch.cuda.mem_get_info(accelerator)[0]
