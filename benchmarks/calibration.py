@@ -59,7 +59,8 @@ class RecordedLogits:
         self, requests: Sequence[SampleRequest], count: int, *, noisy: bool
     ) -> Queued[TopK]:
         tops = [self._logprobs[request.row].top for request in requests]
-        return [TopK(list(top)[:count], list(top.values())[:count], count) for top in tops].copy
+        results = [TopK(list(top)[:count], list(top.values())[:count], count) for top in tops]
+        return lambda: results
 
 
 def record_examples(sources: SourceSet) -> Callable[[], str]:

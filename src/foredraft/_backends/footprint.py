@@ -11,6 +11,7 @@ from foredraft._models.config import LayerConfig, ModelConfig
 from foredraft._models.heads.base import HeadConfig
 
 CUDA_CONTEXT_BYTES = 640 << 20  # An estimate for each process on a GPU, with its libraries' code.
+STREAM_ROWS = 8  # Attention and the residual stream hold about this many rows of the hidden size.
 
 
 @dataclass(frozen=True)
@@ -83,13 +84,13 @@ def drafting_bytes(config: ModelConfig, sizes: Mapping[str, int]) -> int:
 def activation_bytes(config: ModelConfig) -> int:
     """Estimates one row's activations as floats.
 
-    The layers take turns with the same buffers, but only where their widths are equal. Attention
-    and the residual stream hold about eight rows of the hidden size, for each size of head.
+    The layers take turns with the same buffers, but only where their widths are equal. So each
+    size of head has its own STREAM_ROWS.
     """
     layers = [_layer_floats(layer, config.hidden_size) for layer in config.layer_configs]
     floats = sum(sum(set(use)) for use in zip(*layers, strict=True))
     head_dims = {shape.head_dim for shape in config.kv_shapes.values()}
-    floats += 8 * config.hidden_size * max(1, len(head_dims))
+    floats += STREAM_ROWS * config.hidden_size * max(1, len(head_dims))
     if config.layer_inputs:  # The table's rows, the projection, their sum, and that sum scaled.
         floats += 4 * config.layers * config.layer_inputs.size
     return 4 * floats

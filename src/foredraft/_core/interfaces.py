@@ -49,11 +49,13 @@ class Logits(Protocol):
         self, requests: Sequence[SampleRequest], count: int, *, noisy: bool = True
     ) -> Queued[TopK]:
         """Like `top_k`, but need not wait. Its results can be read even after later passes."""
-        return self.top_k(requests, count, noisy=noisy).copy
+        results = self.top_k(requests, count, noisy=noisy)
+        return lambda: results
 
     def queue_logprobs(self, picks: Sequence[tuple[int, int]], count: int) -> Queued[TokenLogprob]:
         """Like `logprobs`, but need not wait."""
-        return self.logprobs(picks, count).copy
+        results = self.logprobs(picks, count)
+        return lambda: results
 
 
 class Network(Protocol):

@@ -67,7 +67,7 @@ class LocalDrafter(Drafter):
         model = sit_out.model
         prefilling = (state for state, request in batch if not request.budget)
         in_prompt = (each for each in prefilling if each.length <= each.sampling.prompt_length)
-        reading = sit_out.prefill(_live_models(in_prompt), prices)
+        reading = sit_out.prompts_to_read(_live_models(in_prompt), prices)
         budgets = {state.model: each.budget for state, each in batch if state.model and each.budget}
         left = {state.model: request.tokens_left for state, request in batch if state.model}
         stepwise = set(budgets)  # These wait for each pass before they choose the next one's nodes.

@@ -34,7 +34,7 @@ class SitOutRule:
         self._reading: WeakSet[ModelState] = WeakSet()
         self._has_run = False
 
-    def prefill(self, states: Sequence[ModelState], prices: Prices) -> list[ModelState]:
+    def prompts_to_read(self, states: Sequence[ModelState], prices: Prices) -> list[ModelState]:
         """Whose prompts to read in step with the target: all, unless drafting should not pay.
 
         A prompt that the model has begun is read to its end. The estimates of cost can change

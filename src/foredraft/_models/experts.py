@@ -1,6 +1,6 @@
 """Mixtures of experts, as a layer's feed-forward part."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from foredraft._models.layer_ops import LayerOps, NormConfig
@@ -62,15 +62,18 @@ class ExpertsConfig:
 
     def route(self, layer: LayerOps[TensorT], x: TensorT, router_input: TensorT) -> TensorT:
         """Returns the weighted sum of the chosen experts' outputs."""
-        gate, up, down = map(layer.name, _MATRICES)
-        gate_bias, up_bias, down_bias = (layer.name(each, is_bias=True) for each in _MATRICES)
-        biases = (gate_bias, up_bias, down_bias) if self.bias else None
-        scales = layer.name("expert_scales") if self.scaled else None
-        weights = ExpertWeights(gate, up, down, biases, scales)
+        weights = self.weight_names(layer.name)
         [logits] = layer.linear(router_input, "router")
         return layer.ops.experts(
             x, logits, weights, self.activation, self.top_k, renormalize=self.renormalize
         )
+
+    def weight_names(self, name: Callable[..., str]) -> ExpertWeights:
+        """`name` is a layer's `LayerOps.name`, which gives a module's tensor in that layer."""
+        gate, up, down = map(name, _MATRICES)
+        gate_bias, up_bias, down_bias = (name(each, is_bias=True) for each in _MATRICES)
+        biases = (gate_bias, up_bias, down_bias) if self.bias else None
+        return ExpertWeights(gate, up, down, biases, name("expert_scales") if self.scaled else None)
 
     @staticmethod
     def _router_specs(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any, TypeVar
 
 from foredraft._backends.backend import (
     Backend,
@@ -18,7 +19,6 @@ from foredraft._backends.backend import (
 from foredraft._backends.footprint import CUDA_CONTEXT_BYTES
 from foredraft._backends.placement import HeadSpec
 from foredraft._checkpoint.checkpoint import Checkpoint
-from foredraft._core.costs import ExpertRouting
 from foredraft._core.interfaces import Drafter, Model, Network
 from foredraft._core.limits import Limits
 from foredraft._core.records import MAX_BATCH
@@ -56,6 +56,8 @@ from foredraft._types.errors import OptionError
 from foredraft._types.options import EngineOptions, Method, Speculation
 
 _log = logging.getLogger("foredraft")
+
+_RunnerT = TypeVar("_RunnerT", bound=DraftRunner[Any])
 
 _LONGEST_DRAFT = 48  # The limit when draft_tokens is unset.
 _ANSWER_TOKENS_PER_CACHED_TOKEN = 4
@@ -231,7 +233,7 @@ class _EngineBuilder:
 
     def _local_drafter(self, draft: DraftConfig, timeline: Timeline) -> Drafter:
         loaded = self._load(self._draft_backend(draft), draft.checkpoint, "The draft")
-        model = DraftModel(loaded, *self._runner_settings(draft, loaded, timeline))
+        model = self._runner(DraftModel, draft, loaded, timeline)
         rule, tail = self._speculation.acceptance, self._prompt_tail(draft)
         source: AnyModelSource = DraftModelSource(model, rule, tail=tail)
         if draft.is_cross_tokenizer:
@@ -250,21 +252,30 @@ class _EngineBuilder:
 
     def _head_drafter(self, head: HeadSpec, target: Model, timeline: Timeline) -> Drafter:
         assert target.head
-        runner = DraftRunner(target.head, *self._runner_settings(head, target.head, timeline))
+        runner = self._runner(DraftRunner, head, target.head, timeline)
         return self._drafter_with(
             head_source(runner, head.checkpoint, self._speculation.acceptance)
         )
 
-    def _runner_settings(
-        self, draft: DraftConfig | HeadSpec, network: Network, timeline: Timeline
-    ) -> tuple[int, Timeline, int, ExpertRouting | None, int | None, Limits]:
-        """The arguments of a DraftRunner, after its network."""
-        routing = expert_routing(draft.checkpoint, draft.placement)
-        rows, trimmed = self._budget.draft_logit_rows, draft.checkpoint.config.trimmed_vocabulary
-        limits = limits_of(network, draft.placement)
-        if draft.checkpoint.config.layer_inputs:  # The host reads each token's row of that table.
+    def _runner(
+        self,
+        kind: type[_RunnerT],
+        draft: DraftConfig | HeadSpec,
+        network: Network,
+        timeline: Timeline,
+    ) -> _RunnerT:
+        config, limits = draft.checkpoint.config, limits_of(network, draft.placement)
+        if config.layer_inputs:  # The host reads each token's row of that table.
             limits = limits._replace(draft_waits_once=False)
-        return self._prefix_cache_tokens, timeline, rows, routing, trimmed, limits
+        return kind(
+            network,
+            self._prefix_cache_tokens,
+            timeline,
+            logit_rows=self._budget.draft_logit_rows,
+            routing=expert_routing(draft.checkpoint, draft.placement),
+            trimmed_vocabulary=config.trimmed_vocabulary,
+            limits=limits,
+        )
 
     def _drafter_with(self, model: AnyModelSource | None) -> Drafter:
         model_free = model is None or adds_model_free_sources(self._speculation)

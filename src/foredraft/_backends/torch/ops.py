@@ -42,11 +42,8 @@ class TorchOps(Arithmetic):
         self._weights = weights
         self._shard = weights.shard
         self._batch = batch
-        self._state_cache, self._trimmed, self._check = (
-            model.state_cache,
-            model.trimmed,
-            model.check,
-        )
+        self._state_cache = model.state_cache
+        self._trimmed, self._check = model.trimmed, model.check
 
     def slots(self, *, logit_rows_only: bool) -> Tensor:
         """Where each row's entry is stored in the layers without a window."""

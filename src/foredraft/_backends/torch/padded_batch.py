@@ -64,10 +64,9 @@ class BatchShape(NamedTuple):
     def bucket(self) -> "BatchShape":
         """The padded shape that serves this one."""
         rows = next_power_of_two(self.rows, _MIN_ROWS)
-        has_all_logits = rows <= _MAX_ROWS_WITH_ALL_LOGITS
         return BatchShape(
             rows,
-            rows if has_all_logits else next_power_of_two(self.num_logits, _MIN_ROWS),
+            logit_bucket(rows, self.num_logits),
             next_power_of_two(self.sequences, 1),
             next_power_of_two(self.queries, _MIN_ROWS),
             next_power_of_two(self.keys, _MIN_KEYS),
@@ -221,6 +220,11 @@ def _mark_ancestors(segment: Segment, mask: NDArray[np.bool_]) -> None:
             mask[query, entry] = True
             entry = segment.parents[entry - tree_start]
         mask[query, : entry + 1] = True  # Before the tree, each entry follows the previous one.
+
+
+def logit_bucket(rows: int, num_logits: int) -> int:
+    """The padded number of logit rows, for a pass that has been padded to `rows`."""
+    return rows if rows <= _MAX_ROWS_WITH_ALL_LOGITS else next_power_of_two(num_logits, _MIN_ROWS)
 
 
 def next_power_of_two(count: int, minimum: int) -> int:

@@ -26,6 +26,7 @@ from foredraft._backends.torch.padded_batch import (
     MAX_GRAPH_ROWS,
     SCRATCH_SLOT,
     Array,
+    logit_bucket,
     next_power_of_two,
     tree_start_of,
 )
@@ -37,7 +38,6 @@ SPLIT_SIZE = 256
 
 _MAX_PARTIALS = 4096  # For the shared splits of one pass. This bounds attention's workspace.
 _MAX_SPLIT_ROWS = 128  # A longer segment has enough rows to fill a GPU with one item for each tile.
-_MAX_ROWS_WITH_ALL_LOGITS = 64  # As many logit rows as rows are computed, to have fewer buckets.
 _MIN_TABLE_WORDS, _MIN_STATE_WORDS = 8192, 1024
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
 
@@ -65,7 +65,7 @@ class RaggedShape(NamedTuple):
         rows = _row_bucket(max(self.rows, min_rows))
         return RaggedShape(
             rows,
-            rows if rows <= _MAX_ROWS_WITH_ALL_LOGITS else next_power_of_two(self.num_logits, 16),
+            logit_bucket(rows, self.num_logits),
             max(self.partials, usual_partials(rows)),
             self.state_words and next_power_of_two(self.state_words, _MIN_STATE_WORDS),
             next_power_of_two(self.table_words, _MIN_TABLE_WORDS),

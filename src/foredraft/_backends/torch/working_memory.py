@@ -2,7 +2,7 @@
 
 import math
 
-from foredraft._backends.footprint import activation_bytes
+from foredraft._backends.footprint import STREAM_ROWS, activation_bytes
 from foredraft._backends.placement import Placement
 from foredraft._backends.torch.formats import CHUNK_WEIGHTS
 from foredraft._backends.torch.padded_batch import MAX_GRAPH_ROWS
@@ -15,7 +15,6 @@ _CPU_BYTES = 512 << 20
 _MATMUL_BYTES = 32 << 20  # cuBLAS's workspace, which is more than the kernel's split sums need.
 _CHUNK_BYTES_PER_WEIGHT = 20  # While a chunk of a matrix is packed or unpacked.
 _GATHERED_KEYS = 8192  # The context that the reference's attention always has room for.
-_STREAM_ROWS = 8  # As in `activation_bytes`: the rows of the hidden size that attention holds.
 
 
 def working_bytes(model: ModelConfig, placement: Placement, size: int) -> int:
@@ -33,7 +32,7 @@ def working_bytes(model: ModelConfig, placement: Placement, size: int) -> int:
     # A feed-forward block, attention and loading take turns with the same memory.
     return _MATMUL_BYTES + max(
         rows * activation_bytes(model) * size // 4,
-        rows * _STREAM_ROWS * model.hidden_size * size + _partial_bytes(model, rows),
+        rows * STREAM_ROWS * model.hidden_size * size + _partial_bytes(model, rows),
         min(largest, CHUNK_WEIGHTS) * _CHUNK_BYTES_PER_WEIGHT,
     )
 

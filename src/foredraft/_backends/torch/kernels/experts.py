@@ -5,6 +5,7 @@ are stored by pair, and a row's are summed in the order of its choices, so group
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import triton
@@ -220,21 +221,11 @@ def check(weights: TorchWeights) -> None:
         config = layer.feed_forward
         config = config.experts if isinstance(config, MlpWithExpertsConfig) else config
         if isinstance(config, ExpertsConfig):
-            names = weight_names(config, index)
+            names = config.weight_names(partial(tensor_name, layer=index))
             formats = tuple(map(weights.format_of, (names.gate, names.up, names.down)))
             kinds[config, formats] = config, names
     for config, names in kinds.values():
         _check_layer(weights, config, names)
-
-
-def weight_names(config: ExpertsConfig, layer: int) -> ExpertWeights:
-    """The names that `ExpertsConfig.route` gives to the operation."""
-    modules = [spec.module for spec in config.tensors(1) if spec.top_k]
-    gate, up, down = (tensor_name(each, layer) for each in modules)
-    gate_bias, up_bias, down_bias = (tensor_name(each, layer, is_bias=True) for each in modules)
-    biases = (gate_bias, up_bias, down_bias) if config.bias else None
-    scales = tensor_name("expert_scales", layer) if config.scaled else None
-    return ExpertWeights(gate, up, down, biases, scales)
 
 
 def _check_layer(weights: TorchWeights, config: ExpertsConfig, names: ExpertWeights) -> None:

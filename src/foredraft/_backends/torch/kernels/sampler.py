@@ -65,14 +65,14 @@ def check(weights: TorchWeights) -> None:
         torch.testing.assert_close(
             sampler.probabilities().cpu(), reference.probabilities(), rtol=1e-3, atol=1e-9
         )
+        # Rounding may swap two tokens with close scores, so each token's score is compared.
+        all_tokens, all_scores, _ = reference.top_k(size, noisy=True)
+        by_token = torch.empty_like(all_scores).scatter_(1, all_tokens, all_scores)
         for count in (1, 8):
             _, expected, expected_eligible = reference.top_k(count, noisy=True)
             tokens, scores, eligible = (each.cpu() for each in sampler.top_k(count, noisy=True))
             torch.testing.assert_close(eligible, expected_eligible)
             torch.testing.assert_close(scores, expected, rtol=0, atol=1e-3)
-            # Rounding may swap two tokens with close scores, so each token's score is compared.
-            all_tokens, all_scores, _ = reference.top_k(size, noisy=True)
-            by_token = torch.empty_like(all_scores).scatter_(1, all_tokens, all_scores)
             torch.testing.assert_close(by_token.gather(1, tokens), expected, rtol=0, atol=1e-3)
 
 
