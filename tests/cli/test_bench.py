@@ -1,4 +1,5 @@
 import json
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler
 from unittest import mock
 
@@ -9,6 +10,7 @@ from support.commands import assert_refused, foredraft, http_server, invoke
 
 from foredraft import SamplingParams
 from foredraft._api.prompt_record import PromptRecord
+from foredraft._bench import clients
 from foredraft._bench.compare import compare
 from foredraft._bench.printing import print_table
 
@@ -131,6 +133,19 @@ def test_speed_is_tokens_after_the_first_over_time_after_the_first():
 )
 def test_bad_input_gets_one_message(target, arguments, words):
     assert_refused(invoke("bench", target, *arguments), words)
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
+def test_a_peers_first_token_may_be_a_thoughts(peer, field):
+    """Its usage counts the thought's tokens, so their time must count as decoding."""
+    peer.chunks = [CHUNKS[0], *[{"choices": [{"delta": {field: "hm "}}]}] * 5, *CHUNKS[1:]]
+    with (
+        closing(clients.PeerClient(peer.url, "served", {}, raw=False)) as client,
+        mock.patch.object(clients, "perf_counter", side_effect=range(99)),  # A second a chunk.
+    ):
+        timed = client.answer(PromptRecord("", "Hi"), SamplingParams())
+    assert (timed.stats.prefill_seconds, timed.stats.decode_seconds) == (2, 6)
+    assert (timed.text, timed.tokens) == ("one two", 7)
 
 
 def test_a_peer_that_fails_is_named(target, peer):

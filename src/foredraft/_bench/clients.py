@@ -73,8 +73,11 @@ class PeerClient:
             for chunk in self._chunks(prompt, params):
                 for choice in chunk.get("choices") or []:
                     last = perf_counter()
-                    if text := choice.get("text") or (choice.get("delta") or {}).get("content"):
+                    delta = choice.get("delta") or {}
+                    if text := choice.get("text") or delta.get("content"):
                         texts.append(text)
+                    # The usage counts a thought's tokens, so decoding begins with the thought.
+                    if text or delta.get("reasoning_content") or delta.get("reasoning"):
                         first = first or last
                 if chunk.get("usage"):
                     tokens = int(chunk["usage"]["completion_tokens"])
