@@ -109,7 +109,7 @@ def _reading(path: Path) -> Iterator["BufferedReader[Any]"]:
 
 
 def _values(lines: Iterator[str], origin: str, suffix: str) -> Iterator[tuple[int, Any]]:
-    """The file's name tells its form, or else its first line of text does."""
+    """Chooses a reader by the file's suffix, or else by its first line of text."""
     head = []
     for line in lines:
         head.append(line)
@@ -124,7 +124,7 @@ def _values(lines: Iterator[str], origin: str, suffix: str) -> Iterator[tuple[in
 
 
 def _sure_header(line: str) -> TableHeader | None:
-    """In a file that may be plain text, "Define model, prompt and token" is not a header."""
+    """Like TableHeader.of, but rejects a sentence such as "Define model, prompt, and token"."""
     header = TableHeader.of(line)
     return header if header and not header.is_padded and "prompt" in header.names else None
 

@@ -38,7 +38,10 @@ class Call:
 
 
 class CallBuilder:
-    """It tokenizes, and waits for grammars. Once `abandoned` is set, it stops and raises."""
+    """Builds a Call: tokenizes its prompts, and waits for their grammars to compile.
+
+    Once `abandoned` is set, it raises AbandonedError.
+    """
 
     def __init__(self, service: Service, abandoned: threading.Event | None = None) -> None:
         self._service = service

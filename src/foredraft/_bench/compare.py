@@ -111,12 +111,6 @@ def prompt_speed_ups(summary: Summary, baseline: Summary) -> list[float | None]:
     return [answer_speed_up([answer], [other]) for answer, other in pairs]
 
 
-def spread_of(answers: Sequence[Answer]) -> tuple[float, float] | None:
-    """Returns the speeds of the slowest answer and the fastest."""
-    speeds = [speed for answer in answers if (speed := speed_of([answer]))]
-    return (min(speeds), max(speeds)) if speeds else None
-
-
 def summarise(
     name: str, answers: list[Answer], baseline: list[Answer], categories: list[str]
 ) -> Summary:

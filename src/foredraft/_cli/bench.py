@@ -1,6 +1,5 @@
 """foredraft bench"""
 
-import json
 import re
 import sys
 from collections import deque
@@ -16,7 +15,7 @@ from foredraft._cli import flags
 from foredraft._cli.bench_report import check_report, write_report
 from foredraft._types.errors import OptionError
 from foredraft._types.options import EngineOptions, SamplingParams, Speculation
-from foredraft._types.validation import checked
+from foredraft._types.validation import json_object
 
 if TYPE_CHECKING:
     from foredraft._bench.compare import Summary
@@ -57,7 +56,7 @@ def bench(
     seed: Annotated[
         int, typer.Option(help="The first prompt's seed. Each later prompt adds one.")
     ] = 0,
-    raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
+    raw: flags.RawOption = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print a line of JSON for each method or peer.")
     ] = False,
@@ -71,7 +70,7 @@ def bench(
     records = select(read_prompts(prompts or _BUILT_IN_PROMPTS), question_ids)
     given = flags.given(option_flags)
     method_options = [(name, given | _parse_method(name)) for name in _split(methods)]
-    peers, body = [_peer(text) for text in peer or []], _peer_body(peer_body)
+    peers, body = [_peer(text) for text in peer or []], json_object("--peer-body", peer_body)
     names = [name for name, _ in method_options + peers]
     if not names or len(set(names)) < len(names):
         raise OptionError("give at least one method or peer, and no name twice")
@@ -154,10 +153,3 @@ def _peer(text: str) -> tuple[str, str]:
     if not name or not url.startswith(("http://", "https://")):
         raise OptionError(f"--peer takes NAME=URL, as in llama=http://127.0.0.1:8080, not {text!r}")
     return name, url
-
-
-def _peer_body(text: str) -> dict[str, Any]:
-    try:
-        return dict(checked("--peer-body", json.loads(text), dict[str, Any]))
-    except json.JSONDecodeError as error:
-        raise OptionError(f"--peer-body is not valid JSON: {error}") from None

@@ -43,7 +43,7 @@ def distill(
     max_tokens: Annotated[
         int, typer.Option(min=1, max=512, help="The most tokens in each answer.")
     ] = 128,
-    raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
+    raw: flags.RawOption = False,
     seed: Annotated[int, typer.Option(help="The seed for shuffling the training examples.")] = 0,
     **option_flags: Any,
 ) -> None:

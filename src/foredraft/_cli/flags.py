@@ -29,6 +29,7 @@ ModelArgument = Annotated[
     str, typer.Argument(help="A hub name, a checkpoint folder or a GGUF file.")
 ]
 SystemOption = Annotated[str | None, typer.Option(help="A system message.")]
+RawOption = Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")]
 OptionValues = dict[str, Any]  # The keys are the options' names in the library.
 
 _Command = TypeVar("_Command", bound=Callable[..., None])

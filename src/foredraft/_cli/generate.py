@@ -46,7 +46,7 @@ def generate(
     system: flags.SystemOption = None,
     prompts: Annotated[Path | None, typer.Option(help=_PROMPTS_HELP, metavar="FILE")] = None,
     output: Annotated[Path | None, typer.Option(help=_OUTPUT_HELP, metavar="FILE")] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Leave out the chat template.")] = False,
+    raw: flags.RawOption = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print each completion as a line of JSON.")
     ] = False,
@@ -160,7 +160,7 @@ def _standard_input() -> "BufferedReader[Any]":
 
 
 def _show(pieces: Iterator[Piece], printer: display.AnswerPrinter | None) -> None:
-    """Without a printer, it writes JSON."""
+    """Streams the answer through `printer`, or else writes the finished answer as JSON."""
     for piece in pieces:
         if printer:
             printer.show(piece)

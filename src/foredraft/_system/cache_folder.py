@@ -29,13 +29,16 @@ _STALL_SECONDS = 30  # A writer that writes nothing for this long may have been 
 
 
 def user_cache_folder() -> Path | None:
-    """The same on macOS as on Linux, as Hugging Face's cache is. A user may have no home."""
+    """Returns foredraft's folder in the user's cache, or None if the user has no home.
+
+    Like Hugging Face's cache, it follows the XDG convention on macOS too.
+    """
     folders = (user_path(name) for name in (os.environ.get("XDG_CACHE_HOME", ""), "~/.cache"))
     return next((folder / "foredraft" for folder in folders if folder.is_absolute()), None)
 
 
 class CacheFolder:
-    """Every method may raise OSError.
+    """Writes, opens and evicts a folder's entries. Every method may raise OSError.
 
     An entry's name is 32 hexadecimal digits and `suffix`. Other files are never touched.
     """
@@ -178,7 +181,7 @@ def _wait_for_lock(path: Path) -> FileIO:
 
 
 def _try_lock(file: FileIO, path: Path) -> bool:
-    """The last holder may have renamed or removed the file since it was opened."""
+    """Whether the file is now locked and still at `path`, which its last holder may have moved."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-# A child's log is not shown, but for this part of it, which the child's parent repeats.
+# A child's log is hidden, except for what it writes to this logger. Its parent logs that again.
 relayed_log = logging.getLogger("foredraft.relayed")
 _RELAYED = "foredraft warning: "
 

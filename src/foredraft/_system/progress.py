@@ -7,7 +7,7 @@ from typing import TypeVar
 
 _Item = TypeVar("_Item")
 
-# It takes the amount done, the whole amount if that is known, and a note to show beside them.
+# The arguments are the amount done, the total if it is known, and a note to show beside them.
 Update = Callable[[float, float | None, str], None]
 
 display: Callable[[str], AbstractContextManager[Update]] | None = None

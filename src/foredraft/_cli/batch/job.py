@@ -36,7 +36,7 @@ class PromptSource:
 
 
 class BatchJob:
-    """Without an output file it prints the answers, and without a printer it does so as JSON."""
+    """Writes answers to `output`, or else prints them: through `printer`, or else as JSON."""
 
     def __init__(
         self, defaults: Defaults, output: OutputFile | None, printer: display.AnswerPrinter | None

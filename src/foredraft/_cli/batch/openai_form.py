@@ -96,7 +96,7 @@ def _listed(value: object) -> list[Any]:
 
 
 async def _respond(service: Service, parsed: ParsedRequest) -> tuple[Json, list[Completion]]:
-    """It has its thread and its event loop to itself, so it may block while it tokenizes."""
+    """Each request has its own thread and event loop, so this may block while it tokenizes."""
     body, writer = parsed
     # The job bounds its memory by the number of records that it holds.
     with RequestMemory(sys.maxsize).claim() as claim:
