@@ -6,16 +6,15 @@ from typing import Generic, NamedTuple, TypeVar, cast
 
 from foredraft._core.cache import CachePools
 from foredraft._core.costs import CostEstimator, ExpertRouting, PassShape
-from foredraft._core.interfaces import DeviceModel, Logits, Model, Network, Queued, collect
+from foredraft._core.interfaces import DeviceModel, Logits, Model, Network
 from foredraft._core.limits import CPU_LIMITS, Limits
-from foredraft._core.records import PREFILL_ROWS, MaskAfter, SampleRequest, Sampling, Segment, TopK
+from foredraft._core.records import PREFILL_ROWS, MaskAfter, Sampling, Segment
 from foredraft._core.timeline import NoTimeline, Timeline
 from foredraft._drafters.rollout import Rollout
 from foredraft._drafters.sources.base import Work
-from foredraft._drafters.tree import DraftTree, Node, TokenTree
+from foredraft._drafters.top_k import DEFAULT_TOP_K, rank_nodes
+from foredraft._drafters.tree import DraftTree, Node
 from foredraft._drafters.vocabulary import TrimmedVocabulary
-
-DEFAULT_TOP_K = 32  # The tokens kept for each node. They are also q's support under the ratio rule.
 
 NetworkT = TypeVar("NetworkT", bound=Network)
 _NodesByTree = Mapping[DraftTree, Sequence[Node]]
@@ -78,32 +77,6 @@ class DraftRunner(Generic[NetworkT]):
             mean = PassShape(rows / count, keys / count, pairs / count, round(sequences / count))
             self.passes.observe(mean, (ended - rollout.began) / count)
         self._timeline.add("drafter", "draft passes", rollout.began, ended, rows=rows, passes=count)
-
-
-def rank_nodes(
-    logits: Logits, scored: Sequence[tuple[TokenTree, Node]], top_k: int = DEFAULT_TOP_K
-) -> None:
-    """Gives each node the top-k of its row. There is one row for each, in order."""
-    requests = [(tree, tree.sample_request(node, row)) for row, (tree, node) in enumerate(scored)]
-    for (_, node), result in zip(scored, queue_rankings(logits, requests, top_k)(), strict=True):
-        node.top_k = result
-
-
-def queue_rankings(
-    logits: Logits, requests: Sequence[tuple[TokenTree, SampleRequest]], top_k: int
-) -> Queued[TopK]:
-    """Queues each request's top-k, with the shared noise unless its tree draws its tokens."""
-    queued = {
-        is_sampled: logits.queue_top_k(some, top_k, noisy=not is_sampled)
-        for is_sampled in (False, True)
-        if (some := [request for tree, request in requests if tree.is_sampled == is_sampled])
-    }
-
-    def read() -> list[TopK]:
-        results = dict(zip(queued, map(iter, collect(list(queued.values()))), strict=True))
-        return [next(results[tree.is_sampled]) for tree, _ in requests]
-
-    return read
 
 
 class DraftModel(DraftRunner[Model]):

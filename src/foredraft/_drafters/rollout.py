@@ -24,6 +24,7 @@ from foredraft._core.interfaces import (
     collect,
 )
 from foredraft._core.records import SampleRequest, TopK
+from foredraft._drafters.top_k import group_by_noise
 from foredraft._drafters.tree import Node, TokenTree
 
 _Scored = Sequence[tuple[TokenTree, Node]]
@@ -74,10 +75,7 @@ class Rollout:
         """Queues each node's top-k. There is one row of logits for each, in order."""
         self.shapes.append(shape)
         self._logits = logits = cast(DeviceLogits, logits)
-        for noisy in (True, False):
-            rows = [row for row, (tree, _) in enumerate(scored) if tree.is_sampled != noisy]
-            if not rows:
-                continue
+        for noisy, rows in group_by_noise(tree for tree, _ in scored).items():
             requests, drafted = zip(*(self._request(*scored[at], at) for at in rows), strict=True)
             queued = logits.queue_top_k(requests, self._top_k, noisy=noisy, drafted=drafted)
             for request, row in enumerate(rows):

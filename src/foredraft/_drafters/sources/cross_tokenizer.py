@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from foredraft._core.records import Mask, MaskAfter, Sampling
-from foredraft._drafters.draft_model import DEFAULT_TOP_K, DraftModel
+from foredraft._drafters.draft_model import DraftModel
 from foredraft._drafters.prompt_tail import PromptTail
 from foredraft._drafters.sources.base import (
     Features,
@@ -27,6 +27,7 @@ from foredraft._drafters.sources.model import (
     DraftModelState,
     confidence_features,
 )
+from foredraft._drafters.top_k import DEFAULT_TOP_K
 from foredraft._drafters.translation.forecast import Forecast
 from foredraft._drafters.translation.guesses import FollowerTable
 from foredraft._drafters.translation.pair import TokenizerPair

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from foredraft._core.costs import CostModel
 from foredraft._core.interfaces import Logits
 from foredraft._core.records import Verification
-from foredraft._drafters.draft_model import DEFAULT_TOP_K, DraftModel, DraftRunner
+from foredraft._drafters.draft_model import DraftModel, DraftRunner
 from foredraft._drafters.prompt_tail import PromptTail
 from foredraft._drafters.rollout import Rollout
 from foredraft._drafters.sources.base import (
@@ -26,6 +26,7 @@ from foredraft._drafters.sources.base import (
     finish,
 )
 from foredraft._drafters.sources.proposals import draw
+from foredraft._drafters.top_k import DEFAULT_TOP_K
 from foredraft._drafters.tree import DraftTree, Node, TokenTree
 from foredraft._types.options import Acceptance
 

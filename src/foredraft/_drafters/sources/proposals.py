@@ -4,7 +4,7 @@ import math
 from random import Random
 
 from foredraft._core.records import Proposal, TopK
-from foredraft._drafters.draft_model import DEFAULT_TOP_K
+from foredraft._drafters.top_k import DEFAULT_TOP_K
 from foredraft._drafters.tree import Node
 
 

@@ -18,7 +18,7 @@ from time import perf_counter
 
 from foredraft._core.records import MAX_BATCH, Draft, Sampling
 from foredraft._drafters.builder import FrontierNode, TreeBuilder, grow, worth_a_pass
-from foredraft._drafters.draft_model import DEFAULT_TOP_K, DraftModel
+from foredraft._drafters.draft_model import DraftModel
 from foredraft._drafters.sources.base import AnyModelSource, ModelState, SequenceInfo, Work
 from foredraft._drafters.sources.cross_tokenizer import CrossTokenizerSource, TokenizerPair
 from foredraft._drafters.sources.model import DraftModelSource
@@ -28,6 +28,7 @@ from foredraft._drafters.ssd.cache import CacheEntry, SpeculationCache
 from foredraft._drafters.ssd.widening import widened
 from foredraft._drafters.ssd.window import DraftWindow
 from foredraft._drafters.state import TREE_BRANCHES, DraftCursor, DraftState, SourceSet, TreeConfig
+from foredraft._drafters.top_k import DEFAULT_TOP_K
 from foredraft._text.grammar.matcher import GrammarMatcher, WaitBudget, wait_for_any
 from foredraft._text.grammar.pool import GrammarPool
 

@@ -13,7 +13,6 @@ from msgspec import structs
 from foredraft._core.costs import PassShape
 from foredraft._core.interfaces import HeadResult, collect
 from foredraft._core.records import Mask, SampleRequest, Segment, TopK, allows
-from foredraft._drafters.draft_model import DEFAULT_TOP_K, queue_rankings
 from foredraft._drafters.sources.base import (
     Features,
     SequenceInfo,
@@ -24,6 +23,7 @@ from foredraft._drafters.sources.base import (
 )
 from foredraft._drafters.sources.heads.base import HeadRunner, HeadSource, HeadState
 from foredraft._drafters.sources.heads.levels import Level, PairTables
+from foredraft._drafters.top_k import DEFAULT_TOP_K, queue_rankings
 from foredraft._models.heads.dflash import DFlashConfig
 from foredraft._models.heads.medusa import MedusaConfig
 from foredraft._types.options import Acceptance

@@ -10,11 +10,11 @@ from typing import NamedTuple, cast
 from foredraft._core.costs import PassShape
 from foredraft._core.interfaces import DeviceHead, DeviceRows
 from foredraft._core.records import Segment
-from foredraft._drafters.draft_model import rank_nodes
 from foredraft._drafters.rollout import Rollout
 from foredraft._drafters.sources.base import SequenceInfo, TokenPath, Work
 from foredraft._drafters.sources.heads.base import HeadRunner, HeadSource, HeadState
 from foredraft._drafters.sources.model import RolloutSource
+from foredraft._drafters.top_k import rank_nodes
 from foredraft._drafters.tree import Node
 
 
