@@ -136,6 +136,21 @@ def test_every_option_field_and_flag_is_documented():
     assert {flag for flag in flags - derived - documented if flag.startswith("--")} == set()
 
 
+def test_the_flags_offered_to_users_of_other_engines_exist():
+    page = (CHECKOUT / "docs/switching.md").read_text()
+    tables = re.findall(r"\| foredraft \|\n((?:\|.*\n)+)", page)
+    ours = [row.split("|")[-2] for table in tables for row in table.splitlines()]
+    named = set(re.findall(r"--\w[\w-]*", " ".join(ours)))
+    flags = {
+        flag
+        for command in typer.main.get_command(app).commands.values()
+        for p in command.params
+        for flag in (*p.opts, *p.secondary_opts)
+    }
+    assert {"--draft", "--no-cuda-graphs", "--max-reasoning-tokens"} <= named
+    assert named - flags == set()
+
+
 def test_importing_and_asking_for_help_leave_the_engine_unloaded():
     script = (
         "import sys, foredraft._cli\n"
