@@ -1,5 +1,6 @@
 """What the server refuses, and how."""
 
+import asyncio
 import json
 import logging
 import socket
@@ -8,10 +9,12 @@ import sys
 
 import openai
 import pytest
+from fastapi import Request
 from support.commands import assert_refused, invoke, served
 from support.schemas import TOOLS
 
 from foredraft._server import limits
+from foredraft._server.api_key import KeyCheck
 from foredraft._server.errors import ApiError
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -155,6 +158,14 @@ def test_a_key_guards_all_but_health(target, how):
                 assert_error(server.http.get(route, headers={"Authorization": header}), 401, "key")
         assert_error(server.http.post("/v1/chat/completions"), 401, "key")
         assert server.http.get("/health").status_code == 200
+
+
+def test_a_key_may_end_in_a_byte_that_is_a_space_in_latin_1():
+    key = "voilà".encode()  # Its last byte is 0xA0.
+    request = Request({"type": "http", "headers": [(b"authorization", b"Bearer " + key)]})
+    asyncio.run(KeyCheck(key)(request))
+    with pytest.raises(ApiError):
+        asyncio.run(KeyCheck(key[:-1])(request))
 
 
 def test_a_server_that_cannot_start_says_why(target):

@@ -32,7 +32,7 @@ class KeyCheck:
     async def __call__(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         bearer = key if scheme.lower() == "bearer" else ""
-        if not (self._fits(bearer) or self._fits(request.headers.get("x-api-key", ""))):
+        if not (self._matches(bearer) or self._matches(request.headers.get("x-api-key", ""))):
             raise ApiError(
                 401,
                 "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as "
@@ -41,6 +41,7 @@ class KeyCheck:
                 headers={"WWW-Authenticate": "Bearer"},
             )
 
-    def _fits(self, key: str) -> bool:
-        given = hashlib.sha256(key.strip().encode("latin-1")).digest()
+    def _matches(self, key: str) -> bool:
+        # Starlette decodes headers as Latin-1, in which some bytes of UTF-8 are white space.
+        given = hashlib.sha256(key.encode("latin-1").strip()).digest()
         return hmac.compare_digest(given, self._digest)
