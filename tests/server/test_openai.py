@@ -157,6 +157,13 @@ def test_a_prediction_is_counted_and_changes_no_answer(client):
     assert last.usage.completion_tokens_details == details
 
 
+def test_a_predictions_part_may_have_a_cache_breakpoint(client):
+    part = {"type": "text", "text": "abc", "prompt_cache_breakpoint": {"mode": "explicit"}}
+    reply = chat(client, prediction={"type": "content", "content": [part]})
+    details = reply.usage.completion_tokens_details
+    assert details.accepted_prediction_tokens + details.rejected_prediction_tokens == 3
+
+
 def test_continuous_usage_counts_the_tokens_so_far(client):
     chunks = client.completions.create(
         **SEEDED, prompt="a", stream=True, stream_options={"continuous_usage_stats": True}

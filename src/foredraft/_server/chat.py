@@ -42,6 +42,7 @@ _LOGPROB_BYTES = 280
 class PredictionPart(StrictStruct):
     type: Literal["text"]
     text: str
+    prompt_cache_breakpoint: Any = None  # OpenAI allows this on any text part. It has no effect.
 
 
 class Prediction(StrictStruct):
