@@ -35,6 +35,7 @@ class Family:
 
     architectures: tuple[str, ...]  # The names of its language model's class in transformers.
     layout: TensorLayout = LLAMA_LAYOUT
+    overflows_float16: bool = False  # As in ModelConfig.
 
     # What the layers are made of.
     activation: Activation = "silu"

@@ -95,6 +95,7 @@ def parse_family(
         logit_scale=family.logit_scale(settings),
         logit_cap=family.logit_cap(settings),
         layer_inputs=family.layer_inputs(settings),
+        overflows_float16=family.overflows_float16,
     )
 
 

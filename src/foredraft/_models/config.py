@@ -106,6 +106,7 @@ class ModelConfig:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # Logits become cap * tanh(logit / cap).
     layer_inputs: LayerInputsConfig | None = None
+    overflows_float16: bool = False  # Its activations can exceed 65,504, the largest float16.
     trimmed_vocabulary: int | None = None  # A draft may score only this many tokens in each pass.
 
     @property

@@ -8,8 +8,6 @@ from foredraft._backends import backend as backends
 from foredraft._backends.placement import ComputeDtype, Placement
 from foredraft._backends.torch.shard import compute_dtype
 from foredraft._checkpoint.checkpoint import Checkpoint
-from foredraft._models.attention import AttentionConfig
-from foredraft._models.config import ModelConfig
 from foredraft._types.options import DtypeName
 
 _log = logging.getLogger("foredraft")
@@ -21,7 +19,7 @@ def with_dtype(checkpoint: Checkpoint, placement: Placement, asked: DtypeName) -
     """Under "auto" it is the stored type, unless that is bfloat16 and float16 can do better."""
     if asked != "auto":
         return structs.replace(placement, dtype=_DTYPES[asked])
-    if _is_slow(checkpoint, placement) and not _overflows_float16(checkpoint.config):
+    if _is_slow(checkpoint, placement) and not checkpoint.config.overflows_float16:
         return structs.replace(placement, dtype="f16")
     return placement
 
@@ -29,7 +27,7 @@ def with_dtype(checkpoint: Checkpoint, placement: Placement, asked: DtypeName) -
 def log_dtype(checkpoint: Checkpoint, placement: Placement, asked: DtypeName) -> None:
     """Says what is surprising about the type that `with_dtype` gave a placement."""
     name, device = checkpoint.name, placement.devices[0]
-    overflows = _overflows_float16(checkpoint.config)
+    overflows = checkpoint.config.overflows_float16
     if asked == "auto" and placement.dtype:
         _log.info("Running %s in float16, since bfloat16 is slow on %s", name, device)
     elif asked == "float16" and overflows:
@@ -46,14 +44,3 @@ def log_dtype(checkpoint: Checkpoint, placement: Placement, asked: DtypeName) ->
 def _is_slow(checkpoint: Checkpoint, placement: Placement) -> bool:
     is_old = any(map(backends.emulates_bfloat16, placement.devices))
     return is_old and compute_dtype(checkpoint, placement) == "bf16"
-
-
-def _overflows_float16(config: ModelConfig) -> bool:
-    """Gemma and gpt-oss have activations above 65,504, which is the largest float16.
-
-    A config has no family's name. But only Gemma has post norms, and only gpt-oss has sinks.
-    """
-    return any(
-        layer.post_norms or (isinstance(layer.mixer, AttentionConfig) and layer.mixer.sinks)
-        for layer in config.layer_configs
-    )

@@ -46,6 +46,7 @@ _DEFAULTS = {
 GEMMA3 = Family(
     ("Gemma3ForCausalLM",),
     replace(LLAMA_LAYOUT, modules=_MODULES, prepare=_prepare_gemma3),
+    overflows_float16=True,
     activation="gelu",
     qk_norm=True,
     post_norms=True,
@@ -170,6 +171,7 @@ def _layer_inputs(settings: HfSettings) -> LayerInputsConfig | None:
 GEMMA4 = Family(
     ("Gemma4ForCausalLM",),
     _GEMMA4_LAYOUT,
+    overflows_float16=True,
     activation="gelu",
     qk_norm=True,
     post_norms=True,

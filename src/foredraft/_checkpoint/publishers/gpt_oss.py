@@ -36,6 +36,7 @@ _LAYOUT = replace(
 GPT_OSS = Family(
     ("GptOssForCausalLM",),
     _LAYOUT,
+    overflows_float16=True,
     slides=lambda settings, layer: layer % 2 == 0,
     attention=lambda settings, layer, attention: replace(attention, sinks=True),
     feed_forward=lambda settings, layer: replace(
