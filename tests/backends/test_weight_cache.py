@@ -493,6 +493,13 @@ def test_auto_keeps_the_target_and_its_draft_in_the_users_cache(
     assert len(entries(tmp_path / "foredraft" / "weights")) == 2
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_worker_takes_a_folder_whose_name_is_not_utf8(target, draft, tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    LLM(target, draft=draft, speculation="ssd", weight_cache=folder).close()
+    assert len(entries(folder)) == 2
+
+
 @pytest.mark.parametrize("given", ["", "relative"])
 def test_without_an_absolute_xdg_cache_home_the_cache_is_in_the_home(monkeypatch, given):
     monkeypatch.setenv("XDG_CACHE_HOME", given)

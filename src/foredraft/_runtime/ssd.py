@@ -1,5 +1,6 @@
 """Builds the engine's side of SSD: its settings, and its connection to a worker."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 
@@ -80,6 +81,11 @@ def _connection(
         return Connection(f"the worker at {draft}", connect, hello, describe, REMOTE_TIMEOUTS)
     worker = str(draft.checkpoint.location), draft.placement, config.draft_threads
     tokens = budget.cache_tokens + worker_tokens(speculation), budget.prefix_cache_tokens
-    encoded = [msgspec.json.encode(each).decode() for each in (budget, [*worker, *tokens])]
+    encoded = map(_to_json, (budget, [*worker, *tokens]))
     connect = partial(ProcessLink, ["-m", "foredraft._runtime.worker", *encoded])
     return Connection("the draft worker", connect, hello, describe, LOCAL_TIMEOUTS)
+
+
+def _to_json(value: object) -> str:
+    """Unlike msgspec's encoder, the standard library's takes a path that is not UTF-8."""
+    return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))

@@ -1,5 +1,6 @@
 """Builds a draft worker. Run as a module, this is the process that an engine starts for itself."""
 
+import json
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -81,8 +82,8 @@ def _main(budget: str, arguments: str, address: str, parent: str) -> None:
     exit_with_parent(int(parent), Path(address.removeprefix("ipc://")).parent)
     try:
         with Listener(address, keys=None) as listener:
-            settings = msgspec.json.decode(arguments, type=WorkerArguments)
-            engine_budget = msgspec.json.decode(budget, type=MemoryBudget)
+            settings = msgspec.convert(json.loads(arguments), WorkerArguments)
+            engine_budget = msgspec.convert(json.loads(budget), MemoryBudget)
             build_worker(listener, *settings, engine_budget).server.serve_forever()
     except ForedraftError as error:
         sys.exit(str(error))
