@@ -263,6 +263,12 @@ def test_a_header_of_many_strings_is_read_across_its_reads_ahead(tmp_path):
         open_source(str(path))
 
 
+def test_a_header_may_hold_a_whole_tokenizer_json(tmp_path):
+    key, text = gguf.Keys.Tokenizer.HF_JSON, " " * 9_000_000
+    path = write(tmp_path / "model.gguf", "llama", {key: text})
+    assert open_source(str(path)).metadata[key] == text
+
+
 def test_a_draft_shares_the_targets_tokenizer_only_if_its_metadata_is_the_same(tmp_path):
     folder = random_checkpoint(tmp_path / "model")
     target = convert(folder, tmp_path / "target.gguf")

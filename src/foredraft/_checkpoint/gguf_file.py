@@ -20,6 +20,7 @@ from foredraft._types.validation import checked
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _MAX_LIST_LENGTH = 1 << 22  # Vocabularies have a few hundred thousand entries.
+_MAX_STRING_BYTES = 1 << 27  # tokenizer.huggingface.json may hold a whole tokenizer.json.
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$", re.IGNORECASE)
 # Files that come with a model: a vision encoder, a multi-token prediction head, and statistics.
 _COMPANION = re.compile(r"mmproj|(^|/)mtp-|(^|/)imatrix[^/]*$")
@@ -139,10 +140,10 @@ class _HeaderParser:
         return strings
 
     def _string(self) -> str:
-        return self._reader.read(self._count()).decode(errors="replace")
+        return self._reader.read(self._count(_MAX_STRING_BYTES)).decode(errors="replace")
 
-    def _count(self) -> int:
-        if (count := int.from_bytes(self._reader.read(8), "little")) > _MAX_LIST_LENGTH:
+    def _count(self, most: int = _MAX_LIST_LENGTH) -> int:
+        if (count := int.from_bytes(self._reader.read(8), "little")) > most:
             raise ValueError(f"a length of {count} is too large")
         return count
 
