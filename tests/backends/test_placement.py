@@ -16,7 +16,7 @@ from support.gpus import FakeGpus
 from foredraft import LLM, ForedraftError, SamplingParams, Speculation
 from foredraft._backends import backend as backends
 from foredraft._backends.placement import Placement
-from foredraft._backends.torch.download import Download
+from foredraft._backends.torch.transfers import Download
 from foredraft._bench.compare import total
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
@@ -183,7 +183,7 @@ def test_a_gpu_decides_the_kernels_the_format_and_the_type(
     assert ("in float16, since bfloat16 is slow on cuda:0" in caplog.text) == (kind == OLD)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gpt_oss"])
 def test_a_model_that_overflows_in_float16_gets_it_only_if_asked(place, families, caplog, family):
     with mock.patch("foredraft._runtime.dtypes.compute_dtype", return_value="bf16"):
         assert place([TWO], kinds=[OLD], model=families / family)[0].dtype is None
@@ -221,6 +221,14 @@ def test_quantizing_is_advised_only_on_a_gpu_that_can(place, target, kind, can_q
     with pytest.raises(ForedraftError, match="use more devices") as refusal:
         resources.cache_tokens(models, 4096, None, 0)
     assert ("quantize to int8" in str(refusal.value)) == can_quantize
+
+
+@pytest.mark.parametrize("options", [{"dtype": "float32"}, {"backend": "torch"}])
+def test_the_torch_back_end_on_a_cpu_is_not_told_to_quantize(target, monkeypatch, options):
+    monkeypatch.setattr(machine, "available_memory", lambda: 0)
+    with pytest.raises(ForedraftError, match="use the native back end") as refusal:
+        LLM(target, device="cpu", **options)
+    assert "quantize to int8" not in str(refusal.value)
 
 
 def test_dtype_is_the_type_that_the_target_computes_in(target, caplog):

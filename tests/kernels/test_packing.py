@@ -17,6 +17,7 @@ from support.matrices import (
     with_types,
 )
 
+from foredraft._backends.backend import weight_format
 from foredraft._backends.native.packing import choose_formats
 from foredraft._backends.placement import Placement
 from foredraft._backends.torch import matrix as matrix_module
@@ -172,7 +173,7 @@ def test_an_8b_model_at_four_bits_fits_in_6_gb(mixed, type_of, quantize):
     assert needs.weight_bytes + needs.working_bytes + needs.cache_bytes(4096) < 6e9
     # A prefill chunk's gate, up and their product, beside its residual stream and that one's norm.
     assert needs.working_bytes > placement.limits.prefill_rows * (3 * 14336 + 2 * 4096) * 2
-    assert shard.weight_format(checkpoint, placement) == (quantize or "q4_k")
+    assert weight_format(checkpoint, placement) == (quantize or "q4_k")
 
 
 @pytest.mark.parametrize("triton", [False, True])

@@ -29,7 +29,7 @@ class WaitCounter:
         """On CUDA, any other wait raises."""
         import torch
 
-        from foredraft._backends.torch.download import Download
+        from foredraft._backends.torch.transfers import Download
 
         drafter, is_cuda = engine_of(llm).drafter, torch.cuda.is_available()
         propose, start, wait = drafter.propose, Download.__init__, Download.wait

@@ -103,12 +103,17 @@ def active_sizes(checkpoint: Checkpoint, placement: Placement) -> dict[str, int]
 
 def weight_format(checkpoint: Checkpoint, placement: Placement) -> str:
     """Names the format that most of the loaded weights' bytes have."""
-    if placement.backend != "native":
-        return shard.weight_format(checkpoint, placement)
-    sizes, totals = _loaded_sizes(checkpoint, placement), Counter[str]()
-    for name, packed in choose_formats(checkpoint, placement.quantize).items():
-        totals[packed.name] += sizes[name]
+    formats, totals = _format_names(checkpoint, placement), Counter[str]()
+    for name, size in _loaded_sizes(checkpoint, placement).items():
+        totals[formats[name]] += size
     return max(totals, key=totals.__getitem__)
+
+
+def _format_names(checkpoint: Checkpoint, placement: Placement) -> dict[str, str]:
+    if placement.backend == "native":
+        formats = choose_formats(checkpoint, placement.quantize)
+        return {name: packed.name for name, packed in formats.items()}
+    return shard.format_names(checkpoint, placement)
 
 
 def hardware_name(placement: Placement) -> str:

@@ -41,6 +41,7 @@ class Footprint:
     host_bytes: int = 0  # For the libraries that drive a GPU.
     group_bytes: GroupBytes = field(default_factory=GroupBytes)
     pageable_bytes: int = 0  # The part of weight_bytes that can stay on disk until it is read.
+    can_quantize: bool = True  # Whether its back end has the option quantize on this device.
 
     def cache_bytes(self, tokens: int) -> int:
         """The size of the whole cache of a model that was loaded with `cache_tokens=tokens`."""

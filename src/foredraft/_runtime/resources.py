@@ -1,10 +1,10 @@
-"""Divides the machine's memory and cores among the models."""
+"""Sizes the KV cache to the memory that the weights leave, and divides the cores."""
 
 from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 
-from foredraft._backends.backend import free_memory, has_kernels
+from foredraft._backends.backend import free_memory
 from foredraft._backends.footprint import Footprint
 from foredraft._core.records import MAX_BATCH
 from foredraft._types.errors import ForedraftError, OptionError
@@ -49,15 +49,11 @@ def cache_tokens(
         needs = f"{_gigabytes(sum(model.weight_bytes for model in models))} for weights"
         if states := _cache_bytes(models, 0):
             needs += f", {_gigabytes(states)} for recurrent states"
-        remedy = "quantize to int8 or int4"
-        if device != "cpu":
-            elsewhere = "use more devices or the CPU"
-            remedy = f"{remedy}, {elsewhere}" if has_kernels(device) else elsewhere
         raise ForedraftError(
             f"{' with '.join(dict.fromkeys(model.name for model in models))} needs "
             f"{needs} and more for its KV cache, but "
-            f"{_gigabytes(available_bytes)} of {memory} is available; {remedy}, or choose a "
-            "smaller model"
+            f"{_gigabytes(available_bytes)} of {memory} is available; {_remedy(models[0])}, or "
+            "choose a smaller model"
         )
     if asked is None:
         half = fitting_tokens(models, available_bytes, 1 / 2)
@@ -123,6 +119,16 @@ def divide_cores(cores: int, threads: int | None, draft_threads: int | None) -> 
     if draft_threads is None:
         draft_threads = max(1, cores // 4 if threads is None else cores - threads)
     return threads or max(1, cores - draft_threads), draft_threads
+
+
+def _remedy(model: Footprint) -> str:
+    """What could make room for a model that does not fit on its device."""
+    remedies = ["quantize to int8 or int4"] if model.can_quantize else []
+    if model.device != "cpu":
+        remedies.append("use more devices or the CPU")
+    elif not model.can_quantize:
+        remedies.append("use the native back end, which can quantize and takes no dtype")
+    return ", ".join(remedies)
 
 
 def _cache_bytes(models: list[Footprint], tokens: int) -> int:

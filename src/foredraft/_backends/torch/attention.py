@@ -12,9 +12,9 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from foredraft._backends.torch import padded_batch
-from foredraft._backends.torch.devices import upload
 from foredraft._backends.torch.padded_batch import AttentionMetadata, PaddedBatch
 from foredraft._backends.torch.ragged_batch import RaggedMetadata
+from foredraft._backends.torch.transfers import upload
 from foredraft._core.cache_groups import PAGE_SIZE
 from foredraft._models.cache_shapes import KvShape
 from foredraft._types.errors import OptionError

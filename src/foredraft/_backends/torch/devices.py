@@ -1,22 +1,16 @@
-"""Finds accelerators, and copies data to them."""
+"""Finds accelerators, and says what each can run and how much memory it has free."""
 
 import os
 import re
 import shutil
 import sysconfig
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from foredraft._backends.footprint import CUDA_CONTEXT_BYTES
 from foredraft._system import nvml
-from foredraft._types.errors import ForedraftError
 
 # A compute capability is written here as 10 * major + minor, as in "sm_86".
 _FIRST_WITH_BFLOAT16 = 80
@@ -110,61 +104,3 @@ def free_memory(accelerator: str) -> int:
     with torch.cuda.device(accelerator):
         torch.cuda.empty_cache()  # The driver counts the blocks that PyTorch has cached as used.
         return torch.cuda.mem_get_info(accelerator)[0]
-
-
-@contextmanager
-def inference_on(device: torch.device) -> Iterator[None]:
-    """Enters inference mode and selects the device.
-
-    Both settings are thread-local, and any thread may call a model, so every call sets them.
-    """
-    with torch.inference_mode(), torch.cuda.device(device) if _is_cuda(device) else nullcontext():
-        yield
-
-
-def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
-    """The array as a host tensor. For CUDA it is pinned, which allows an asynchronous copy."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory() if _is_cuda(device) else tensor
-
-
-def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    return pinned(array, device).to(device, non_blocking=_is_cuda(device))
-
-
-def seeded_normal(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
-    """Returns a function from sizes to random inputs for a kernel's check, the same in each run."""
-    generator = torch.Generator().manual_seed(0)
-    return lambda *sizes: torch.randn(sizes, generator=generator).to(device, dtype)
-
-
-def _is_cuda(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
-class DeviceStatus:
-    """Whether a model may still run. Its parts share this, so that none need refer to the model."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.fault: str | None = None
-        self.is_halted = False
-        self._device = device
-
-    def check_running(self) -> None:
-        if self.is_halted:
-            raise RuntimeError("the model has been halted")
-
-    @contextmanager
-    def context(self) -> Iterator[None]:
-        """Selects the model's device, and turns its failures into ForedraftError."""
-        device = self._device
-        try:
-            with inference_on(device):
-                yield
-        except torch.OutOfMemoryError:
-            raise ForedraftError(
-                f"{device} has run out of memory; lower kv_cache_tokens, or free some of its memory"
-            ) from None
-        except torch.AcceleratorError as error:  # The device stays unusable until the process ends.
-            self.fault = f"{device} has failed: {str(error).splitlines()[0]}"
-            raise ForedraftError(self.fault) from error

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from foredraft._backends.torch import padded_batch
 from foredraft._backends.torch.attention import PagedKvCache
-from foredraft._backends.torch.devices import upload
-from foredraft._backends.torch.download import Download
 from foredraft._backends.torch.kernel_choice import working_kernels
 from foredraft._backends.torch.launch import DeviceBatch, Launcher
 from foredraft._backends.torch.logits import TorchLogits
 from foredraft._backends.torch.ops import ModelParts, TorchOps
 from foredraft._backends.torch.passes import WARM_UP_BATCH, layout_for, ops_for, sampler_for
 from foredraft._backends.torch.states import StateCache
+from foredraft._backends.torch.transfers import Download, upload
 from foredraft._backends.torch.trimmed import TrimmedTables
 from foredraft._backends.torch.weights import TorchWeights
 from foredraft._core.cache_groups import PAGE_SIZE, CacheGroups

@@ -1,10 +1,11 @@
-"""Decides at load which kernels a model runs. The others give way to their reference."""
+"""Decides at load which kernels a model runs. The others fall back to their reference."""
 
 import importlib
+from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 from foredraft._backends.torch.weights import TorchWeights
 from foredraft._system.process import relayed_log
@@ -30,6 +31,12 @@ def working_kernels(weights: TorchWeights) -> frozenset[str]:
             names.discard("recurrent")
         _chosen[weights] = frozenset(names)
     return _chosen[weights]
+
+
+def seeded_normal(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
+    """Returns a function from sizes to random inputs for a kernel's check, the same in each run."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda *sizes: torch.randn(sizes, generator=generator).to(device, dtype)
 
 
 def _passes_check(name: str, weights: TorchWeights) -> bool:

@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from foredraft._backends.torch.devices import pinned, upload
 from foredraft._backends.torch.padded_batch import (
     MAX_GRAPH_ROWS,
     BatchShape,
@@ -19,6 +18,7 @@ from foredraft._backends.torch.padded_batch import (
     next_power_of_two,
 )
 from foredraft._backends.torch.ragged_batch import RaggedBatch, RaggedShape
+from foredraft._backends.torch.transfers import pinned, upload
 
 # Either kind of batch is its shape and then its arrays. The first array starts with the tokens.
 HostBatch = PaddedBatch[NDArray[Any]] | RaggedBatch[NDArray[Any]]

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from foredraft._backends.torch.devices import upload
-from foredraft._backends.torch.download import Download
 from foredraft._backends.torch.sampler import Sampler
+from foredraft._backends.torch.transfers import Download, upload
 from foredraft._core.interfaces import PendingToken, Queued
 from foredraft._core.records import SampleRequest, TopK
 from foredraft._types.results import TokenLogprob

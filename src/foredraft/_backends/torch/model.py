@@ -11,8 +11,7 @@ from foredraft._backends.footprint import Footprint
 from foredraft._backends.placement import HeadSpec, Placement
 from foredraft._backends.torch.attention import PagedKvCache
 from foredraft._backends.torch.checks import check_move, check_segment
-from foredraft._backends.torch.devices import DeviceStatus
-from foredraft._backends.torch.download import Download
+from foredraft._backends.torch.device_status import DeviceStatus
 from foredraft._backends.torch.head import TorchHead
 from foredraft._backends.torch.kernel_choice import working_kernels
 from foredraft._backends.torch.launch import DeviceBatch, GraphLauncher, Launcher
@@ -27,6 +26,7 @@ from foredraft._backends.torch.passes import (
 )
 from foredraft._backends.torch.shard import Shard, compute_dtype, footprint, log_conversions
 from foredraft._backends.torch.states import StateCache
+from foredraft._backends.torch.transfers import Download
 from foredraft._backends.torch.trimmed import TrimmedTables
 from foredraft._backends.torch.weights import TorchWeights, is_loaded, shared_weights
 from foredraft._checkpoint.checkpoint import Checkpoint

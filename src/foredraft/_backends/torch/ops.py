@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from foredraft._backends.torch.arithmetic import Arithmetic
 from foredraft._backends.torch.attention import Attention, PagedKvCache
-from foredraft._backends.torch.devices import upload
 from foredraft._backends.torch.recurrences import Recurrence
 from foredraft._backends.torch.shard import Shard
 from foredraft._backends.torch.states import BatchStates, StateCache
+from foredraft._backends.torch.transfers import upload
 from foredraft._backends.torch.trimmed import TrimmedTables, scatter_logits
 from foredraft._backends.torch.weights import FusedLinear, TorchWeights
 from foredraft._core.records import Batch

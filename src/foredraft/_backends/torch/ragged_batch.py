@@ -296,6 +296,7 @@ def _new(segment: Segment) -> range:
 
 
 def _slots(pages: Sequence[int], entries: Sequence[int]) -> list[int]:
+    """`slots_of` for a few entries, where converting a long page table would cost more."""
     return [FIRST_PAGE_SLOT + pages[e // PAGE_SIZE] * PAGE_SIZE + e % PAGE_SIZE for e in entries]
 
 

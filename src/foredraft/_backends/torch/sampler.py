@@ -12,8 +12,8 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from foredraft._backends.torch.devices import upload
 from foredraft._backends.torch.noise import gumbel, noise_key
+from foredraft._backends.torch.transfers import upload
 from foredraft._core.history import History
 from foredraft._core.records import SampleRequest, Sampling
 

@@ -157,13 +157,11 @@ def loaded_sizes(checkpoint: Checkpoint, shard: Shard, placement: Placement) -> 
     return sizes
 
 
-def weight_format(checkpoint: Checkpoint, placement: Placement) -> str:
-    """Names the format that most of the loaded bytes have."""
-    dtype, totals = compute_dtype(checkpoint, placement), Counter[str]()
-    for name, size in loaded_sizes(checkpoint, Shard(checkpoint.config), placement).items():
-        packed = packed_format(checkpoint, name, placement)
-        totals[packed.name if packed else dtype] += size
-    return totals.most_common(1)[0][0]
+def format_names(checkpoint: Checkpoint, placement: Placement) -> dict[str, str]:
+    """Each tensor's packed format, or else the type that the model computes in."""
+    dtype = compute_dtype(checkpoint, placement)
+    formats = {name: packed_format(checkpoint, name, placement) for name in checkpoint.tensors}
+    return {name: packed.name if packed else dtype for name, packed in formats.items()}
 
 
 def compute_dtype(checkpoint: Checkpoint, placement: Placement) -> str:
@@ -225,6 +223,7 @@ def footprint(
         graph_bytes=graph_bytes(shard.model, placement, size),
         host_bytes=0 if device == "cpu" else _GPU_HOST_BYTES,
         group_bytes=GroupBytes(shard.model.window, window_token, state, log_row),
+        can_quantize=placement.can_quantize,
     )
 
 

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foredraft._backends.torch.devices import seeded_normal, upload
+from foredraft._backends.torch.kernel_choice import seeded_normal
 from foredraft._backends.torch.recurrences import Convolution, DeltaRule, Recurrence
 from foredraft._backends.torch.shard import log_width, state_shape
 from foredraft._backends.torch.state_plans import encode_states
 from foredraft._backends.torch.states import SegmentStates
+from foredraft._backends.torch.transfers import upload
 from foredraft._backends.torch.weights import TorchWeights
 from foredraft._core.records import Segment, StatePlan
 from foredraft._models.cache_shapes import ConvolutionShape, RecurrentShape

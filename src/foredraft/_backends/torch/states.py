@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foredraft._backends.torch.devices import upload
 from foredraft._backends.torch.padded_batch import tree_start_of
 from foredraft._backends.torch.recurrences import Recurrence, Tree
 from foredraft._backends.torch.shard import Shard, log_width, state_shape
+from foredraft._backends.torch.transfers import upload
 from foredraft._core.cache_groups import CacheGroups
 from foredraft._core.records import NO_PAGE, ROOT, Batch, Segment
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foredraft._backends.torch.devices import upload
 from foredraft._backends.torch.matrix import DeviceMatrix
+from foredraft._backends.torch.transfers import upload
 from foredraft._backends.torch.weights import FusedLinear, TorchWeights
 
 

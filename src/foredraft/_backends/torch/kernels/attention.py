@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foredraft._backends.torch.attention import PagedAttention, PagedKvCache
-from foredraft._backends.torch.devices import seeded_normal, upload
+from foredraft._backends.torch.kernel_choice import seeded_normal
 from foredraft._backends.torch.kernels.elementwise import grid_and_tile, row_stride
 from foredraft._backends.torch.kernels.online_softmax import LOG2_E, merge_kernel, partials_kernel
 from foredraft._backends.torch.padded_batch import (
@@ -19,6 +19,7 @@ from foredraft._backends.torch.padded_batch import (
     pad_batch,
 )
 from foredraft._backends.torch.ragged_batch import SPLIT_SIZE, RaggedBatch, RaggedEncoder
+from foredraft._backends.torch.transfers import upload
 from foredraft._backends.torch.weights import TorchWeights
 from foredraft._core.cache_groups import PAGE_SIZE
 from foredraft._core.records import Segment

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foredraft._backends.torch.arithmetic import Arithmetic
-from foredraft._backends.torch.devices import seeded_normal
+from foredraft._backends.torch.kernel_choice import seeded_normal
 from foredraft._backends.torch.weights import TorchWeights
 from foredraft._models.ops import Activation
 

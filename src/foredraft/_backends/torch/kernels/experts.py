@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foredraft._backends.torch.arithmetic import ExpertArithmetic
-from foredraft._backends.torch.devices import seeded_normal
+from foredraft._backends.torch.kernel_choice import seeded_normal
 from foredraft._backends.torch.kernels import matmul
 from foredraft._backends.torch.kernels.elementwise import apply_activation
 from foredraft._backends.torch.kernels.matmul import MatmulTile, sum_steps

@@ -19,8 +19,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foredraft._backends.torch.devices import seeded_normal
 from foredraft._backends.torch.formats import STEP
+from foredraft._backends.torch.kernel_choice import seeded_normal
 from foredraft._backends.torch.kernels.elementwise import row_stride
 from foredraft._backends.torch.kernels.unpack import unpack_step
 from foredraft._backends.torch.matrix import DeviceMatrix, with_columns

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foredraft._backends.torch.devices import upload
 from foredraft._backends.torch.kernels import sampler_selection
 from foredraft._backends.torch.kernels.sampler_inputs import SamplerInputs
 from foredraft._backends.torch.kernels.sampler_keys import BLOCK
 from foredraft._backends.torch.kernels.sampler_processing import process
 from foredraft._backends.torch.kernels.sampler_truncation import find_cutoffs
 from foredraft._backends.torch.sampler import Sampler
+from foredraft._backends.torch.transfers import upload
 from foredraft._backends.torch.weights import TorchWeights
 from foredraft._core.history import TokenCounter
 from foredraft._core.records import SampleRequest, Sampling

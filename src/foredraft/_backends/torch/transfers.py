@@ -1,4 +1,4 @@
-"""Copies tensors to the host without making it wait. In a pass, only `wait` waits."""
+"""Copies between the host and a device. In a pass, only `Download.wait` makes the host wait."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,16 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+
+def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
+    """The array as a host tensor. For CUDA it is pinned, which allows an asynchronous copy."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    return pinned(array, device).to(device, non_blocking=device.type == "cuda")
 
 
 class Download:
