@@ -100,6 +100,14 @@ def test_the_wrong_file_as_a_key_is_named(tmp_path):
             read_keys(tmp_path / name, "engine")
 
 
+@pytest.mark.parametrize("field", ["secret", "peer"])
+def test_a_key_that_zeromq_cannot_decode_is_named(tmp_path, field):
+    worker_key, _ = write_keys(tmp_path)
+    worker_key.write_text(json.dumps(json.loads(worker_key.read_text()) | {field: "#" * 40}))
+    with pytest.raises(ForedraftError, match="not a key"):
+        read_keys(worker_key, "worker")
+
+
 @pytest.mark.parametrize("host", ["0.0.0.0", "*", "[::]", "eth0", "192.0.2.1", "127.0.0.1.example"])
 def test_other_addresses_need_keys_or_consent(host):
     address = tcp_address(f"tcp://{host}:7070")  # Only parsed: nothing listens or connects.

@@ -2,11 +2,13 @@
 
 import json
 import os
+import struct
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 import zmq
+from zmq.utils import z85
 
 from foredraft._types.errors import ForedraftError
 from foredraft._types.validation import user_path
@@ -50,9 +52,11 @@ def read_keys(path: str, role: Role) -> Keys:
     try:
         # From bytes, the json module tells UTF-8 from UTF-16 and skips a byte-order mark.
         keys = msgspec.convert(json.loads(user_path(path).read_bytes()), Keys)
+        for key in (keys.secret, keys.peer):
+            z85.decode(key)  # Five valid characters can still stand for more than 32 bits.
     except OSError as error:
         raise ForedraftError(f"cannot read the key file {path}: {error.strerror}") from None
-    except (ValueError, msgspec.ValidationError):
+    except (ValueError, struct.error, msgspec.ValidationError):
         raise ForedraftError(f"{path} is not a key file from `foredraft draft-keys`") from None
     if keys.role != role:
         raise ForedraftError(f"{path} is the {keys.role}'s key file; give {role}.key here")
