@@ -29,7 +29,7 @@ from foredraft._core.cost_priors import CPU_PRIOR, CostPrior
 from foredraft._core.records import Segment
 
 # Neighbouring tokens choose many of the same experts. So n rows of one sequence count as n to this
-# power of independent rows. It fits the routing of granite-3.1-1b-a400m on prose and on code.
+# power of independent rows. It was fitted to a model with 8 of 32 experts, on prose and on code.
 _NEIGHBOUR_EXPONENT = 0.7
 _EXPERT_DEVIATION = 0.3  # How far u / w0 may be from the experts' share of the bytes, relatively.
 

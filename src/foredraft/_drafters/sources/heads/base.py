@@ -17,7 +17,10 @@ HeadRunner = DraftRunner[Head]
 
 
 class HeadState(NodeState[TokenTree]):
-    """The root is the newest token, which the target has not run. Its feature is the one before."""
+    """The tree's root is the newest token. The target has run only the tokens before it.
+
+    So a draft starts from the root and the feature of the token before the root.
+    """
 
     def __init__(
         self, runner: HeadRunner, tree: TokenTree, target: CacheView, cache: HeadCache | None

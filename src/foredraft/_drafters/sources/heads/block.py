@@ -4,6 +4,7 @@ The pass leaves a top-k for each level, which is the same under every parent. If
 scores, they adjust it for each parent, on the host. So a tree of any shape needs no second pass.
 """
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from time import perf_counter
@@ -24,8 +25,8 @@ from foredraft._drafters.sources.base import (
 from foredraft._drafters.sources.heads.base import HeadRunner, HeadSource, HeadState
 from foredraft._drafters.sources.heads.levels import Level, PairTables
 from foredraft._drafters.top_k import DEFAULT_TOP_K, queue_rankings
+from foredraft._models.heads.base import HeadConfig
 from foredraft._models.heads.dflash import DFlashConfig
-from foredraft._models.heads.medusa import MedusaConfig
 from foredraft._types.options import Acceptance
 
 
@@ -70,19 +71,20 @@ def _within(top_k: TopK, mask: Mask | None) -> TopK:
 
 
 class BlockSource(HeadSource[BlockState]):
+    """A subclass gives the rows that its kind of head runs for a draft."""
+
     prior = (*HeadSource.prior, 0.0)
 
     def __init__(
         self,
         runner: HeadRunner,
-        config: DFlashConfig | MedusaConfig,
+        config: HeadConfig,
         rule: Acceptance,
+        levels: int,
         pairs: PairTables | None = None,
     ) -> None:
         super().__init__(runner, config, rule)
-        self.levels_per_pass = (
-            config.levels if isinstance(config, DFlashConfig) else config.branches
-        )
+        self.levels_per_pass = levels
         self._pairs = pairs
 
     def start(self, tokens: Sequence[int], info: SequenceInfo) -> BlockState:
@@ -130,18 +132,12 @@ class BlockSource(HeadSource[BlockState]):
         keys = sum(segment.start for segment in segments.values())
         self.model.record_pass(PassShape(len(segments), keys, keys, len(segments)), began)
 
+    @abstractmethod
     def _segment(self, state: BlockState) -> Segment | None:
-        config, root = self._config, state.tree.root
-        if not isinstance(config, DFlashConfig):
-            return Segment([0], 0, [root.token])  # Medusa reads and writes no cache.
-        assert state.cache
-        tokens = [root.token, *[config.mask_token] * (config.block_size - 1)]
-        last = state.cache.num_entries - 1
-        segment = state.cache.add_nodes(tokens, range(last, last + len(tokens)))
-        return segment._replace(num_logits=config.levels) if segment else None
+        """One sequence's rows in a draft pass, or None if its cache has no room for them."""
 
     def _read_levels(self, states: list[BlockState], result: HeadResult) -> None:
-        """DFlash gives one array with a row for each level. Medusa gives an array for each."""
+        """The logits are one array with a row for each level, or an array for each level."""
         rows = self.levels_per_pass // len(result.logits)
         count = self._pairs.top_k if self._pairs else DEFAULT_TOP_K
         owners = [state for state in states for _ in range(rows)]  # Of each array's rows.
@@ -170,3 +166,26 @@ class BlockSource(HeadSource[BlockState]):
         return (
             request._replace(position=request.position + depth, allowed=None) if depth else request
         )
+
+
+class MaskedBlockSource(BlockSource):
+    """Runs the newest token and then mask tokens, against the head's own KV cache."""
+
+    def __init__(
+        self, runner: HeadRunner, config: DFlashConfig, rule: Acceptance, pairs: PairTables | None
+    ) -> None:
+        super().__init__(runner, config, rule, config.levels, pairs)
+        self._mask_tokens = [config.mask_token] * (config.block_size - 1)
+
+    def _segment(self, state: BlockState) -> Segment | None:
+        assert state.cache
+        tokens, last = [state.tree.root.token, *self._mask_tokens], state.cache.num_entries - 1
+        segment = state.cache.add_nodes(tokens, range(last, last + len(tokens)))
+        return segment._replace(num_logits=self.levels_per_pass) if segment else None
+
+
+class DirectSource(BlockSource):
+    """Runs one row, from the target's last feature alone. It reads and writes no KV cache."""
+
+    def _segment(self, state: BlockState) -> Segment | None:
+        return Segment([0], 0, [state.tree.root.token])

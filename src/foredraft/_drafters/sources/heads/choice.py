@@ -3,7 +3,7 @@
 from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._drafters.sources.base import AnyModelSource
 from foredraft._drafters.sources.heads.base import HeadRunner
-from foredraft._drafters.sources.heads.block import BlockSource
+from foredraft._drafters.sources.heads.block import DirectSource, MaskedBlockSource
 from foredraft._drafters.sources.heads.levels import PairTables
 from foredraft._drafters.sources.heads.stepwise import StepwiseSource
 from foredraft._models.heads.base import HeadConfig
@@ -16,8 +16,8 @@ def head_source(runner: HeadRunner, head: Checkpoint, rule: Acceptance) -> AnyMo
     config = head.config
     if isinstance(config, DFlashConfig):
         pairs = PairTables(config, head.tensors) if config.pair_scores else None
-        return BlockSource(runner, config, rule, pairs)
+        return MaskedBlockSource(runner, config, rule, pairs)
     if isinstance(config, MedusaConfig):
-        return BlockSource(runner, config, rule)
+        return DirectSource(runner, config, rule, config.branches)
     assert isinstance(config, HeadConfig)
     return StepwiseSource(runner, config, rule)

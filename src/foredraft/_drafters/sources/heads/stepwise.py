@@ -42,11 +42,8 @@ class StepwiseState(HeadState):
         features = [node.parent.state if node.parent else self.last_feature() for node in nodes]
         if not self.cache:
             # Each row stands at the target's last entry, and writes nothing there.
-            pages, windows, last = (
-                self._target.pages,
-                self._target.window_pages,
-                self._target.length - 1,
-            )
+            pages, windows = self._target.pages, self._target.window_pages
+            last = self._target.length - 1
             segments = [Segment(pages, last, [node.token], window_pages=windows) for node in nodes]
             return _HeadRows(self, segments, features, nodes)
         parents = [node.parent.entry for node in nodes if node.parent]
