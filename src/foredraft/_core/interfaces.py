@@ -84,7 +84,7 @@ DeviceRows = Any
 
 
 class HeadResult(NamedTuple):
-    """As `HeadOutput` in the head's own forward pass describes it."""
+    """The results of a head's pass. `HeadOutput` in _models/heads/base.py describes the fields."""
 
     logits: Sequence[Logits]
     states: DeviceRows
@@ -98,9 +98,11 @@ class Head(Network, Protocol):
 
     def run(self, batch: Batch, features: Sequence[DeviceRows]) -> HeadResult: ...
 
-    def write_context(self, batch: Batch, features: Sequence[DeviceRows]) -> None: ...
+    def write_context(self, batch: Batch, features: Sequence[DeviceRows]) -> None:
+        """Writes the KV cache entries of committed tokens, for a head that drafts in blocks."""
 
-    def to_host(self, rows: DeviceRows) -> NDArray[np.float32]: ...
+    def to_host(self, rows: DeviceRows) -> NDArray[np.float32]:
+        """Copies the rows from the device, which waits for the pass that gives them."""
 
 
 class Model(Network, Protocol):
@@ -151,7 +153,7 @@ class DeviceModel(Model, Protocol):
 
 
 class DeviceHead(Head, Protocol):
-    """The same for a head."""
+    """What a head must offer where `Limits.draft_waits_once`. `tokens` is as for DeviceModel."""
 
     def run(
         self, batch: Batch, features: Sequence[DeviceRows], tokens: DeviceRows = None

@@ -23,8 +23,8 @@ from foredraft._types.options import (
 from foredraft._types.results import Stats
 
 ROOT = -1  # The parent of a drafted token that follows the committed text.
-PREFILL_ROWS = 256  # A longer prefill chunk is no faster, and delays new requests.
-MAX_BATCH = 64  # The most sequences that run at once.
+PREFILL_ROWS = 256  # A CPU's prefill chunk. `Limits` gives a GPU a longer one.
+MAX_BATCH = 64  # The most sequences that run at once on a CPU, or under SSD on any device.
 
 _SHORT = Meta(max_length=MAX_DRAFT_TOKENS)
 

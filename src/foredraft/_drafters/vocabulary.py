@@ -52,7 +52,7 @@ class TrimmedVocabulary:
         self._private.append(tree)
 
     def apply(self) -> None:
-        """Call it before each pass."""
+        """Gives the network the tokens that have joined. It must be called before each pass."""
         self._restart_if_needed()
         if self._swaps:
             self._network.swap_tokens(list(self._swaps), list(self._swaps.values()))

@@ -57,7 +57,7 @@ class _NothingToCopy(SourceState):
         return []
 
     def commit(self, tokens: Sequence[int]) -> None:
-        """There is no place to keep."""
+        """The request has no prediction, so there is no alignment to move."""
 
 
 class _CopyState(SourceState):

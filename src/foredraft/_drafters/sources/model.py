@@ -127,7 +127,10 @@ class NetworkSource(ModelSource[StateT], Generic[_RunnerT, StateT]):
             self.model.trimmed.add_runners_up([each for _, each in observed], logits)
 
     def _track(self, tree: TokenTree) -> None:
-        """Call it for each new tree. SourceSet explains when requests must be kept apart."""
+        """Makes a trimmed vocabulary forget a new tree's tokens, if requests must be kept apart.
+
+        SourceSet explains when they must.
+        """
         remembers = self._rule != "ratio" and self.model.pools.pages.keeps_prefixes
         if self.model.trimmed and not remembers:
             self.model.trimmed.forget_after(tree)

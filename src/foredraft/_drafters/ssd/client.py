@@ -21,8 +21,8 @@ Whether the worker may be asked depends on which of three states the client is i
                    is `ready` again once the worker has answered the latest round and a backoff has
                    passed. The backoff doubles with each missed deadline in a row.
 
-A lost link or an invalid message leads from any state to `disconnected`. No state can change the
-text, since the target verifies every draft.
+A lost link or an invalid message leads from any state to `disconnected`. Under the shared-noise
+rule no state can change the text, since the target verifies every draft.
 """
 
 import math
