@@ -82,7 +82,7 @@ def _main(budget: str, arguments: str, address: str, parent: str) -> None:
     exit_with_parent(int(parent), Path(address.removeprefix("ipc://")).parent)
     try:
         with Listener(address, keys=None) as listener:
-            settings = msgspec.convert(json.loads(arguments), WorkerArguments)
+            settings: WorkerArguments = msgspec.convert(json.loads(arguments), WorkerArguments)
             engine_budget = msgspec.convert(json.loads(budget), MemoryBudget)
             build_worker(listener, *settings, engine_budget).server.serve_forever()
     except ForedraftError as error:
