@@ -1,1 +1,1 @@
-"""An HTTP server that speaks OpenAI's API."""
+"""An HTTP server that speaks OpenAI's and Anthropic's APIs."""

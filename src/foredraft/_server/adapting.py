@@ -1,4 +1,4 @@
-"""What the adapters share that turn another protocol's request into a chat completion's."""
+"""Helpers for turning a Responses or Messages request into a chat completion request."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from foredraft._text.chat.tools import Function
 
 
 def chat_request(body: SamplingFields, **fields: Any) -> ChatCompletionRequest:
-    """The request has the sampling fields of `body`, and passes the checks of any other."""
+    """Combines the sampling fields of `body` with `fields`, and validates the result as chat's."""
     shared = {name: getattr(body, name) for name in SamplingFields.__struct_fields__}
     given = {name: value for name, value in fields.items() if value is not None}
     return parse_fields(msgspec.to_builtins(shared, str_keys=True) | given, ChatCompletionRequest)

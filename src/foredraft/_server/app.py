@@ -45,7 +45,7 @@ _POST_ROUTES: dict[str, tuple[type[msgspec.Struct], _Respond]] = {
     ),
     "/v1/responses/input_tokens": (
         responses.ResponsesRequest,
-        partial(TokenizerResponse, job=tokens.count_input_tokens),
+        partial(TokenizerResponse, job=tokens.count_response_tokens),
     ),
     "/v1/messages": (
         messages.MessagesRequest,
@@ -53,7 +53,7 @@ _POST_ROUTES: dict[str, tuple[type[msgspec.Struct], _Respond]] = {
     ),
     "/v1/messages/count_tokens": (
         messages.TokenCountRequest,
-        partial(TokenizerResponse, job=tokens.count_tokens),
+        partial(TokenizerResponse, job=tokens.count_message_tokens),
     ),
     "/tokenize": (tokens.TokenizeRequest, partial(TokenizerResponse, job=tokens.tokenize)),
     "/detokenize": (tokens.DetokenizeRequest, partial(TokenizerResponse, job=tokens.detokenize)),

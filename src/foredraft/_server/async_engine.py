@@ -47,7 +47,7 @@ class AsyncEngine:
         self._active: set[ActiveRequest] = set()
         self._has_token_bytes = False
         self._is_closed = False
-        # Finding this holds the GIL, so the first long prompt would stall every other request.
+        # Computing this holds the GIL. Left to the first long prompt, it would stall every request.
         _ = service.tokenizer.longest_token
 
     async def parse(self, data: bytearray, parser: Callable[[], _Result]) -> _Result:

@@ -21,7 +21,7 @@ _PACKED_THOUGHT = "foredraft1."  # The number is the format's version, since cli
 class OutputBlock:
     index: int
     kind: BlockKind
-    name: str = ""  # A call's.
+    name: str = ""  # For a call, the tool's name.
     call_index: int = 0
     parts: list[str] = field(default_factory=list)
     is_whole: bool = False  # It stays false if the answer is cut short inside this block.

@@ -12,18 +12,15 @@ from foredraft._runtime.service import EncodedPrompt
 from foredraft._server import limits
 from foredraft._server.errors import ApiError, Json
 from foredraft._server.json_size import JsonSize
-from foredraft._server.protocol import (
-    GenerationRequest,
-    Preparation,
-    StrictStruct,
+from foredraft._server.logprobs import (
     TokenToBytes,
     TopLogprobs,
     bytes_per_token,
     encoded,
     finite,
-    new_id,
     token_text,
 )
+from foredraft._server.protocol import GenerationRequest, Preparation, StrictStruct, new_id
 from foredraft._text.chat.renderer import ChatOptions
 from foredraft._text.chat.tools import Tool, ToolChoice, ToolSet
 from foredraft._types.options import ReasoningEffort, Size
@@ -36,7 +33,7 @@ _MESSAGE_SCHEMA = {
     "properties": {"role": {"enum": _ROLES}, "content": {"type": ["string", "array", "null"]}},
 }
 _ChatMessage = Annotated[dict[str, Any], Meta(extra_json_schema=_MESSAGE_SCHEMA)]
-_LOGPROB_BYTES = 280
+_LOGPROB_BYTES = 280  # The memory of one logprob, in the engine's records and as JSON.
 
 
 class PredictionPart(StrictStruct):

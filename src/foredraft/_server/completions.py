@@ -11,9 +11,7 @@ from foredraft._engine.request import EngineRequest
 from foredraft._runtime.service import EncodedPrompt
 from foredraft._server import limits
 from foredraft._server.errors import ApiError, Json
-from foredraft._server.protocol import (
-    GenerationRequest,
-    Preparation,
+from foredraft._server.logprobs import (
     TokenToBytes,
     TopLogprobs,
     bytes_per_token,
@@ -21,11 +19,12 @@ from foredraft._server.protocol import (
     finite,
     token_text,
 )
+from foredraft._server.protocol import GenerationRequest, Preparation
 from foredraft._text.infill import infill_end_tokens, infill_prompt
 from foredraft._types.options import Count
 from foredraft._types.results import Completion, Piece, TokenLogprob
 
-_LOGPROB_BYTES = 170
+_LOGPROB_BYTES = 170  # The memory of one logprob, in the engine's records and as JSON.
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
@@ -101,7 +100,7 @@ class CompletionRequest(GenerationRequest, kw_only=True):
             request = replace(request, max_tokens=min(request.max_tokens, self.max_tokens))
             text = given
             if not isinstance(given, str):
-                # Without these two, the response says nothing of the prompt's text.
+                # Only echo and the logprobs' offsets need the prompt's text.
                 text = service.tokenizer.decode(prompt) if self.echo or to_bytes else ""
                 preparation.claim.grow(sys.getsizeof(text))
             choices += [

@@ -23,7 +23,7 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
         self._awaited: object = None  # The part of a request that the client has yet to send.
         self._reading = _Deadline(self)
         self._writing = _Deadline(self)
-        self._send_seconds: float = limits.SEND_SECONDS  # What this response has left.
+        self._send_seconds: float = limits.SEND_SECONDS  # How much longer this response may wait.
 
     @property
     def waited_seconds(self) -> float:

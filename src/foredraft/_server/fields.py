@@ -38,7 +38,7 @@ _NEUTRAL_FIELDS: list[tuple[object, str]] = [
     (["text"], "modalities"),
     ({"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}, "context_management"),
 ]
-# These two give way to another value for the same field.
+# If a field is set under two names, these two values are overridden by the other one.
 _NO_LIMIT = -1
 _THINKING_ON = ("high", "reasoning_effort")
 _RENAMED = {

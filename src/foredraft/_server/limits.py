@@ -22,5 +22,5 @@ CONNECTIONS = 1024
 HEADER_SECONDS = 10
 BODY_SECONDS = 60
 SEND_SECONDS = 60  # How long a response may wait for its client to read, in all.
-# This is longer than clients keep a connection, so they never reuse one that is closing.
+# Most clients drop an idle connection sooner than this, and so do not reuse one that is closing.
 KEEP_ALIVE_SECONDS = 75

@@ -23,7 +23,7 @@ from foredraft._types.errors import ForedraftError
 _log = logging.getLogger("foredraft")
 
 _ERROR_DELIVERY_SECONDS = 3  # Time for aborted requests' errors to reach their clients.
-_GRACE_SECONDS = 0.1  # A connection has this long to speak before it can lose its place.
+_GRACE_SECONDS = 0.1  # A new connection is not closed to make room for this long.
 _SIGNAL_POLL_SECONDS = 0.1
 _SPARE_DESCRIPTORS = 256  # For the model's files, workers and grammars' processes.
 _WANTED_DESCRIPTORS = 10_240  # macOS allows no more than this.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Protocol
 
-from msgspec import Meta, Raw, Struct, field, json
+from msgspec import Meta, Struct, field
 
 from foredraft._engine.request import EngineRequest
 from foredraft._runtime.service import EncodedPrompt, Service
@@ -16,17 +16,12 @@ from foredraft._server.memory import MemoryClaim
 from foredraft._types.options import Count, Fraction, RepetitionPenalty, SamplingParams
 from foredraft._types.results import Completion, Piece
 
-TokenToBytes = Callable[[int], bytes]
-TopLogprobs = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
-
 _OpenAiPenalty = Annotated[float, Meta(ge=-2, le=2)]
 _OpenAiBias = Annotated[float, Meta(ge=-100, le=100)]
 _StopString = Annotated[str, Meta(max_length=limits.STOP_CHARACTERS)]
 StopStrings = Annotated[list[_StopString], Meta(max_length=limits.STOP_STRINGS)]
 _TOKEN_LIST_LIMIT = Meta(max_length=limits.TOKEN_LIST)
-_MIN_LOGPROB = -9999.0  # JSON has no -inf.
-_PROMPT_TOKEN_BYTES = 40
-_ANSWER_TOKEN_BYTES = 120  # Its id, and the string for its text.
+_PROMPT_TOKEN_BYTES = 40  # A Python int, and the list's pointer to it.
 
 
 class StrictStruct(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -69,6 +64,7 @@ class Preparation:
     inline_reasoning: bool
 
     def claimed(self, prompt: list[int]) -> list[int]:
+        """Charges the token ids to the request's memory claim, and returns them."""
         self.claim.grow(_PROMPT_TOKEN_BYTES * len(prompt))
         return prompt
 
@@ -89,7 +85,7 @@ class ChoiceFormatter(Protocol):
 
 
 class SamplingFields(StrictStruct, kw_only=True):
-    """The fields that every route has which generates. Those that an API lacks extend it."""
+    """The fields of every route that generates, whether or not the route's own API has them."""
 
     model: str | None = None
     stream: bool = False
@@ -108,6 +104,11 @@ class SamplingFields(StrictStruct, kw_only=True):
     ignore_eos: bool = False
     regex: str | None = None
     max_reasoning_tokens: Count | None = None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return [stop for stop in stops if stop]
 
 
 class GenerationRequest(SamplingFields, kw_only=True):
@@ -134,7 +135,7 @@ class GenerationRequest(SamplingFields, kw_only=True):
 
     @property
     def has_grammar(self) -> bool:
-        """Whether it may have one. For some models, a limit on the thought needs a grammar."""
+        """Whether the request may need a grammar. For some models, a limit on the thought does."""
         has_rule = self.regex is not None or not isinstance(self.response_format, TextFormat)
         return has_rule or self.max_reasoning_tokens is not None
 
@@ -148,7 +149,7 @@ class GenerationRequest(SamplingFields, kw_only=True):
 
     @property
     def repeated_bytes(self) -> int:
-        """How much longer than the body its prompts may be."""
+        """How many more bytes than the body the prompts may have, by repeating parts of it."""
         return 0
 
     def encode(self, preparation: Preparation) -> list[EncodedPrompt]:
@@ -178,7 +179,7 @@ class GenerationRequest(SamplingFields, kw_only=True):
             logit_bias=self.logit_bias,
             seed=self.seed,
             min_tokens=self.min_tokens,
-            stop=list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
+            stop=self.stop_strings,
             ignore_eos=self.ignore_eos,
             json_schema=self._schema(),
             regex=self.regex,
@@ -200,29 +201,3 @@ class GenerationRequest(SamplingFields, kw_only=True):
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
-
-
-def bytes_per_token(top_logprobs: int | None, logprob_bytes: int) -> int:
-    """A token with logprobs has its own, the top ones, and a record that costs as much as one."""
-    return _ANSWER_TOKEN_BYTES + (0 if top_logprobs is None else logprob_bytes * (top_logprobs + 2))
-
-
-def encoded(value: object) -> Raw:
-    """Encodes a part of a response ahead of the rest.
-
-    The text is a fraction of the objects' size. And encoding all of an answer's logprobs in one
-    call would hold the GIL for long.
-    """
-    return Raw(json.encode(value))
-
-
-def token_text(token_bytes: bytes) -> str:
-    """Decodes a token. Part of a character is written in OpenAI's "bytes:" notation."""
-    try:
-        return token_bytes.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
-
-
-def finite(logprob: float) -> float:
-    return max(logprob, _MIN_LOGPROB)

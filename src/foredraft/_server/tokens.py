@@ -63,12 +63,12 @@ def detokenize(fields: Json, preparation: Preparation) -> Json:
     return {"prompt": text, "content": text}
 
 
-def count_tokens(fields: Json, preparation: Preparation) -> Json:
+def count_message_tokens(fields: Json, preparation: Preparation) -> Json:
     chat = parse_fields(fields, TokenCountRequest).chat()
     return {"input_tokens": len(_chat_tokens(chat, preparation))}
 
 
-def count_input_tokens(fields: Json, preparation: Preparation) -> Json:
+def count_response_tokens(fields: Json, preparation: Preparation) -> Json:
     chat = responses.parse_request(fields, "").generation
     assert isinstance(chat, ChatCompletionRequest)
     return {"object": "response.input_tokens", "input_tokens": len(_chat_tokens(chat, preparation))}

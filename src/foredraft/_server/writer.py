@@ -24,7 +24,7 @@ class ResponseWriter(Protocol):
     def end(self, active: ActiveRequest) -> bytes: ...
 
     def fail(self, error: ApiError) -> bytes:
-        """Takes the place of `end`."""
+        """Ends a stream with an error. It is called in place of `end`."""
 
 
 class ParsedRequest(NamedTuple):

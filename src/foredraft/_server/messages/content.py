@@ -12,7 +12,7 @@ from foredraft._server.errors import Json
 from foredraft._server.request_body import convert
 
 Content = str | list[Json]
-_PlacedBlock = tuple[str, Json]  # A block, after its path in the body.
+_PlacedBlock = tuple[str, Json]  # A block's path in the body, and the block.
 
 # Claude Code begins its system prompt with a block that changes, and so would miss the cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"

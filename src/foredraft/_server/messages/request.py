@@ -31,7 +31,7 @@ class ToolUseChoice(StrictStruct):
 
 
 class ThinkingSettings(Struct):
-    """Its other fields concern signatures, which are not checked here."""
+    """Anthropic's other fields are ignored. They concern signatures, which are not checked."""
 
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Count | None = None
@@ -66,13 +66,13 @@ class TokenCountRequest(SamplingFields, kw_only=True):
         form, thinking = self.output_config.format or self.output_format, self.thinking
         is_off = thinking and thinking.type == "disabled"
         switch = {"enable_thinking": True, "thinking": True} if thinking and not is_off else {}
-        last, stops = messages[-1], [self.stop] if isinstance(self.stop, str) else self.stop
+        last = messages[-1]
         return chat_request(
             self,
             messages=messages,
             continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,
             max_tokens=self.max_tokens,
-            stop=[*(self.stop_sequences or ()), *filter(None, stops)],
+            stop=[*(self.stop_sequences or ()), *self.stop_strings],
             tools=[_function(tool, f"tools[{index}]") for index, tool in enumerate(self.tools)],
             tool_choice=_chat_tool_choice(self.tool_choice),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
