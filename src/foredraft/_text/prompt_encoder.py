@@ -1,6 +1,6 @@
 """Tokenizes prompts, and refuses one that is too long before it has cost much.
 
-The tokenizers library takes 100 to 350 bytes of memory for each byte of a text, and cannot be
+The tokenizers library takes up to 350 bytes of memory for each byte of a text, and cannot be
 stopped. So a long text is first counted in slices, which takes little memory and ends as soon as
 the context is full. Its ids always come from the whole text, because a cut can change them.
 """

@@ -46,7 +46,7 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         if isinstance(model := self._tokenizer.model, tokenizers.models.BPE):
-            model._resize_cache(_CACHED_WORDS)
+            model._resize_cache(_CACHED_WORDS)  # tokenizers has no public way to do this.
         self._special = {role: text for role in _SPECIAL_ROLES if (text := _text_of(config, role))}
         templates = chat_template or config.get("chat_template")
         self.template = ChatTemplate(templates, self._special, source.name)

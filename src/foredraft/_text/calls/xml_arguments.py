@@ -135,7 +135,7 @@ class _XmlReader:
 
     def _as_json(self, value: str) -> str:
         with suppress(ValueError, RecursionError):
-            # Only the kind matters, so an integer of any length is read as that length.
+            # int() refuses very long integers. Only the kind matters, so len stands in for it.
             text = WORDS.get(value, value)
             kind = json_schemas.kind_of(json.loads(text, parse_int=len, parse_constant=_refuse))
             if kind != "string" and kind in (self._kinds or ()):

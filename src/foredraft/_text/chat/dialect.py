@@ -148,7 +148,7 @@ class Dialect:
         return message | {"content": form.opening + thought + form.closing + message["content"]}
 
     def _keeps(self, text: str, conversation: Conversation) -> bool:
-        """A template that cannot render the simplest sample is given the benefit of the doubt."""
+        """Whether the template writes `text`. True if it cannot render even the simplest sample."""
         return text in self._sample(conversation) or "Sample0User" not in self._sample([_USER])
 
     def _sample(self, conversation: Conversation, tools: Sequence[Any] = ()) -> str:

@@ -80,7 +80,7 @@ class GrammarMatcher:
         self._committed: list[int] = []
         self._num_sent = 0  # The process has been sent this many of the committed tokens.
         self._masks: dict[_Path, Mask] = {}
-        self._asked: _Path | None = None  # That query's path, unless a commit has passed it by.
+        self._asked: _Path | None = None  # That query's path, unless a commit has made it stale.
         self._is_closed = False
 
     @property

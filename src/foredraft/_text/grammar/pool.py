@@ -30,7 +30,7 @@ _MOST_FORK_SERVERS = 2  # A worker's engines may differ in their end tokens, and
 
 @dataclass(eq=False)
 class GrammarProcess:
-    """A place in the pool. Its owner starts the process itself, once it has been admitted."""
+    """A reservation of memory. Once it is admitted, its owner starts the process itself."""
 
     grammar: Grammar
     is_large: bool

@@ -17,7 +17,7 @@ class ThoughtRule:
     scanner: ThoughtScanner
     max_tokens: int | None
     vocabulary: int
-    banned: Collection[int]  # The end tokens, under a schema, a regex or tools.
+    banned: Collection[int]  # Inside the thought: the end tokens, if the answer is constrained.
 
     @cached_property
     def thought_mask(self) -> Mask | None:
@@ -35,9 +35,9 @@ class _Followed(NamedTuple):
 
 
 class ThoughtGate:
-    """Stands before one sequence's matcher, which sees only the answer.
+    """Wraps one sequence's matcher, and gives it only the tokens of the answer.
 
-    A mask depends on the tokens alone, so every method of speculation meets the same ones. Inside
+    A mask depends on the tokens alone, so it is the same under every method of speculation. Inside
     the thought no grammar's process is asked, and drafts cost what they do without a grammar.
     """
 

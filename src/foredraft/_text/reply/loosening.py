@@ -19,7 +19,7 @@ _Compiled = TypeVar("_Compiled")
 _FORMATS = {
     *("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
 }
-_SKELETON = {"type", "properties", "items", "prefixItems"}  # These are never taken out.
+_STRUCTURE = {"type", "properties", "items", "prefixItems"}  # These keywords are never left out.
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 # These fail most often, and so are put back last.
 _RISKY = {"pattern", "patternProperties", "multipleOf", "minProperties", "maxProperties", *_BOUNDS}
@@ -63,14 +63,14 @@ class _KeywordSearch(Generic[_Compiled]):
     ) -> None:
         self._schemas = schemas
         self._compile = compile_grammar
-        self._error = error  # That of the latest attempt that failed.
+        self._error = error  # From the latest attempt that failed.
         self._attempts = 0
         self._keywords = [
             _Keyword(owner, path, name)
             for owner, each in enumerate(schemas)
             for path, node in json_schemas.subschemas(each.schema)
             for name in node
-            if name in json_schemas.ENFORCED - _SKELETON
+            if name in json_schemas.ENFORCED - _STRUCTURE
             or (each.is_strict and name in json_schemas.NEVER_ENFORCED)
         ]
         self._missing = set(self._keywords)
@@ -78,7 +78,7 @@ class _KeywordSearch(Generic[_Compiled]):
     def run(self) -> _Compiled:
         # With no keyword put back, only the types and the properties are tried.
         if not (self._keywords and self._put_back([])):
-            raise self._refusal_of_skeleton()
+            raise self._refusal_of_structure()
         strict = [each for each in self._keywords if self._schemas[each.owner].is_strict]
         if strict and not self._put_back(strict):
             raise self._refusal(strict)
@@ -97,7 +97,7 @@ class _KeywordSearch(Generic[_Compiled]):
         """Keeps the keywords from now on, if the grammar compiles with them."""
         missing = self._missing.difference(keywords)
         try:
-            if not missing:  # This is the attempt that began the search.
+            if not missing:  # The whole schemas have already failed.
                 return False
             self._attempts += 1
             self._compiled = self._compile(self._without(missing))
@@ -131,13 +131,13 @@ class _KeywordSearch(Generic[_Compiled]):
             "the rest of the schema is enforced"
         )
 
-    def _refusal_of_skeleton(self) -> OptionError:
+    def _refusal_of_structure(self) -> OptionError:
         """Finds the first tool that fails with only its types and properties."""
-        skeletons = self._without(set(self._keywords))
+        stripped = self._without(set(self._keywords))
         tools = [index for index, each in enumerate(self._schemas) if each.tool and each.is_strict]
         for index in tools:
             try:
-                self._compile([each if at == index else {} for at, each in enumerate(skeletons)])
+                self._compile([each if at == index else {} for at, each in enumerate(stripped)])
             except OptionError as error:
                 return OptionError(
                     f"the strict tool {self._schemas[index].tool} is refused, because {error}"
@@ -153,14 +153,14 @@ def _cleaned(request: RequestSchema) -> Schema:
             node.pop("format", None)
         if request.is_strict:
             continue
-        for name in [name for name, value in node.items() if _is_hopeless(root, name, value)]:
+        for name in [name for name, value in node.items() if _is_unenforceable(root, name, value)]:
             _remove(node, name)
         if request.tool:
-            _mend_skeleton(node)
+            _repair_structure(node)
     return root
 
 
-def _is_hopeless(root: Schema, name: str, value: Any) -> bool:
+def _is_unenforceable(root: Schema, name: str, value: Any) -> bool:
     match name, value:
         case "pattern", str():
             return bool(_LOOK_AROUND.search(value))
@@ -182,7 +182,7 @@ def _leads_to_a_value(root: Schema, reference: str) -> bool:
     return False
 
 
-def _mend_skeleton(node: Schema) -> None:
+def _repair_structure(node: Schema) -> None:
     """Tools' schemas are often written by hand, and one mistake must not fail a whole request."""
     if "type" in node:
         named = node["type"] if isinstance(node["type"], list) else [node["type"]]
