@@ -494,8 +494,9 @@ def test_auto_keeps_the_target_and_its_draft_in_the_users_cache(
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
-def test_a_worker_takes_a_folder_whose_name_is_not_utf8(target, draft, tmp_path):
+def test_folders_may_have_names_that_are_not_utf8(target, draft, tmp_path):
     folder = tmp_path / os.fsdecode(b"caf\xe9")
+    draft = shutil.copytree(draft, folder.with_suffix(".draft"))
     LLM(target, draft=draft, speculation="ssd", weight_cache=folder).close()
     assert len(entries(folder)) == 2
 

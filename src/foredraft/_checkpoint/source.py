@@ -20,6 +20,11 @@ def is_on_disk(name: str) -> bool:
     return bool(name) and os.path.exists(user_path(name))  # noqa: PTH110
 
 
+def absolute_name(name: str) -> str:
+    """Returns a name for the model that does not depend on the working folder."""
+    return str(user_path(name).resolve()) if is_on_disk(name) else name
+
+
 def open_source(name: str) -> CheckpointSource:
     path = user_path(name)
     if is_on_disk(name):

@@ -22,7 +22,7 @@ from foredraft._cli.batch.answers import Defaults, completion_fields
 from foredraft._types.errors import OptionError
 from foredraft._types.options import EngineOptions, SamplingParams, Speculation
 from foredraft._types.results import Piece
-from foredraft._types.validation import json_object, user_path
+from foredraft._types.validation import json_object
 
 if TYPE_CHECKING:
     from foredraft._cli.batch.job import PromptSource
@@ -105,7 +105,7 @@ def _source(prompt: str | None, prompts: Path | None) -> "PromptSource":
 
 def _settings(model: str, options: flags.OptionValues, defaults: Defaults) -> dict[str, Any]:
     """Returns what must stay the same for a job to resume."""
-    from foredraft._checkpoint.source import is_on_disk
+    from foredraft._checkpoint.source import absolute_name
     from foredraft._text.chat.template import read_template
 
     chosen = {name: options.get(name) for name in _TEXT_OPTIONS} | defaults.sampling
@@ -119,7 +119,7 @@ def _settings(model: str, options: flags.OptionValues, defaults: Defaults) -> di
     if (schema := chosen.get("json_schema")) is not None:
         chosen["json_schema"] = json_object("json_schema", schema)
     return {
-        "MODEL": str(user_path(model).resolve()) if is_on_disk(model) else model,
+        "MODEL": absolute_name(model),
         **{flags.flag_of(name): value for name, value in chosen.items() if value is not None},
     }
 

@@ -18,7 +18,7 @@ from foredraft._checkpoint.files import CheckpointFiles
 from foredraft._checkpoint.heads import is_head
 from foredraft._checkpoint.safetensors_files import list_tensors
 from foredraft._checkpoint.siblings import accessible_copy, small_sibling
-from foredraft._checkpoint.source import is_on_disk, open_source
+from foredraft._checkpoint.source import absolute_name, open_source
 from foredraft._distill import examples
 from foredraft._distill.clock import JobClock
 from foredraft._distill.export import Exporter, Scores, check_exportable
@@ -31,7 +31,6 @@ from foredraft._runtime.placement import PlacementPolicy
 from foredraft._system.machine import release_freed_memory, usable_cores
 from foredraft._types.errors import ForedraftError, OptionError
 from foredraft._types.options import EngineOptions, Method, SamplingParams, Speculation
-from foredraft._types.validation import user_path
 
 _log = logging.getLogger("foredraft")
 
@@ -90,8 +89,8 @@ class _Distillation:
         check_exportable(self._draft)
         self._tokenizer = config.tokenizer
         self.recipe = Recipe(
-            target=_absolute_name(args.target),
-            draft=_absolute_name(self._draft_name),
+            target=absolute_name(args.target),
+            draft=absolute_name(self._draft_name),
             prompts=digest,
             quantize=options.quantize,
             max_tokens=args.max_tokens,
@@ -236,8 +235,3 @@ def _draft_name(args: DistillArgs) -> str:
     if name is None or name == "auto":
         raise OptionError(f"no draft model is known for {args.target}; name one with --draft")
     return name
-
-
-def _absolute_name(model: str) -> str:
-    """Returns a name for the model that does not depend on the working folder."""
-    return str(user_path(model).resolve()) if is_on_disk(model) else model

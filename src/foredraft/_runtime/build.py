@@ -1,4 +1,4 @@
-"""Builds an engine from its config. Nothing below this module knows which method is in use."""
+"""Builds an engine from its config: a method becomes a drafter, a planner and a rule."""
 
 import logging
 from collections.abc import Callable
@@ -42,7 +42,7 @@ from foredraft._engine.planner import AdaptivePlanner, FixedPlanner, Planner
 from foredraft._engine.request import InputProcessor
 from foredraft._runtime import ssd
 from foredraft._runtime.budget import MemoryBudget, Workload, plan_memory
-from foredraft._runtime.config import adds_model_free_sources, resolve_config
+from foredraft._runtime.config import LONGEST_DRAFT, adds_model_free_sources, resolve_config
 from foredraft._runtime.drafts import DraftConfig
 from foredraft._runtime.summary import summarise
 from foredraft._runtime.tokenizer_pair import tokenizer_pair
@@ -59,7 +59,6 @@ _log = logging.getLogger("foredraft")
 
 _RunnerT = TypeVar("_RunnerT", bound=DraftRunner[Any])
 
-_LONGEST_DRAFT = 48  # The limit when draft_tokens is unset.
 _ANSWER_TOKENS_PER_CACHED_TOKEN = 4
 _RULES = {"shared-noise": shared_noise_rule, "ratio": ratio_rule}
 
@@ -299,7 +298,7 @@ class _EngineBuilder:
 
 
 def _longest_draft(method: Method) -> int:
-    return {"off": 0, "ssd": ssd.LONGEST_DRAFT}.get(method, _LONGEST_DRAFT)
+    return 0 if method == "off" else LONGEST_DRAFT
 
 
 def _warn_of_rounding(place: Placement) -> None:

@@ -19,6 +19,8 @@ from foredraft._types.options import METHODS_WITH_A_MODEL, EngineOptions, Method
 
 _log = logging.getLogger("foredraft")
 
+LONGEST_DRAFT = 48  # The limit when draft_tokens is unset.
+
 
 @dataclass(frozen=True)
 class EngineConfig:

@@ -1,10 +1,7 @@
 """Builds the engine's side of SSD: its settings, and its connection to a worker."""
 
-import json
 from collections.abc import Callable
 from functools import partial
-
-import msgspec
 
 from foredraft._core.interfaces import Drafter
 from foredraft._drafters.ssd import wire
@@ -17,14 +14,14 @@ from foredraft._drafters.ssd.link import Link, ProcessLink, SocketLink
 from foredraft._drafters.ssd.outcomes import CacheSizer
 from foredraft._drafters.ssd.timeline import SsdTimeline
 from foredraft._runtime.budget import MemoryBudget
-from foredraft._runtime.config import EngineConfig, adds_model_free_sources
+from foredraft._runtime.config import LONGEST_DRAFT, EngineConfig, adds_model_free_sources
+from foredraft._system.process import to_argument
 from foredraft._text.tokenizer_description import TokenizerDescription
 from foredraft._types.options import EngineOptions, Speculation
 
 LOCAL_TIMEOUTS = Timeouts(welcome=300.0)
 REMOTE_TIMEOUTS = Timeouts(welcome=5.0)
 
-LONGEST_DRAFT = 48  # The limit when draft_tokens is unset.
 # The limits for a worker of version 1, which cannot tell from prices when to stop drafting.
 _UNPRICED_TOKENS, _UNPRICED_DEPTH = 16, 5
 
@@ -81,11 +78,6 @@ def _connection(
         return Connection(f"the worker at {draft}", connect, hello, describe, REMOTE_TIMEOUTS)
     worker = str(draft.checkpoint.location), draft.placement, config.draft_threads
     tokens = budget.cache_tokens + worker_tokens(speculation), budget.prefix_cache_tokens
-    encoded = map(_to_json, (budget, [*worker, *tokens]))
+    encoded = map(to_argument, (budget, [*worker, *tokens]))
     connect = partial(ProcessLink, ["-m", "foredraft._runtime.worker", *encoded])
     return Connection("the draft worker", connect, hello, describe, LOCAL_TIMEOUTS)
-
-
-def _to_json(value: object) -> str:
-    """Unlike msgspec's encoder, the standard library's takes a path that is not UTF-8."""
-    return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))

@@ -1,12 +1,9 @@
 """Builds a draft worker. Run as a module, this is the process that an engine starts for itself."""
 
-import json
 import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
-
-import msgspec
 
 from foredraft._backends.backend import Placement, expert_routing, limits_of, open_backend
 from foredraft._checkpoint.checkpoint import Checkpoint, read_checkpoint
@@ -20,7 +17,7 @@ from foredraft._drafters.ssd.server import WorkerServer
 from foredraft._runtime import resources
 from foredraft._runtime.budget import MemoryBudget, Workload, plan_memory
 from foredraft._system import machine
-from foredraft._system.process import exit_with_parent, relay_warnings
+from foredraft._system.process import exit_with_parent, from_argument, relay_warnings
 from foredraft._text.grammar.pool import GrammarPool
 from foredraft._text.tokenizer import Tokenizer
 from foredraft._types.errors import ForedraftError
@@ -82,8 +79,8 @@ def _main(budget: str, arguments: str, address: str, parent: str) -> None:
     exit_with_parent(int(parent), Path(address.removeprefix("ipc://")).parent)
     try:
         with Listener(address, keys=None) as listener:
-            settings: WorkerArguments = msgspec.convert(json.loads(arguments), WorkerArguments)
-            engine_budget = msgspec.convert(json.loads(budget), MemoryBudget)
+            settings: WorkerArguments = from_argument(arguments, WorkerArguments)
+            engine_budget = from_argument(budget, MemoryBudget)
             build_worker(listener, *settings, engine_budget).server.serve_forever()
     except ForedraftError as error:
         sys.exit(str(error))

@@ -1,5 +1,6 @@
 """Python processes that the engine starts for itself, and that never outlive it."""
 
+import json
 import logging
 import os
 import shutil
@@ -9,10 +10,25 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from typing import Any
+
+import msgspec
 
 # A child's log is hidden, except for what it writes to this logger. Its parent logs that again.
 relayed_log = logging.getLogger("foredraft.relayed")
 _RELAYED = "foredraft warning: "
+
+
+def to_argument(value: object) -> str:
+    """Encodes a record for a child's command line.
+
+    msgspec's own JSON would refuse a path that is not UTF-8.
+    """
+    return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
+
+
+def from_argument(argument: str, kind: Any) -> Any:
+    return msgspec.convert(json.loads(argument), kind)
 
 
 class Child:

@@ -158,7 +158,7 @@ def _read_files(files: CheckpointFiles) -> tuple[tokenizers.Tokenizer, dict[str,
     # Most models have no template files, and a cached one that has a template must start without
     # the hub. They are fetched before tokenizer.json, so an interrupted download misses none.
     templates = _read_templates(files, config, not (is_cached and config.get("chat_template")))
-    tokenizer = tokenizers.Tokenizer.from_file(str(files.require("tokenizer.json")))
+    tokenizer = tokenizers.Tokenizer.from_buffer(files.require("tokenizer.json").read_bytes())
     if "eos_token" not in config:
         config |= files.read_json("special_tokens_map.json")
     return tokenizer, config | {"chat_template": templates}

@@ -15,7 +15,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -29,7 +28,7 @@ from foredraft._checkpoint.checkpoint import Checkpoint
 from foredraft._core.cache_groups import PAGE_SIZE, CacheGroups
 from foredraft._core.interfaces import Logits
 from foredraft._core.records import Batch, SampleRequest, TopK
-from foredraft._system.process import Child, relayed_log
+from foredraft._system.process import Child, relayed_log, to_argument
 from foredraft._types.errors import ForedraftError
 from foredraft._types.results import TokenLogprob
 
@@ -56,7 +55,7 @@ class RankGroup:
         with engine_end, rank_end:
             for end in (engine_end, rank_end):
                 end.setblocking(True)  # socket.setdefaulttimeout makes new sockets non-blocking.
-            arguments = [msgspec.json.encode(config).decode(), str(rank_end.fileno()), self.folder]
+            arguments = [to_argument(config), str(rank_end.fileno()), self.folder]
             child = Child(["-m", f"{__package__}.rank", *arguments], rank_end.fileno())
             self._connections.append(Connection(engine_end.detach()))
         self.children.append(child)

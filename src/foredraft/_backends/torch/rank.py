@@ -6,7 +6,6 @@ import threading
 from datetime import timedelta
 from multiprocessing.connection import Connection
 
-import msgspec
 import torch
 from torch import distributed
 
@@ -15,7 +14,7 @@ from foredraft._backends.torch.model import TorchBackend, TorchModel
 from foredraft._backends.torch.shard import Shard
 from foredraft._checkpoint.checkpoint import read_checkpoint
 from foredraft._checkpoint.source import open_source
-from foredraft._system.process import exit_with_parent, relay_warnings
+from foredraft._system.process import exit_with_parent, from_argument, relay_warnings
 from foredraft._types.errors import ForedraftError
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=2)  # How long a rank waits for the other ranks.
@@ -64,7 +63,7 @@ def _main(arguments: str, descriptor: str, folder: str, parent: str) -> None:
     relay_warnings()
     exit_with_parent(int(parent), folder)
     try:
-        config = msgspec.json.decode(arguments, type=messages.RankConfig)
+        config: messages.RankConfig = from_argument(arguments, messages.RankConfig)
         _serve(_load(config), Connection(int(descriptor)))
     except ForedraftError as error:
         print(error, file=sys.stderr, flush=True)
