@@ -66,6 +66,9 @@ def assert_every_command_runs(target, draft):
     text = foredraft("generate", target, "Hi", *brief).stdout
     assert len(text) == len("abcdefghi\n")
     assert foredraft("chat", target, *brief, stdin=b"Hi\n").stdout == text
+    assert f"The draft {draft} is in " in foredraft("pull", target, "--draft", draft).stdout
+    assert foredraft("draft-keys", "keys").returncode == 0
+    assert {each.name for each in Path("keys").iterdir()} == {"engine.key", "worker.key"}
     with draft_worker(draft) as worker, served(target, "--draft", worker.address) as server:
 
         def answers_with_drafts():
