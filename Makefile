@@ -4,18 +4,22 @@ BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard csrc/*.* csrc/*/*.*)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
 STUB := src/foredraft/_native.pyi
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # Container images often set this. Every process that a test starts would then compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-install test-arm test-emulated test-sanitized check format
+.PHONY: demo test test-long test-gpu test-install test-arm test-emulated test-sanitized check format
 .DELETE_ON_ERROR:
 
 demo: .venv/installed
 	$(BIN)/foredraft generate HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" --quantize int8
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not packaging" --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not long and not packaging"
+
+test-long: .venv/installed-dev
+	$(PYTEST) -m long
 
 # It installs nothing, so that it can run on a machine with no network.
 test-gpu:

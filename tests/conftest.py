@@ -61,6 +61,7 @@ def pytest_collection_finish():
         warm_up_vector_math()
     # Otherwise every full garbage collection scans all the objects of torch, transformers and Ray.
     gc.freeze()
+    gc.set_threshold(50_000)  # At the default of 700, collecting takes a tenth of the tests' time.
 
 
 def pytest_runtest_setup(item):

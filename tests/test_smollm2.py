@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.special import log_softmax
+from support.cases import long_except
 from support.engines import assert_accepted_and_rejected, essence, load_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -73,7 +74,7 @@ def test_prompts_and_texts_are_those_of_transformers():
         assert completion.text == tokenizer.decode(completion.token_ids, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+@pytest.mark.parametrize("quantize", long_except([None, "int8", "int4"], "int8"))
 def test_every_method_gives_the_same_ids_and_logprobs(quantize):
     params = [
         SamplingParams(max_tokens=20, logprobs=2),

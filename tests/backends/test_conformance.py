@@ -18,6 +18,7 @@ from support.backends import (
     ways,
 )
 from support.batches import BAD_SEGMENTS
+from support.cases import long_except
 from support.checkpoints import VOCABULARY, edit_tensors, random_checkpoint
 from support.engines import METHODS, assert_accepted_and_rejected, load_model, lockstep_llm
 from support.families import SMALL, TOKENS, keeping_large_drafts, make
@@ -195,7 +196,7 @@ def test_bad_window_pages_and_state_plans_raise(load, families, family, cases):
             model.run([Segment([0, 1], start, [1], **fields)])
 
 
-@every_family
+@pytest.mark.parametrize("family", long_except(SMALL, "llama3", "qwen3_5_moe", "gemma4"))
 @pytest.mark.usefixtures("simulated_clock")
 @keeping_large_drafts()
 def test_every_method_gives_the_tokens_of_plain_decoding(options, families, family):

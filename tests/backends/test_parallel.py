@@ -13,6 +13,7 @@ import psutil
 import pytest
 import torch
 from support.backends import assert_close, assert_trees_see_their_ancestors_alone, logprobs_alone
+from support.cases import long_except
 from support.checkpoints import random_checkpoint
 from support.engines import assert_accepted_and_rejected, eventually, load_model
 from support.families import SMALL, TOKENS
@@ -113,7 +114,9 @@ def test_closing_the_llm_kills_its_ranks(sharded, float32_pair):
     assert exit_codes(model) == [-signal.SIGKILL] * 2
 
 
-@pytest.mark.parametrize("family", ["llama2", "gemma4", "gpt2", "qwen3_5_moe", "gpt_oss"])
+@pytest.mark.parametrize(
+    "family", long_except(["llama2", "gemma4", "gpt2", "qwen3_5_moe", "gpt_oss"], "gpt_oss")
+)
 def test_two_ranks_match_transformers(sharded, families, family):
     """Between them, these families have every kind of split, and biases beside each."""
     assert_matches_transformers(sharded(families / family), families / family)

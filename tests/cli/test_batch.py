@@ -57,6 +57,7 @@ def lines_written():
     return OUT.read_bytes().count(b"\n") if OUT.exists() else 0
 
 
+@pytest.mark.long
 def test_a_job_that_is_killed_three_times_ends_as_an_unbroken_one(target, draft):
     chance = random.Random(0)
     write(

@@ -111,6 +111,7 @@ main()
 """
 
 
+@pytest.mark.long
 def test_a_job_killed_in_each_stage_resumes_to_the_same_draft(run, target, poor_draft, tmp_path):
     assert run(texts(100)).steps > 0  # Or both folders would hold the original draft.
     out = tmp_path / "killed"

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.cases import long_except
 from support.checkpoints import VOCABULARY
 from support.engines import (
     METHODS,
@@ -64,7 +65,15 @@ def assert_same(completions, expected):
     assert list(map(essence, completions)) == list(map(essence, expected))
 
 
-@pytest.mark.parametrize("family", [*RECURRENT, *WINDOWED, "granitemoe", "qwen3_moe", "ministral3"])
+@pytest.mark.parametrize(
+    "family",
+    long_except(
+        [*RECURRENT, *WINDOWED, "granitemoe", "qwen3_moe", "ministral3"],
+        "qwen3_5_moe",
+        "lfm2",
+        "gemma4",
+    ),
+)
 def test_every_method_matches_in_a_batch_after_a_prefix_hit_and_under_preemption(start, cold):
     first = [TEXT[:270], TEXT[300:301], TEXT[400:464], TEXT[:275]]
     first_answers = cold(first)

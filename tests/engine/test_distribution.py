@@ -10,6 +10,7 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
 from support.backends import running, ways
+from support.cases import long_except
 from support.checkpoints import random_checkpoint
 from support.engines import assert_accepted_and_rejected, load_model, lockstep_llm
 
@@ -92,19 +93,20 @@ def test_speculation_keeps_the_distribution(pair, rule, method, draft_tokens, to
     assert_accepted_and_rejected(completions)
 
 
-@pytest.mark.parametrize(
-    ("settings", "passes"),
-    [
-        ({"backup": "draft"}, None),
-        ({"backup": "lookup"}, None),
-        ({"backup": "auto", "draft_tokens": None}, None),
-        ({"backup": "draft"}, 1),
-        ({"backup": "draft", "downweight": 0.3, "fan_out": "geometric"}, None),
-        ({"backup": "lookup", "downweight": 0.3, "fan_out": "uniform"}, None),
-        ({"backup": "auto", "downweight": 0.0}, 2),
-    ],
-)
-def test_the_ratio_rule_keeps_the_distribution_under_ssd(pair, settings, passes):
+SSD_CASES = [
+    ({"backup": "auto", "draft_tokens": None}, None),
+    ({"backup": "draft"}, None),
+    ({"backup": "lookup"}, None),
+    ({"backup": "draft"}, 1),
+    ({"backup": "draft", "downweight": 0.3, "fan_out": "geometric"}, None),
+    ({"backup": "lookup", "downweight": 0.3, "fan_out": "uniform"}, None),
+    ({"backup": "auto", "downweight": 0.0}, 2),
+]
+
+
+@pytest.mark.parametrize("case", long_except(SSD_CASES, SSD_CASES[0]))
+def test_the_ratio_rule_keeps_the_distribution_under_ssd(pair, case):
+    settings, passes = case
     settings = {"draft_tokens": 2, "outcomes": 2} | settings
     speculation = Speculation("ssd", acceptance="ratio", **settings)
     completions, fit = sample(pair, speculation, link={"passes": passes})
@@ -124,6 +126,7 @@ def test_the_ratio_rule_keeps_the_distribution_under_ssd(pair, settings, passes)
         (Speculation("ssd", draft_tokens=2, outcomes=2, acceptance="ratio", downweight=0.3), SIZE),
     ],
 )
+@pytest.mark.long
 def test_the_torch_back_end_keeps_the_distribution(pair, way, speculation, top_k):
     with running(way) as options:
         completions, fit = sample(pair, speculation, top_k, **options)

@@ -11,6 +11,7 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.cases import long_except
 from support.checkpoints import VOCABULARY, random_checkpoint
 from support.clock import simulated_timings
 from support.engines import (
@@ -77,9 +78,10 @@ def gguf_of_many_types(folder):
     return convert(random_checkpoint(folder, **shape), folder / "m.gguf", extra=extra)
 
 
-@pytest.fixture(
-    scope="module", params=["f32", "f16", "bf16", "int8", "int4", "smollm3", "granite", "gguf-kv"]
-)
+TARGETS = ["f32", "f16", "bf16", "int8", "int4", "smollm3", "granite", "gguf-kv"]
+
+
+@pytest.fixture(scope="module", params=long_except(TARGETS, "bf16", "int8", "gguf-kv"))
 def engines(request, draft, families, tmp_path_factory):
     """Plain decoding on one thread, then every method on one and two, with a real worker."""
     dtype, quantize = ("bf16", request.param) if "int" in request.param else (request.param, None)

@@ -16,6 +16,7 @@ from random import Random
 from unittest import mock
 
 import pytest
+from support.cases import long_except
 from support.checkpoints import make_tokenizer, random_checkpoint
 from support.clock import simulated_timings
 from support.engines import (
@@ -198,7 +199,7 @@ def compare(llm, arguments, expected, rng, counts):
     eventually(lambda: holds_no_pages(engine_of(llm)))
 
 
-@pytest.mark.parametrize("model", ["small", "modern"])
+@pytest.mark.parametrize("model", long_except(["small", "modern"], "small"))
 def test_every_outcome_equals_that_of_plain_decoding_alone(model, request):
     fixtures = {"small": ("target", "draft"), "modern": ("modern", "modern_draft")}
     target, draft = map(request.getfixturevalue, fixtures[model])

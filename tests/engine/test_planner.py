@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.cases import long_except
 from support.checkpoints import make_tokenizer, random_checkpoint
 from support.engines import count_rows, draft_model_of, drafter_of, engine_of
 from support.limits import native_gpu_limits
@@ -220,7 +221,7 @@ def experts_rig(target, monkeypatch):
     return make
 
 
-@pytest.mark.parametrize("free_rows", [3, 5, 8, 24])
+@pytest.mark.parametrize("free_rows", long_except([3, 5, 8, 24], 5))
 @pytest.mark.parametrize("draft_share", [0.03, 0.15])
 def test_auto_keeps_up_with_the_best_fixed_setting(rig, free_rows, draft_share):
     fixed = [

@@ -8,6 +8,7 @@ from functools import cache, partial
 
 import jsonschema
 import pytest
+from support.cases import long_except
 from support.checkpoints import EOS, ids, random_checkpoint
 from support.dialects import (
     ANSWER,
@@ -225,7 +226,9 @@ def test_a_turn_ends_when_anything_but_a_call_follows_its_calls(llms):
 
 
 @pytest.mark.usefixtures("simulated_clock")
-@pytest.mark.parametrize("name", ["hermes", "qwen xml as text", "harmony", "gemma as text"])
+@pytest.mark.parametrize(
+    "name", long_except(["hermes", "qwen xml as text", "harmony", "gemma as text"], "hermes")
+)
 def test_every_method_gives_the_same_thought_and_answer(tmp_path, name):
     target = write_family(tmp_path / "target", FAMILIES[name])
     draft = write_family(tmp_path / "draft", FAMILIES[name], partial(random_checkpoint, noise=0.1))

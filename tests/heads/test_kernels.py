@@ -34,6 +34,7 @@ def head_logits(model):
 
 @pytest.mark.parametrize("way", ways("interpreted", "cuda"))
 @pytest.mark.parametrize("name", ["eagle3", "assistant_centroids", "dflash_sliding"])
+@pytest.mark.long
 def test_a_head_gives_the_references_logits(name, way, tiny_target, tiny_head):
     target = read_checkpoint(open_source(str(tiny_target(HEADS[name].target))))
     head = read_head(open_source(str(tiny_head(name))), target)

@@ -17,6 +17,7 @@ SPILL_LIMIT = 128  # Bytes for each thread. Q5_1's largest tile spills 72 on sm8
 
 
 @pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.long
 def test_every_kernel_compiles_and_fits(capability):
     environment = os.environ | {
         "TRITON_INTERPRET": "0",

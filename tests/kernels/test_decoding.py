@@ -21,6 +21,8 @@ from foredraft._backends.torch.kernels import attention, elementwise, experts, m
 from foredraft._backends.torch.passes import has_static_passes
 from foredraft._core.cache import CachePools
 
+pytestmark = pytest.mark.long
+
 DENSE, EXPERTS, HYBRID = "llama3", "gpt_oss", "qwen3_5"
 # Between them, these use every operation. A GPU runs all the families, in test_conformance.py.
 FAMILIES = [DENSE, EXPERTS, "gpt2", "gemma4", "qwen3_5_moe", "lfm2"]

@@ -195,6 +195,7 @@ def test_a_fault_is_logged_without_its_message(caplog):
     assert "secret" not in caplog.text + str(error.body)
 
 
+@pytest.mark.long
 def test_schemathesis_finds_no_server_error(target, tmp_path):
     with served(target, "--max-context", 128) as server:
         done = subprocess.run(

@@ -124,6 +124,7 @@ def by_replica(cluster, name):
     return list(values.values())
 
 
+@pytest.mark.long
 def test_both_replicas_stream_the_librarys_text(cluster, expected):
     with ThreadPoolExecutor(8) as pool:
         streams = list(pool.map(streamed, [cluster] * 40))
@@ -135,6 +136,7 @@ def test_both_replicas_stream_the_librarys_text(cluster, expected):
     assert cluster.http.get("/v1/models", headers={"Authorization": "Bearer no"}).status_code == 401
 
 
+@pytest.mark.long
 def test_everything_listens_on_loopback(cluster):
     processes = [cluster.driver, *cluster.driver.children(recursive=True)]
     sockets = [(p.name(), *each.laddr) for p in processes for each in p.net_connections("tcp")]
@@ -143,6 +145,7 @@ def test_everything_listens_on_loopback(cluster):
     assert [each for each in sockets if each[1] not in loopback] == []
 
 
+@pytest.mark.long
 def test_a_client_that_leaves_cancels_its_request(cluster):
     endless = {"model": "tiny", "prompt": "a", "max_tokens": 190_000}
     with cluster.client.completions.create(
@@ -153,6 +156,7 @@ def test_a_client_that_leaves_cancels_its_request(cluster):
     eventually(lambda: by_replica(cluster, "running") == [0, 0], 30)
 
 
+@pytest.mark.long
 def test_a_killed_replica_is_replaced_while_the_other_serves(cluster, expected):
     victim, survivor = replicas(cluster)
     victim.kill()

@@ -89,6 +89,7 @@ def generate_with_fault(llm, prompts, params, fault, rng):
     return completions if len(calls) > moment else None
 
 
+@pytest.mark.long
 def test_faults_at_random_points_change_no_token(
     target, draft, remote, tmp_path, monkeypatch, caplog
 ):

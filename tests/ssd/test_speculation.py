@@ -4,6 +4,7 @@ import json
 
 import pytest
 from msgspec.structs import replace
+from support.cases import long_except
 from support.checkpoints import random_checkpoint
 from support.engines import assert_accepted_and_rejected, drafter_of, lockstep_llm
 
@@ -60,7 +61,7 @@ def test_hits_and_misses_give_the_drafts_of_chain(target, draft, run, fan_out):
     assert sum(update.draft is None for update in updates(link)) == stats.outcome_misses > 0
 
 
-@pytest.mark.parametrize("fan_out", ["uniform", "geometric", "adaptive"])
+@pytest.mark.parametrize("fan_out", long_except(["uniform", "geometric", "adaptive"], "adaptive"))
 @pytest.mark.parametrize("passes", [None, 2])
 def test_trees_are_drafted_ahead_and_beat_chains_of_their_size(run, fan_out, passes):
     settings = {"draft_tokens": 8, "outcomes": 20, "fan_out": fan_out, "link": {"passes": passes}}
