@@ -1,6 +1,7 @@
 """The package works away from the checkout, with its declared dependencies alone."""
 
 import json
+import shlex
 import subprocess
 import sys
 import tarfile
@@ -19,7 +20,8 @@ from support.gguf_files import convert
 pytestmark = pytest.mark.packaging
 
 CHECKOUT = Path(__file__).parent.parent
-PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+SETTINGS = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
+PROJECT = SETTINGS["project"]
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +114,15 @@ def test_an_installed_copy_runs_and_names_the_extras_that_it_lacks(
     python = shared_environment / "bin" / "python"
     done = subprocess.run([python, "-c", script], capture_output=True, text=True)
     assert "foredraft[ray]" in done.stderr
+
+
+def test_a_wheel_passes_the_tests_that_cibuildwheel_runs(dist, install, tmp_path):
+    settings = SETTINGS["tool"]["cibuildwheel"]
+    environment = new_environment(tmp_path / "venv")
+    install(environment, dist["wheel"], *settings["test-requires"])
+    subprocess.run(["cp", "-R", *settings["test-sources"], tmp_path], cwd=CHECKOUT, check=True)
+    program, *arguments = shlex.split(settings["test-command"])
+    subprocess.run([environment / "bin" / program, *arguments], check=True)
 
 
 def test_the_oldest_dependencies_that_are_allowed_work(dist, install, tmp_path, target, draft):

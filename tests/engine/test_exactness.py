@@ -82,10 +82,12 @@ TARGETS = ["f32", "f16", "bf16", "int8", "int4", "smollm3", "granite", "gguf-kv"
 
 
 @pytest.fixture(scope="module", params=long_except(TARGETS, "bf16", "int8", "gguf-kv"))
-def engines(request, draft, families, tmp_path_factory):
+def engines(request, draft, tmp_path_factory):
     """Plain decoding on one thread, then every method on one and two, with a real worker."""
     dtype, quantize = ("bf16", request.param) if "int" in request.param else (request.param, None)
     if request.param in ("smollm3", "granite"):
+        # The other targets need no transformers, which a wheel's tests do not install.
+        families = request.getfixturevalue("families")
         folder, draft = families / request.param, families / "drafts" / request.param
     elif request.param == "gguf-kv":
         folder = draft = gguf_of_many_types(tmp_path_factory.mktemp("target"))
