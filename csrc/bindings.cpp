@@ -1,4 +1,5 @@
-// The module foredraft._native. Entry points check shapes and bounds, then release the GIL.
+// The module foredraft._native. Entry points check shapes and bounds. Those that are marked
+// WithoutGil release the GIL for the whole call.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>

@@ -1,8 +1,7 @@
 // The weight formats, and the one table that describes them.
 //
-// There is a format for each tensor type of GGUF, and it holds that type's weights exactly. The
-// kernels are generated from a format's traits. So a new type needs only a row here, and a reader
-// in stored_blocks.cpp.
+// Each format holds the weights of one of GGUF's tensor types exactly. The kernels are generated
+// from a format's traits. So a new type needs only a row here, and a reader in stored_blocks.cpp.
 #pragma once
 
 #include <cstddef>
@@ -101,8 +100,9 @@ constexpr FormatTraits kFormats[] = {
 };
 // clang-format on
 
-// Functions in the headers that kernels include are static. Otherwise the linker could keep a copy
-// that was compiled for AVX-512, and use it in code that must run on every processor.
+// Functions in the headers that kernels include are static or always inlined. Otherwise the linker
+// could keep a copy that was compiled for AVX-512, and use it in code that must run on every
+// processor.
 static constexpr bool has_every_format_in_order() {
   int index = 0;
   for (const FormatTraits& row : kFormats) {

@@ -99,7 +99,7 @@ struct Kernels {
   // Writes cap * tanh(x / cap), with the same padding as `activate`.
   void (*soft_cap)(const float* x, int count, float cap, float* out);
 
-  // In these three, `next_state` may be `state` itself. convolve skips any result that is null.
+  // Below, `next_state` may be `state` itself. convolve skips any result that is null.
   void (*convolve)(const float* state, const float* weights, int taps, const float* x, int count,
                    float* out, float* next_state);
   // Writes the token's output, and the kPanelWidth numbers u by which it updates the state.

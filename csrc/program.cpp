@@ -166,6 +166,7 @@ void Program::linear(int in, std::vector<std::shared_ptr<Matrix>> matrices,
   std::vector<Buffer*> ys;
   int panels = 0;
   for (size_t i = 0; i < matrices.size(); ++i) {
+    require(matrices[i] != nullptr, "a matrix is missing");
     const Matrix& matrix = *matrices[i];
     require(matrix.inputs == x.width, "a matrix does not fit its input");
     require(matrix.format == matrices[0]->format, "matrices differ in format");

@@ -69,8 +69,8 @@ bool in_one_binade(float a, float b) {
          std::ilogb(a) == std::ilogb(b);
 }
 
-// Returns the very float that `count` subtractions of `amount` give, in O(log count) steps. A
-// product would round differently, and change a seed's text.
+// Returns the very float that `count` subtractions of `amount` give, in O(log count) steps. Release
+// 0.1.0 subtracts once for each occurrence, and a product would change its texts by rounding.
 //
 // The floats of a binade, which lie between two powers of two, are evenly spaced. So every
 // subtraction within one moves by the same step, except that the first may break a tie the other
@@ -139,7 +139,7 @@ class RowSampler {
     std::copy_n(logits, vocab_size_, row);
     if (request.history) apply_penalties(row, *request.history);
     for (const auto& [token, bias] : sampling_.bias) {
-      if (in_vocabulary(token)) row[token] = std::min(row[token] + bias, kMaxLogit);
+      if (is_adjustable(row, token)) row[token] = std::min(row[token] + bias, kMaxLogit);
     }
     if (request.allowed) {
       const int covered = int(std::min(size_t(vocab_size_), 8 * request.allowed->bytes));
@@ -180,7 +180,7 @@ class RowSampler {
   // The repetition penalty looks at the prompt and the output. The presence and frequency penalties
   // look at the output only, in which the token occurs `count` times.
   void penalise(float* row, int token, int count) const {
-    if (!in_vocabulary(token)) return;
+    if (!is_adjustable(row, token)) return;
     const float penalty = sampling_.repetition_penalty;
     float logit = row[token];
     logit = std::clamp(logit > 0 ? logit / penalty : logit * penalty, -kMaxLogit, kMaxLogit);
@@ -189,6 +189,11 @@ class RowSampler {
       logit = subtract_repeatedly(logit, sampling_.frequency_penalty, count);
     }
     row[token] = logit;
+  }
+
+  // A logit that is not finite is left alone, because clamping it would hide an overflow.
+  bool is_adjustable(const float* row, int token) const {
+    return in_vocabulary(token) && std::isfinite(row[token]);
   }
 
   bool in_vocabulary(int token) const { return 0 <= token && token < vocab_size_; }

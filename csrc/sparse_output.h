@@ -12,6 +12,7 @@ namespace foredraft {
 
 class SparseOutput {
  public:
+  // The rows' tokens must be distinct, or two tasks would write the same logit.
   SparseOutput(std::shared_ptr<Matrix> weights, std::vector<int> row_tokens, int vocabulary)
       : matrix(std::move(weights)), vocabulary(vocabulary), tokens_(std::move(row_tokens)) {
     require(tokens_.size() == size_t(matrix->count) * matrix->outputs, "each row needs a token");
@@ -20,7 +21,8 @@ class SparseOutput {
 
   int token(int row) const { return tokens_[row]; }
 
-  // Gives each of `rows` a new token, and copies that token's weights from the whole matrix.
+  // Gives each of the distinct `rows` a new token, and copies that token's weights from the whole
+  // matrix.
   void assign(Device& device, const Matrix& whole, const std::vector<int>& rows,
               const std::vector<int>& tokens) {
     require(whole.format == matrix->format && whole.inputs == matrix->inputs &&
@@ -48,7 +50,7 @@ class SparseOutput {
     for (const int token : tokens) require(0 <= token && token < vocabulary, "token out of range");
   }
 
-  std::vector<int> tokens_;  // Of each row, numbered through all the clusters.
+  std::vector<int> tokens_;  // Each row's token. Rows are numbered through all the clusters.
 };
 
 }  // namespace foredraft

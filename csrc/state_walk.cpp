@@ -65,8 +65,9 @@ class WalkBuilder {
   }
 
  private:
-  // The last child may overwrite the scratch state `level`, and the others use the next one. The
-  // likeliest child is the last, so a tree needs few of them, and a chain needs one.
+  // A node's last child may overwrite the scratch state `level`, which no sibling still needs. The
+  // earlier children use the next one. The likeliest child is visited last, so a tree needs few
+  // scratch states, and a chain needs one.
   void walk_below(int parent, StatePlace at, int level) {
     for (const int child : children_of(parent)) {
       if (children_of(child).empty()) {
@@ -86,7 +87,7 @@ class WalkBuilder {
                            is_logged ? plan_.log[log_index(entry)] : -1, from, to});
   }
 
-  // The committed rows of this pass have no log rows.
+  // The entry's index in the plan's log, which skips the committed entries that this pass runs.
   int log_index(int entry) const {
     return entry - plan_.length - (entry >= segment_.start ? first_new_node_ - segment_.start : 0);
   }

@@ -6,7 +6,8 @@
 namespace foredraft {
 
 // The types from IQ1_S to IQ3_S store indices into a fixed list of short vectors. This is that
-// list, one vector after another. Each byte is the rank of a number among those that the list uses.
+// list, one vector after another. Each byte is a number's rank: its index among the list's distinct
+// numbers, in ascending order.
 struct Codebook {
   const uint8_t* ranks;
   size_t size;

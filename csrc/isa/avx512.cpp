@@ -8,7 +8,7 @@ namespace foredraft {
 namespace {
 
 constexpr RegisterTile kFloatTile{.rows = 4, .vectors = 2, .steps = 8};
-constexpr RegisterTile kQuantizedTile{.rows = 8, .vectors = 2, .steps = kBlockSteps};
+constexpr QuantizedTile kQuantizedTile{.rows = 8, .vectors = 2};
 constexpr Prefetch kPrefetch{.level = 2, .bytes = 8192, .bytes_for_few_rows = 2048};
 constexpr int kAttentionRows = 12;
 

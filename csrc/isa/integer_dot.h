@@ -53,7 +53,8 @@ struct Int32Dot {
 // each block.
 //
 // With wide quants, 16 bits suffice only if the inputs are quantized a little more coarsely, which
-// costs them less than one bit. min_amax raises a block's scale until its quants x meet two limits:
+// usually costs them less than one bit, and at most about two. min_amax raises a block's scale
+// until its quants x meet two limits:
 //
 // - |x0 + x1| <= 128 for each pair, if the weights' quants go up to 255. A pair's sum saturates.
 // - kMaxLevel * sum(|x|) < 2^15 over the inputs that share a 16-bit sum. That sum may wrap on the

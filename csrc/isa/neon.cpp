@@ -8,7 +8,7 @@ namespace foredraft {
 namespace {
 
 constexpr RegisterTile kFloatTile{.rows = 4, .vectors = 2, .steps = 8};
-constexpr RegisterTile kQuantizedTile{.rows = 6, .vectors = 4, .steps = kBlockSteps};
+constexpr QuantizedTile kQuantizedTile{.rows = 6, .vectors = 4};
 constexpr Prefetch kPrefetch{.level = 1, .bytes = 4096, .bytes_for_few_rows = 2048};
 constexpr int kAttentionRows = 12;
 

@@ -6,7 +6,7 @@ namespace foredraft {
 namespace {
 
 constexpr RegisterTile kFloatTile{.rows = 2, .vectors = 1, .steps = 8};
-constexpr RegisterTile kQuantizedTile{.rows = 1, .vectors = 1, .steps = kBlockSteps};
+constexpr QuantizedTile kQuantizedTile{.rows = 1, .vectors = 1};
 constexpr Prefetch kPrefetch{.level = 1, .bytes = 4096, .bytes_for_few_rows = 2048};
 constexpr int kAttentionRows = 4;
 

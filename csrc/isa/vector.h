@@ -18,6 +18,8 @@ typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
 typedef uint8_t Bytes __attribute__((vector_size(kLanes * 4)));
 
 constexpr float kInfinity = __builtin_inff();
+constexpr int kBlockVectors = kBlockSize / kLanes;
+constexpr int kPanelVectors = kPanelWidth / kLanes;
 
 // Into which level of cache a matmul prefetches its weights, and how many bytes ahead.
 struct Prefetch {
@@ -44,6 +46,7 @@ FOREDRAFT_INLINE T max_of(T a, T b) {
   return a > b ? a : b;
 }
 
+// Subtracting zero changes no float, not even -0, so the compiler emits a plain broadcast.
 FOREDRAFT_INLINE Floats splat(float value) { return value - Floats{}; }
 FOREDRAFT_INLINE Ints splat(int32_t value) { return value + Ints{}; }
 FOREDRAFT_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
@@ -72,6 +75,11 @@ FOREDRAFT_INLINE void store_partial(float* to, int count, Floats lanes) {
 // sums of `rows` rows. A vector covers kLanes outputs, and a step covers 32 bits of a row's inputs.
 struct RegisterTile {
   int rows, vectors, steps;
+};
+
+// A quantized matmul's tile always has the steps of one whole block.
+struct QuantizedTile {
+  int rows, vectors;
 };
 
 // Calls visit(Constant<count>{}) if `count` is from 1 to Max.

@@ -64,7 +64,8 @@ void soft_cap(const float* in, int count, float cap, float* out) {
   for (int i = 0; i < count; i += kLanes) {
     const Floats x = load<Floats>(in + i);
     const Floats tanh = 1.0f - 2.0f / (1.0f + exp_lanes(x * (2 / cap)));
-    store(out + i, cap * tanh + x * 0.0f);  // The last term keeps an overflow from being hidden.
+    // x * 0 is NaN if x is infinite, so a logit that overflowed is reported and not capped.
+    store(out + i, cap * tanh + x * 0.0f);
   }
 }
 

@@ -4,8 +4,6 @@
 namespace foredraft {
 namespace {
 
-constexpr int kBlockVectors = kBlockSize / kLanes;
-
 typedef uint16_t Bfloats __attribute__((vector_size(kLanes * 2)));
 
 FOREDRAFT_INLINE Half to_half(float value) {
@@ -43,7 +41,9 @@ struct FloatLanes<Format::BF16> {
   }
   static FOREDRAFT_INLINE void write(void* to, Floats x) {
     const Uints to_nearest_even = Uints(x) + 0x7FFF + (Uints(x) >> 16 & 1);
-    store(to, __builtin_convertvector(to_nearest_even >> 16, Bfloats));
+    // Rounding would turn some NaNs into zero or infinity.
+    const Uints bits = x == x ? to_nearest_even >> 16 : Uints{} + 0x7FC0;
+    store(to, __builtin_convertvector(bits, Bfloats));
   }
 };
 

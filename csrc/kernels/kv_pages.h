@@ -53,7 +53,8 @@ FOREDRAFT_INLINE Floats load_numbers(const int8_t* from) { return to_floats(load
 struct Lines {
   const uint8_t* data;
   int count;
-  // The processor cannot predict which page comes next, so as many lines from here are prefetched.
+  // What is read next, in another page. The processor cannot predict it, so `count` of its lines
+  // are prefetched.
   const uint8_t* next;
 };
 
@@ -61,8 +62,8 @@ template <class Number, bool Accumulate, int Rows>
 __attribute__((noinline)) void multiply_tile(const Lines& given, StridedView a, StridedView out) {
   const Lines lines = given;
   // Few rows take whole lines, so that enough sums are independent to hide their latency.
-  constexpr int kVectors = Rows * kBlockVectors <= 2 * kAttentionRows ? kBlockVectors : 2;
-  constexpr int kParts = kBlockVectors / kVectors, kLineBytes = kPanelWidth * sizeof(Number);
+  constexpr int kVectors = Rows * kPanelVectors <= 2 * kAttentionRows ? kPanelVectors : 2;
+  constexpr int kParts = kPanelVectors / kVectors, kLineBytes = kPanelWidth * sizeof(Number);
   const auto* numbers = reinterpret_cast<const Number*>(lines.data);
   for (int part = 0; part < kParts; ++part) {
     const int column = part * kVectors * kLanes;

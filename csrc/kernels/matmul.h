@@ -30,7 +30,7 @@ struct Matmul<Format::BF16> : FloatMatmul<Format::BF16, Bf16Step> {};
 void matmul(const MatmulArgs& args) {
   alignas(kCacheLine) float sums[kRowChunk * kPanelWidth];
   for (int i = 0; i < args.rows * kPanelWidth; i += kLanes) store(sums + i, Floats{});
-  // Another thread has often used these lines last, so they take long to arrive.
+  // The output and the residual are often in another core's cache, and so are slow to load.
   for (int row = 0; row < args.rows; ++row) {
     for (int output = 0; output < kPanelWidth; output += kCacheLine / sizeof(float)) {
       __builtin_prefetch(args.out + row * args.out_stride + output, 1);

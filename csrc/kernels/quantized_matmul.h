@@ -6,7 +6,7 @@
 //   scale * input_scale * (sum(w * x) - zero_point * sum(x))  +  offset * input_scale * sum(x)
 //
 // The terms in sum(x) are the same for every output, so InputBlock computes them once. A
-// superblock's blocks are summed apart, so that its 16-bit scale is applied only once.
+// superblock's blocks go into a temporary sum, which is multiplied once by its 16-bit scale.
 #pragma once
 
 #include "float_block.h"

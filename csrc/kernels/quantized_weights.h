@@ -16,8 +16,6 @@ FOREDRAFT_INLINE Bytes level_table(Format format) {
   return table;
 }
 
-constexpr int kPanelVectors = kPanelWidth / kLanes;
-
 // What a block's integer sums are multiplied by, for kLanes outputs. A format with superblocks has
 // multipliers and no scale, and its offsets are in units of the superblock's scale.
 template <Format kFormat>

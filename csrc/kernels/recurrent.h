@@ -25,13 +25,13 @@ void convolve(const float* state, const float* weights, int taps, const float* x
 // The output is (a S + k u')'q = a S'q + (k . q) u. So one reading of the old state gives both u
 // and the output, and a leaf of a draft tree never computes its new state.
 void delta_outputs(const float* state, const DeltaInputs& in, float* update, float* out) {
-  Floats by_key[kBlockVectors] = {}, by_query[kBlockVectors] = {};
+  Floats by_key[kPanelVectors] = {}, by_query[kPanelVectors] = {};
   for (int i = 0; i < in.key_dim; ++i, state += kPanelWidth) {
     const Floats key = splat(in.key[i]), query = splat(in.query[i]);
     prefetch<kPrefetch.level>(state + kStatePrefetchFloats);
     prefetch<kPrefetch.level>(state + kStatePrefetchFloats + kPanelWidth / 2);
     FOREDRAFT_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
+    for (int v = 0; v < kPanelVectors; ++v) {
       const Floats line = load<Floats>(state + v * kLanes);
       by_key[v] = multiply_add(line, key, by_key[v]);
       by_query[v] = multiply_add(line, query, by_query[v]);
@@ -44,7 +44,7 @@ void delta_outputs(const float* state, const DeltaInputs& in, float* update, flo
   }
   const Floats overlap = splat(sum_lanes(products));
   FOREDRAFT_UNROLL
-  for (int v = 0; v < kBlockVectors; ++v) {
+  for (int v = 0; v < kPanelVectors; ++v) {
     const int first = v * kLanes, left = in.columns - first;
     const Floats u = in.beta * (load_partial(in.value + first, left, 0) - in.decay * by_key[v]);
     store(update + first, u);
@@ -58,7 +58,7 @@ void delta_update(const float* state, int key_dim, const float* key, float decay
   for (int i = 0; i < key_dim; ++i, state += kPanelWidth, next_state += kPanelWidth) {
     const Floats k = splat(key[i]);
     FOREDRAFT_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
+    for (int v = 0; v < kPanelVectors; ++v) {
       const Floats decayed = decay * load<Floats>(state + v * kLanes);
       store(next_state + v * kLanes, multiply_add(k, u.vectors[v], decayed));
     }

@@ -8,8 +8,9 @@ namespace {
 
 constexpr float kLn2 = 0.69314718f;
 
-// Computes exp(x) to within two units in the last place, and gives exactly 0 below -87. It writes
-// x = power * ln 2 + rest, so that exp(x) = 2^power * exp(rest), and sums a series for exp(rest).
+// Computes exp(x) to within two units in the last place, but gives 0 below -87 and exp(88)
+// above 88. It writes x = power * ln 2 + rest, so that exp(x) = 2^power * exp(rest), and sums a
+// series for exp(rest).
 FOREDRAFT_INLINE Floats exp_lanes(Floats x) {
   const Floats clamped = min_of(splat(88.0f), max_of(splat(-87.0f), x));
   const Ints power = round_to_ints(clamped * (1 / kLn2));

@@ -28,9 +28,13 @@ struct ExpertGroup {
 void choose_experts(const float* logits, const ExpertWeights& weights, int top_k, bool renormalize,
                     Choice* chosen) {
   const int experts = weights.gate->count;
+  // A NaN is always chosen, so that it reaches the output and is reported.
+  const auto rank = [&](int expert) {
+    return std::isnan(logits[expert]) ? HUGE_VALF : logits[expert];
+  };
   for (int expert = 0; expert < experts; ++expert) {  // An insertion sort of the best top_k.
     int at = std::min(expert, top_k);
-    for (; at > 0 && logits[expert] > logits[chosen[at - 1].expert]; --at) {
+    for (; at > 0 && rank(expert) > rank(chosen[at - 1].expert); --at) {
       if (at < top_k) chosen[at] = chosen[at - 1];
     }
     if (at < top_k) chosen[at].expert = expert;
@@ -146,7 +150,6 @@ void Program::experts(int in, int router_logits, ExpertWeights weights, Activati
 
     // A panel of gate and up outputs is one block of the down matrix's inputs. So one task goes
     // all the way from an expert's input to that block.
-    static_assert(kPanelWidth == kBlockSize);
     const PreparedInputs hidden =
         reserve_inputs(expert_scratch_.hidden, down.format, down.inputs, int(choices.size()));
     device_->pool.run(groups * gate.panels(), [&](int task, int) {

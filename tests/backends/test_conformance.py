@@ -27,7 +27,7 @@ from support.gguf_files import convert
 from support.passes import end_pass, new_cache, next_segment
 from transformers import LlamaForCausalLM
 
-from foredraft import SamplingParams
+from foredraft import LLM, ForedraftError, SamplingParams
 from foredraft._backends.torch.padded_batch import FIRST_PAGE_SLOT
 from foredraft._core.cache import CachePools
 from foredraft._core.records import NO_PAGE, Segment, StatePlan
@@ -154,6 +154,17 @@ def test_a_sequence_that_overflowed_spoils_no_other(load, copy):
     model.run([Segment([0, 1], 0, [9] * 64, num_logits=0)])
     batch = [Segment([1], 0, [5, 6, 7], num_logits=3), Segment([2], 0, [9] * 20, num_logits=0)]
     assert_close(logprob_rows(model, batch), alone(model, [5, 6, 7]), 0.02)
+
+
+@pytest.mark.parametrize("expert", [0, -1])
+def test_a_damaged_router_gives_an_error(options, families, tmp_path, expert):
+    def spoil(tensors):
+        tensors["model.layers.0.block_sparse_moe.router.layer.weight"][expert] = np.nan
+
+    folder = shutil.copytree(families / "granitemoe", tmp_path / "model")
+    edit_tensors(folder, spoil)
+    with LLM(folder, **options) as llm, pytest.raises(ForedraftError, match="not finite"):
+        llm.generate([[5, 6, 7]], SamplingParams(max_tokens=1))
 
 
 def test_a_bad_batch_or_move_raises_and_leaves_the_model_usable(load, target):

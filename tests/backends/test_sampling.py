@@ -114,6 +114,12 @@ def test_logits_that_are_not_finite_give_no_tokens(place, top_p):
         assert not logits.probabilities(asked)[0].any()
 
 
+@pytest.mark.parametrize("change", [{"history": [1]}, {"bias": ((1, -100.0),)}])
+def test_a_penalty_or_a_bias_does_not_hide_an_infinite_logit(place, change):
+    asked = [query(2, repetition_penalty=1.1, **change)]
+    assert logits_of(place, [[0, np.inf]]).top_k(asked, 2)[0].tokens == []
+
+
 @pytest.mark.parametrize("count", [0, 3])
 def test_logprobs_match_log_softmax(place, count):
     values = np.random.default_rng(0).normal(size=1001) * 5

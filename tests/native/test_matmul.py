@@ -51,6 +51,18 @@ def test_every_half_survives_packing(device):
     np.testing.assert_array_equal(read_out(device, table), halves.astype(np.float32))
 
 
+@pytest.mark.parametrize("bits", [0x7FC00000, 0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001])
+def test_a_nan_stays_one_when_it_is_rounded_to_bf16(device, bits):
+    nan = np.array([[bits]], np.uint32).view(np.float32)
+    assert np.isnan(read_out(device, matrix(device, nan, Format.bf16))).all()
+
+
+def test_a_missing_matrix_is_refused(device):
+    program = _native.Program(device)
+    with pytest.raises(ValueError, match="missing"):
+        program.linear(program.add_buffer(32), [None], None, [program.add_buffer(32)])
+
+
 @pytest.mark.parametrize("packed", FORMATS)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 33, 31), (7, 64, 96), (131, 45, 600)])
 def test_matmul_matches_numpy(device, isa, packed, shape):

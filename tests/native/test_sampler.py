@@ -105,6 +105,12 @@ def test_logits_that_are_not_finite_give_no_tokens(isa):
         assert logits_of(isa, values).top_k([query(40, temperature=1.0)], 2)[0].tokens == []
 
 
+@pytest.mark.parametrize("change", [{"history": [1]}, {"bias": ((1, -100.0),)}])
+def test_a_penalty_or_a_bias_does_not_hide_an_infinite_logit(isa, change):
+    asked = [query(2, repetition_penalty=1.1, **change)]
+    assert logits_of(isa, [0, np.inf]).top_k(asked, 2)[0].tokens == []
+
+
 def test_logprobs_match_log_softmax(isa):
     values = (np.random.default_rng(0).normal(size=1001) * 5).astype(np.float32)
     expected = log_softmax(values.astype(np.float64))

@@ -17,7 +17,9 @@ from foredraft._backends.torch.transfers import upload
 from foredraft._core.history import History
 from foredraft._core.records import SampleRequest, Sampling
 
-MAX_LOGIT = 1e30  # Penalties and biases are clamped to this, so that they cannot overflow.
+# Penalties and biases are clamped to this, so that they cannot overflow. They skip a logit that is
+# not finite, because clamping it would hide the model's own overflow.
+MAX_LOGIT = 1e30
 MIN_TEMPERATURE = 1e-30  # Avoids 0 / 0 where a temperature rounds to zero in float32.
 _MIN_BIAS = -3.4e38  # A lower bias does not fit in float32, and bans its token.
 
@@ -139,8 +141,9 @@ class Sampler:
         scaled = torch.where(logits > 0, logits / repetition, logits * repetition)
         penalties = presence * (counts > 0) + frequency * counts
         penalised = scaled.clamp_(-MAX_LOGIT, MAX_LOGIT) - penalties
+        is_penalised = (occurrences > 0) & logits.isfinite()
         # A token that is listed twice gets the same value twice.
-        self._logits.scatter_(1, tokens, torch.where(occurrences > 0, penalised, logits))
+        self._logits.scatter_(1, tokens, torch.where(is_penalised, penalised, logits))
 
     def _earlier_tokens(self) -> tuple[Tensor, Tensor]:
         """Lists each request's earlier tokens, with repeats and with other tokens as padding.
@@ -170,8 +173,9 @@ class Sampler:
         if biases:
             index = self._upload(list(biases), np.int64)
             amounts = self._upload(list(biases.values()), np.float32)
-            biased = self._flat_logits.index_select(0, index) + amounts
-            self._flat_logits.index_copy_(0, index, biased.clamp_(max=MAX_LOGIT))
+            logits = self._flat_logits.index_select(0, index)
+            biased = (logits + amounts).clamp_(max=MAX_LOGIT)
+            self._flat_logits.index_copy_(0, index, torch.where(logits.isfinite(), biased, logits))
 
     def _apply_masks(self) -> None:
         """Masks the ids that a request's target lacks, and the tokens that its grammar forbids."""

@@ -34,7 +34,7 @@ _PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
 class TileSizes(NamedTuple):
-    """They depend on the layer alone, because the order of a sum may depend on them."""
+    """Tile sizes never depend on the batch, because they set the order of sums."""
 
     queries: int  # Pairs of a row and a head. The heads that share a KV head are in one tile.
     keys: int

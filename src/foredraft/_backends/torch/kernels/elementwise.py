@@ -13,7 +13,7 @@ from foredraft._backends.torch.kernel_choice import seeded_normal
 from foredraft._backends.torch.weights import TorchWeights
 from foredraft._models.ops import Activation
 
-_TILE_NUMBERS = 1024  # Eight for each thread, which one instruction loads in 16 bits.
+_TILE_NUMBERS = 1024  # Each of 128 threads gets eight. At 16 bits, that is one 128-bit load.
 
 
 @triton.jit

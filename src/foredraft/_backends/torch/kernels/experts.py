@@ -255,7 +255,7 @@ def _check_layer(weights: TorchWeights, config: ExpertsConfig, names: ExpertWeig
 
 
 class ReferenceExperts(ExpertArithmetic):
-    """The reference for one rank's term, where only the first rank's has the last bias."""
+    """The reference for one rank's partial sum. Only rank 0 adds the down projection's bias."""
 
     def __init__(self, weights: TorchWeights) -> None:
         self._weights = weights

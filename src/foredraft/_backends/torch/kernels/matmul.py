@@ -41,7 +41,7 @@ class MatmulTile(NamedTuple):
     outputs: int
     step: int
     warps: int
-    stages: int  # As many as fit in 99 KB of shared memory, or as hide the memory's latency.
+    stages: int  # Enough to hide the memory's latency, within 99 KB of shared memory.
 
 
 _PLAIN_TILES = (

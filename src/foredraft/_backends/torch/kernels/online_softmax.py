@@ -59,7 +59,7 @@ def partials_kernel(
     items: tl.tensor,
     scale: float,
     window: int,
-    lookahead: int,
+    lookahead: int,  # How far past its own position a row sees, which is 0 if it is causal.
     KV_HEADS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,

@@ -72,7 +72,8 @@ def _convolve_kernel(
         total = tl.zeros([BLOCK_STEPS, BLOCK_CHANNELS], tl.float32)
         state_row = tl.full([BLOCK_STEPS, 1], TAPS - 1, tl.int32)
         for back in tl.static_range(TAPS):
-            # Once the steps run out, `step` names the source slot, which is read from its end.
+            # A `step` below -1 is -2 - slot, and -1 is a state of zeros. The earlier inputs then
+            # come from that slot, newest first.
             state_row -= (step < 0).to(tl.int32)
             source = slots + ((-2 - step) * (TAPS - 1) + state_row) * CHANNELS
             held = tl.load(source + channel, wanted & (step < -1), 0.0)

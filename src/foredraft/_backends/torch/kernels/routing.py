@@ -103,8 +103,8 @@ def _group_kernel(
             is_own = (tl.load(chosen + pair, pair < pairs, padding) == expert).to(tl.int32)
             tl.store(order + end + tl.cumsum(is_own, 0) - 1, pair, is_own != 0)
             end += tl.sum(is_own)
-    # Both terms of the minimum grow by at least this expert's groups from it to the next expert.
-    # So each program finds its own part of the table without knowing how the others are filled.
+    # From this expert to the next, both terms of the minimum grow by at least its number of groups.
+    # So the experts' parts of the table never overlap, and no program waits for another's count.
     first_group = tl.minimum(start, start // group_size + expert)
     end_group = tl.where(expert < padding, tl.minimum(end, end // group_size + expert + 1), groups)
     for first in range(first_group, end_group, GROUP_BLOCK):

@@ -22,9 +22,9 @@ from foredraft._core.records import SampleRequest, Sampling
 # These fields are integers.
 ROW = tl.constexpr(0)
 NOISE_KEY = tl.constexpr(1)
-HISTORY = tl.constexpr(2)  # Tokens, and then their counts. It starts at 0 if there is no history.
+HISTORY = tl.constexpr(2)  # Tokens, and then their counts. Its start is 0 if there is no history.
 PATH = tl.constexpr(4)
-ALLOWED = tl.constexpr(6)  # A bit for each token. It starts at 0 if there is no grammar.
+ALLOWED = tl.constexpr(6)  # A bit for each token. Its start is 0 if there is no grammar.
 WITHHELD = tl.constexpr(8)
 BIAS = tl.constexpr(10)  # Tokens, and then their biases as float32.
 VOCABULARY = tl.constexpr(12)

@@ -63,12 +63,6 @@ def _places_in(listed: tl.tensor, size: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _at_most(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
-    """Unlike tl.minimum, this keeps a NaN."""
-    return tl.where(x > limit, limit, x)
-
-
-@triton.jit
 def _penalise(
     logits: tl.tensor,
     inputs: tl.tensor,
@@ -88,7 +82,7 @@ def _penalise(
         counts += (tokens == tl.load(drafted + step * depth_step)).to(tl.int32)
     repetition = load_float32(record + REPETITION_PENALTY)
     scaled = tl.where(logits > 0, tl.div_rn(logits, repetition), logits * repetition)
-    scaled = _at_most(tl.where(scaled < -_MAX_LOGIT, -_MAX_LOGIT, scaled), _MAX_LOGIT)
+    scaled = tl.minimum(tl.maximum(scaled, -_MAX_LOGIT), _MAX_LOGIT)
     frequency = load_float32(record + FREQUENCY_PENALTY)
     penalty = load_float32(record + PRESENCE_PENALTY) + frequency * counts.to(tl.float32)
     return tl.where(counts > 0, scaled - penalty, tl.where(places >= 0, scaled, logits))
@@ -115,6 +109,7 @@ def _process_kernel(
     is_allowed = tokens < tl.load(record + VOCABULARY).to(tl.int32)
     logits = tl.load(source + tl.load(record + ROW) * stride + tokens, is_allowed, 0.0)
     logits = logits.to(tl.float32)
+    given = logits
     if tl.load(record + HISTORY) != 0:
         own_drafted = drafted + tl.program_id(1) * row_step
         logits = _penalise(logits, inputs, row, own_drafted, depth_step, depth)
@@ -122,7 +117,8 @@ def _process_kernel(
     if bias_size > 0:
         places = _places_in(biased, bias_size, row)
         bias = tl.load(biased + bias_size + places, places >= 0, 0).to(tl.float32, bitcast=True)
-        logits = tl.where(places >= 0, _at_most(logits + bias, _MAX_LOGIT), logits)
+        logits = tl.where(places >= 0, tl.minimum(logits + bias, _MAX_LOGIT), logits)
+    logits = tl.where(tl.abs(given) < INFINITY, logits, given)  # Clamping would hide an overflow.
     if tl.load(record + ALLOWED) != 0:
         bits, words = _list_at(inputs, ALLOWED)
         word = tl.load(bits + (tokens >> 5), (tokens >> 5) < words, 0)

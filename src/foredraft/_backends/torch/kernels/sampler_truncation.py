@@ -72,7 +72,8 @@ def _histogram_kernel(
     # Most tokens are plainly past the cutoff. Leaving them out spares most of the atomics.
     if top_k > 0:
         amounts = tl.full([BLOCK], 1, tl.int64)
-        # Each of these parts has a logit that reaches the floor, so the best few all reach it.
+        # The block is cut into _SMALL_TOP_K parts, and the floor is the least of their maxima. That
+        # many logits reach it, so a top-k of at most that size keeps no lower one.
         floor = tl.min(tl.max(tl.reshape(logits, [_SMALL_TOP_K, BLOCK // _SMALL_TOP_K]), 1), 0)
         matters = (logits > -INFINITY) & (
             logits >= tl.where(top_k > _SMALL_TOP_K, -INFINITY, floor)
