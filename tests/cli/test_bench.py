@@ -1,4 +1,5 @@
 import json
+import re
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler
 from unittest import mock
@@ -59,6 +60,16 @@ def test_methods_and_a_peer_are_compared(target, draft, peer):
     expected = {"model": "served", "max_tokens": 20, "temperature": 0, "cache_prompt": False}
     assert peer.bodies[-1].items() >= expected.items()
     assert [body["seed"] for body in peer.bodies[1:]] == [0, 1, 2, 3, 4, 5]  # After the warm-up.
+
+
+@pytest.mark.parametrize(
+    ("methods", "warned"),
+    [("off,lookup,auto", []), ("off,lookup", ["off", "lookup"]), ("off:draft=x,auto", ["off"])],
+)
+def test_a_draft_is_warned_of_only_if_it_goes_unused(target, draft, methods, warned):
+    done = invoke("bench", target, "--draft", draft, "--methods", methods, "--max-tokens", 2)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"draft has no effect on this '(\w+)'", done.stderr) == warned
 
 
 def test_a_method_may_have_its_own_temperature(target):

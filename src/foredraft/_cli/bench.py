@@ -14,7 +14,12 @@ from foredraft._api.prompt_record import PromptRecord
 from foredraft._cli import flags
 from foredraft._cli.bench_report import check_report, write_report
 from foredraft._types.errors import OptionError
-from foredraft._types.options import EngineOptions, SamplingParams, Speculation
+from foredraft._types.options import (
+    METHODS_WITH_A_MODEL,
+    EngineOptions,
+    SamplingParams,
+    Speculation,
+)
 from foredraft._types.validation import json_object
 
 if TYPE_CHECKING:
@@ -68,8 +73,7 @@ def bench(
     """Compare the speed of methods and other servers, which take turns on the same prompts."""
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
     records = select(read_prompts(prompts or _BUILT_IN_PROMPTS), question_ids)
-    given = flags.given(option_flags)
-    method_options = [(name, given | _parse_method(name)) for name in _split(methods)]
+    method_options = _method_options(_split(methods), flags.given(option_flags))
     peers, body = [_peer(text) for text in peer or []], json_object("--peer-body", peer_body)
     names = [name for name, _ in method_options + peers]
     if not names or len(set(names)) < len(names):
@@ -133,6 +137,17 @@ def _run_comparison(
 
 def _split(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def _method_options(
+    specs: list[str], shared: flags.OptionValues
+) -> list[tuple[str, flags.OptionValues]]:
+    """Only methods that use a draft model get its shared flags, since the others would warn."""
+    own = {spec: _parse_method(spec) for spec in specs}
+    with_model = {spec for spec in specs if own[spec]["method"] in METHODS_WITH_A_MODEL}
+    # If no method uses one, the warning is right.
+    for_others = flags.without_draft_model(shared) if with_model else shared
+    return [(spec, (shared if spec in with_model else for_others) | own[spec]) for spec in specs]
 
 
 def _parse_method(spec: str) -> flags.OptionValues:

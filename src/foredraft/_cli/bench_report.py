@@ -56,10 +56,10 @@ def write_report(
 
 def _serving_flags(options: flags.OptionValues) -> list[str]:
     """Returns the flags for `foredraft serve`, without those that would have no effect."""
+    if options["method"] not in METHODS_WITH_A_MODEL:
+        options = flags.without_draft_model(options)
 
     def matters(name: str) -> bool:
-        if name.startswith("draft") and name != "draft_tokens":
-            return options["method"] in METHODS_WITH_A_MODEL
         return name != "trace" and (name, options[name]) != ("method", "auto")
 
     return flags.command_line({name: options[name] for name in filter(matters, options)})

@@ -120,6 +120,15 @@ def split_options(options: OptionValues) -> tuple[Speculation, EngineOptions]:
     return Speculation(**pick(options, Speculation)), EngineOptions(**pick(options, EngineOptions))
 
 
+def without_draft_model(options: OptionValues) -> OptionValues:
+    """Leaves out the options that name the draft model or say how it runs."""
+    return {
+        name: value
+        for name, value in options.items()
+        if not name.startswith("draft") or name == "draft_tokens"
+    }
+
+
 def open_llm(model: str, options: OptionValues) -> "LLM":
     from foredraft._api.llm import LLM
 
