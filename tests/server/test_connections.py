@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
-from support.commands import metric, served, served_in_thread
+from support.commands import is_idle, metric, served, served_in_thread
 from support.engines import eventually
 from support.sockets import HEALTH, connect, head, is_closed, pending, reply
 
@@ -112,7 +112,7 @@ def test_a_malformed_chunk_logs_no_error(server, route):
 def test_a_client_that_does_not_read_holds_no_place_once_its_answer_is_made(server, stream):
     with pending(server, LOUD | {"stream": stream}):
         eventually(lambda: is_waiting_to_send(server))
-        eventually(lambda: metric(server, "running") + metric(server, "waiting") == 0)
+        eventually(lambda: is_idle(server))
         assert server.http.post("/v1/completions", json=PLAIN).status_code == 200
         assert is_waiting_to_send(server)
 
@@ -137,7 +137,7 @@ def test_a_stream_that_falls_behind_is_cancelled_and_told_why(server, monkeypatc
     endless = LOUD | {"stream": True, "ignore_eos": True, "max_tokens": 100_000, "temperature": 0}
     with pending(server, endless) as connection:
         eventually(lambda: is_waiting_to_send(server))
-        eventually(lambda: metric(server, "running") + metric(server, "waiting") == 0)
+        eventually(lambda: is_idle(server))
         *_, last, _ = reply(connection)[1].split(b"\n\n")
     assert json.loads(last.removeprefix(b"data: "))["error"]["code"] == "client_too_slow"
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.commands import metric, served, served_in_thread
+from support.commands import is_idle, metric, served, served_in_thread
 from support.engines import eventually
 from support.modern import CONTEXT
 from support.schemas import TOOLS
@@ -215,9 +215,6 @@ def test_each_refusal_takes_little_memory_and_little_work(capped):
             yield connections.enter_context
         assert server.cpu_seconds() - before < 3, what
 
-    def is_idle():
-        return metric(server, "running") + metric(server, "waiting") == 0
-
     with cheaply("connections") as keep:
         first, *_, last = [keep(connect(server)) for _ in range(40)]
         last.sendall(HEALTH)
@@ -226,13 +223,14 @@ def test_each_refusal_takes_little_memory_and_little_work(capped):
         assert reply(keep(connect(server, b"GET /".ljust(limits.HEADER_BYTES, b"a"))))[0] == 400
     with cheaply("the queue") as keep:
         keep(pending(server, endless))
-        eventually(lambda: not is_idle())
+        eventually(lambda: not is_idle(server))
         assert code_of(server.http.post(TEXT, json=PLAIN)) == (503, "overloaded")
-    eventually(is_idle)
+    eventually(lambda: is_idle(server))
     with cheaply("unread chunks") as keep:
         stream = keep(pending(server, endless | loud | {"max_tokens": 9999, "stream": True}))
-        stream.recv(1, socket.MSG_PEEK)
-        eventually(is_idle)
+        # The headers are sent before the engine has the request, when it still looks idle.
+        eventually(lambda: b"data:" in stream.recv(1024, socket.MSG_PEEK))
+        eventually(lambda: is_idle(server))
         assert b"client_too_slow" in reply(stream)[1]
     with cheaply("long prompts") as keep:
         long = [keep(pending(server, {"prompt": "7" * 2 * CONTEXT})) for _ in range(3)]

@@ -195,6 +195,12 @@ def metric(server, name):
     )
 
 
+def is_idle(server):
+    """Reads both gauges at once, because a sequence may move between them."""
+    lines = server.http.get("/metrics").text.splitlines()
+    return {"foredraft_running 0.0", "foredraft_waiting 0.0"} <= set(lines)
+
+
 @contextmanager
 def http_server(handler):
     """Yields a server on loopback, which has its `url` and can `stop` early."""
