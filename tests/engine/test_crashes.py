@@ -5,7 +5,7 @@ from queue import SimpleQueue
 from unittest import mock
 
 import pytest
-from support.commands import metric, served_in_thread
+from support.commands import is_idle, served_in_thread
 from support.engines import engine_of, eventually, holds_no_pages
 
 from foredraft import LLM, ForedraftError, SamplingParams
@@ -82,7 +82,7 @@ def test_a_server_whose_engine_has_stopped_is_unhealthy_and_still_has_metrics(ta
         for reply in [*replies, server.http.get("/health")]:
             assert reply.status_code >= 500
             assert "Panic" in reply.json()["error"]["message"]
-        assert metric(server, "running") == metric(server, "waiting") == 0
+        assert is_idle(server)
 
 
 def test_a_bug_that_strikes_a_waiting_sequence_fails_that_one(target, monkeypatch):

@@ -7,15 +7,11 @@ import openai
 import psutil
 import pytest
 from soak import soak
-from support.commands import metric, served
+from support.commands import is_idle, metric, running_and_waiting, served
 from support.engines import eventually
 from support.sockets import pending
 
 ENDLESS = {"prompt": "a", "ignore_eos": True, "max_tokens": 299_000}
-
-
-def load(server):
-    return metric(server, "running"), metric(server, "waiting")
 
 
 @pytest.fixture(scope="module")
@@ -28,23 +24,23 @@ def endless_server(endless):
 def test_a_client_that_leaves_is_cancelled_running_or_waiting(endless_server, stream):
     server = endless_server
     with pending(server, ENDLESS | {"n": 64, "stream": stream}):
-        eventually(lambda: load(server) == (64, 0))
+        eventually(lambda: running_and_waiting(server) == (64, 0))
         with pending(server, ENDLESS | {"stream": stream}):
-            eventually(lambda: load(server) == (64, 1))
-        eventually(lambda: load(server) == (64, 0))
-    eventually(lambda: load(server) == (0, 0) and metric(server, "cache_held_pages") == 0)
+            eventually(lambda: running_and_waiting(server) == (64, 1))
+        eventually(lambda: running_and_waiting(server) == (64, 0))
+    eventually(lambda: is_idle(server) and metric(server, "cache_held_pages") == 0)
     assert "Traceback" not in server.log()
 
 
 def test_a_full_queue_refuses_at_once_and_recovers(endless):
     with served(endless, "--max-queue", 3) as server:
         with pending(server, ENDLESS | {"n": 2}):
-            eventually(lambda: load(server) == (2, 0))
+            eventually(lambda: running_and_waiting(server) == (2, 0))
             refused = server.http.post("/v1/completions", json={"prompt": "a", "n": 2})
             assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
             assert refused.json()["error"]["code"] == "overloaded"
             assert server.http.post("/v1/completions", json={"prompt": "a"}).is_success
-        eventually(lambda: load(server) == (0, 0))
+        eventually(lambda: is_idle(server))
         assert server.http.post("/v1/completions", json={"prompt": "a", "n": 9}).is_success
 
 
@@ -80,5 +76,5 @@ def test_a_short_soak_leaves_nothing_behind(target, draft):
         ends = asyncio.run(soak(server.url, range(200), clients=32))
         assert ends.keys() - {"overloaded"} == {"answered", "dropped", "refused"}
         assert metric(server, "accepted_total") > 0 < metric(server, "rejections_total")
-        eventually(lambda: load(server) == (0, 0) and metric(server, "cache_held_pages") == 0)
+        eventually(lambda: is_idle(server) and metric(server, "cache_held_pages") == 0)
         assert "Traceback" not in server.log()

@@ -190,15 +190,21 @@ def _connected(server):
 
 
 def metric(server, name):
-    return float(
-        re.search(rf"^foredraft_{re.escape(name)} (\S+)", server.http.get("/metrics").text, re.M)[1]
-    )
+    return _sample(server.http.get("/metrics").text, name)
+
+
+def running_and_waiting(server):
+    """Reads both gauges from one response, because a sequence may move between them."""
+    text = server.http.get("/metrics").text
+    return _sample(text, "running"), _sample(text, "waiting")
 
 
 def is_idle(server):
-    """Reads both gauges at once, because a sequence may move between them."""
-    lines = server.http.get("/metrics").text.splitlines()
-    return {"foredraft_running 0.0", "foredraft_waiting 0.0"} <= set(lines)
+    return running_and_waiting(server) == (0, 0)
+
+
+def _sample(text, name):
+    return float(re.search(rf"^foredraft_{re.escape(name)} (\S+)", text, re.M)[1])
 
 
 @contextmanager
