@@ -142,10 +142,13 @@ def _split(text: str) -> list[str]:
 def _method_options(
     specs: list[str], shared: flags.OptionValues
 ) -> list[tuple[str, flags.OptionValues]]:
-    """Only methods that use a draft model get its shared flags, since the others would warn."""
+    """Adds the command's shared flags to each method's own options.
+
+    An engine warns of a flag that it does not use. So flags such as --draft go only to the methods
+    that use a draft model, unless there is none and the warning is deserved.
+    """
     own = {spec: _parse_method(spec) for spec in specs}
     with_model = {spec for spec in specs if own[spec]["method"] in METHODS_WITH_A_MODEL}
-    # If no method uses one, the warning is right.
     for_others = flags.without_draft_model(shared) if with_model else shared
     return [(spec, (shared if spec in with_model else for_others) | own[spec]) for spec in specs]
 

@@ -121,7 +121,7 @@ def split_options(options: OptionValues) -> tuple[Speculation, EngineOptions]:
 
 
 def without_draft_model(options: OptionValues) -> OptionValues:
-    """Leaves out the options that name the draft model or say how it runs."""
+    """Leaves out the draft model's options. `draft_tokens` stays, because lookup uses it too."""
     return {
         name: value
         for name, value in options.items()
